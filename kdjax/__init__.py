@@ -1,0 +1,1 @@
+"""Train a student model from black-box teachers."""
