@@ -17,7 +17,7 @@ ClassName = str | int
 Spellings = Mapping[str, str]
 """The class names in one file, as written, each with the place where it first stands."""
 
-_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
 _PADDED = re.compile(r"0\d")
 
 

@@ -63,8 +63,7 @@ def check_unnamed_columns(sheet: Sheet, text: pd.DataFrame) -> None:
     names = column_names(sheet)
     for column in text:
         line = text[column].first_valid_index()
-        is_index = column < min(names) and text[column].is_unique
-        if column not in names and line is not None and not is_index:
+        if line is not None and column not in names and column > min(names):
             raise InputError(
                 f"{sheet.path}, line {line}: column {column + 1} has a value, but no name on line "
                 f"{sheet.first_line}. Name the column, or look for a stray separator."

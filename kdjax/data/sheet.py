@@ -128,7 +128,7 @@ def _split(head: str) -> tuple[str, _Rows]:
 
     splits = {separator: _rows(head, separator) for separator in _SEPARATORS}
     best = max(splits, key=lambda separator: evenness(splits[separator]))
-    blanks = _rows(head, " ")
+    blanks = _rows("\n".join(map(str.strip, head.splitlines())), " ")
     # Names and titles hold blanks too, so blanks must do clearly better than a real separator.
     if evenness(blanks) > max(2 * evenness(splits[best]), len(blanks) / 2):
         return _BLANKS, blanks
