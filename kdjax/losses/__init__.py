@@ -1,0 +1,30 @@
+"""Distillation losses as pure array functions. Importing them loads JAX and nothing else.
+
+The class axis is last, any batch axes may lead, and nothing is reduced over the batch.
+Arithmetic is at least float32, and every numeric argument may be traced. `labels` are class
+indices or rows of class weights; an index outside the classes gives NaN. Where the mask
+`where` is false, a row gives 0 and a zero gradient, whatever it holds. Zero probabilities and
+`-inf` logits are exact: there is no epsilon. Nothing stops the teacher's gradient.
+"""
+
+from kdjax.losses._amalgamation import amalgamate, teacher_trust, uhc_loss
+from kdjax.losses._dkdhtl import (
+    consistency_score,
+    distillation_loss,
+    dynamic_kd_loss,
+    dynamic_weights,
+    label_loss,
+    soften,
+)
+
+__all__ = [
+    "amalgamate",
+    "consistency_score",
+    "distillation_loss",
+    "dynamic_kd_loss",
+    "dynamic_weights",
+    "label_loss",
+    "soften",
+    "teacher_trust",
+    "uhc_loss",
+]

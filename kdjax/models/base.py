@@ -1,0 +1,28 @@
+"""What the engine asks of a model."""
+
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+from jax import Array
+
+
+class Outputs(NamedTuple):
+    """A model's logits, and the features that its last layer read."""
+
+    logits: Array
+    features: Array
+
+
+class Model(nn.Module):
+    """A student: `model(x, lengths=None, *, train=False) -> Outputs`, on scaled rows.
+
+    Each subclass has a field `outputs`, the number of logits, which `fit` and `sweep` fill in.
+    """
+
+    default_learning_rate: ClassVar[float] = 1e-3
+    reads_lengths: ClassVar[bool] = False
+
+    @nn.nowrap
+    def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
+        """Whether a row's last axis holds features or channels, rather than steps or pixels."""
+        return True
