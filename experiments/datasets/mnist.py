@@ -1,0 +1,76 @@
+"""MNIST, from its IDX files or through tensorflow-datasets."""
+
+import gzip
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from experiments.datasets.lookup import find
+from experiments.datasets.rows import Rows
+from kdjax.errors import InputError
+
+MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist"
+SHA256 = {
+    "train-images-idx3-ubyte": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    "train-labels-idx1-ubyte": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+}
+_TFDS_VERSION = "3.0.1"
+_UNSIGNED_BYTES = b"\x00\x00\x08"
+
+
+def load_mnist(source: Literal["idx", "tfds"] = "idx") -> tuple[Rows, Rows]:
+    """The training and test digits, with uint8 `x` of shape `[rows, 28, 28, 1]`.
+
+    "tfds" reads a set that tensorflow-datasets has prepared. It holds the same images in another
+    order, so a split by position, such as the paper's, differs between the two sources.
+    """
+    if source == "idx":
+        return _from_idx("train"), _from_idx("t10k")
+    if source == "tfds":
+        return _from_tfds("train"), _from_tfds("test")
+    raise InputError(f'MNIST\'s source is "idx" or "tfds", not {source!r}.')
+
+
+def _from_idx(part: str) -> Rows:
+    images = _read_idx(f"{part}-images-idx3-ubyte", rank=3)
+    labels = _read_idx(f"{part}-labels-idx1-ubyte", rank=1)
+    if len(images) != len(labels):
+        raise InputError(f"MNIST has {len(images)} {part} images but {len(labels)} labels.")
+    return Rows(images[..., np.newaxis], labels.astype(np.int64))
+
+
+def _read_idx(name: str, rank: int) -> np.ndarray:
+    path = find(f"mnist/{name}.gz", url=f"{MNIST_URL}/{name}.gz", sha256=SHA256[name])
+    header = struct.Struct(f">3sB{rank}I")
+    try:
+        content = gzip.decompress(path.read_bytes())
+        kind, dimensions, *shape = header.unpack_from(content)
+    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
+        raise InputError(f"{path} is damaged: delete it and get it again.") from error
+    values = np.frombuffer(content, np.uint8, offset=header.size)
+    if (kind, dimensions, math.prod(shape)) != (_UNSIGNED_BYTES, rank, values.size):
+        raise InputError(f"{path} is not a whole IDX file of bytes in {rank} dimensions.")
+    return values.reshape(shape).copy()
+
+
+def _from_tfds(part: str) -> Rows:
+    root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    folder = root / "mnist" / _TFDS_VERSION
+    if not (folder / "dataset_info.json").exists():
+        raise InputError(
+            f"{folder} holds no prepared MNIST. Run `tfds build mnist --file_format=array_record`,"
+            " or set TFDS_DATA_DIR to where you did."
+        )
+    import tensorflow_datasets as tfds
+
+    # Unlike `tfds.data_source`, this needs no TensorFlow and never looks in TFDS's cloud bucket.
+    examples = list(tfds.builder_from_directory(folder).as_data_source(split=part))
+    images = np.stack([example["image"] for example in examples])
+    return Rows(images, np.array([example["label"] for example in examples], np.int64))
