@@ -1,0 +1,85 @@
+"""Residual networks for images (He et al., 2016)."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from kdjax.errors import InputError
+from kdjax.models.base import Model, Outputs
+
+
+class ResNet(Model):
+    """A residual network on `[rows, height, width, channels]`; ResNet-50 by default.
+
+    As in PyTorch's ResNets ("v1.5"), a bottleneck strides in its 3×3 convolution.
+
+    Attributes:
+        depths: The number of blocks in each stage. Every stage but the first halves the image.
+        widths: The channels that each stage puts out. The last is the number of features.
+        stem: The channels of the first convolution.
+        bottleneck: Blocks of 1×1, 3×3 and 1×1 convolutions, in place of two of 3×3.
+        momentum: The share of the running batch statistics that a training step keeps.
+        outputs: The number of logits.
+    """
+
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    widths: tuple[int, ...] = (256, 512, 1024, 2048)
+    stem: int = 64
+    bottleneck: bool = True
+    momentum: float = 0.9
+    outputs: int | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        if x.ndim != 4:
+            raise InputError(f"A ResNet takes [rows, height, width, channels], not {x.shape}.")
+        x = nn.relu(_ConvNorm(self.stem, 7, 2, self.momentum, name="stem")(x, train))
+        x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
+            for block in range(depth):
+                stride = 2 if stage > 0 and block == 0 else 1
+                name = f"stage{stage}_block{block}"
+                x = _Block(width, stride, self.bottleneck, self.momentum, name=name)(x, train)
+        return self.head(jnp.mean(x, axis=(1, 2)))
+
+
+class _Block(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+    momentum: float
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        if self.bottleneck:
+            narrow = max(self.width // 4, 1)
+            layers = [(narrow, 1, 1), (narrow, 3, self.stride), (self.width, 1, 1)]
+        else:
+            layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        y = x
+        for i, layer in enumerate(layers):
+            y = _ConvNorm(*layer, self.momentum, name=f"layer{i}")(nn.relu(y) if i else y, train)
+        if self.stride > 1 or x.shape[-1] != self.width:
+            x = _ConvNorm(self.width, 1, self.stride, self.momentum, name="shortcut")(x, train)
+        return nn.relu(x + y)
+
+
+class _ConvNorm(nn.Module):
+    width: int
+    size: int
+    stride: int
+    momentum: float
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        x = nn.Conv(
+            self.width,
+            (self.size, self.size),
+            self.stride,
+            # "SAME" pads unevenly under a stride, which would shift pretrained filters by a pixel.
+            padding=self.size // 2,
+            use_bias=False,
+            kernel_init=nn.initializers.he_normal(),
+            name="conv",
+        )(x)
+        return nn.BatchNorm(use_running_average=not train, momentum=self.momentum, name="norm")(x)
