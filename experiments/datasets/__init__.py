@@ -1,8 +1,33 @@
 """Loaders for the public data sets of both papers. See docs/datasets.md."""
 
 from experiments.datasets.lookup import cache_dir
+from experiments.datasets.mimic import load_mimic
 from experiments.datasets.mnist import load_mnist
+from experiments.datasets.office31 import (
+    DOMAINS,
+    Office31,
+    load_office31,
+    office31_features,
+    prepare_images,
+)
+from experiments.datasets.physionet import load_physionet2012
 from experiments.datasets.rows import Rows
 from experiments.datasets.series import SERIES, load_series, load_ska_teachers
+from experiments.datasets.stays import Stays
 
-__all__ = ["SERIES", "Rows", "cache_dir", "load_mnist", "load_series", "load_ska_teachers"]
+__all__ = [
+    "DOMAINS",
+    "SERIES",
+    "Office31",
+    "Rows",
+    "Stays",
+    "cache_dir",
+    "load_mimic",
+    "load_mnist",
+    "load_office31",
+    "load_physionet2012",
+    "load_series",
+    "load_ska_teachers",
+    "office31_features",
+    "prepare_images",
+]

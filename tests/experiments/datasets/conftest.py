@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from experiments.datasets import mnist, series
+from experiments.datasets import mnist, physionet, series
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +38,7 @@ def publisher(tmp_path, monkeypatch, local, _own_cache_and_no_downloads):
     thread.start()
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(mnist, "MNIST_URL", url)
+    monkeypatch.setattr(physionet, "PHYSIONET_URL", url)
     monkeypatch.setattr(series, "UCR_URL", url)
     monkeypatch.setattr(series, "HAR_URL", f"{url}/har.zip")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
