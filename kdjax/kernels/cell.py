@@ -1,0 +1,39 @@
+"""An LSTM cell's parameters and its element-wise maths, shared by both implementations."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Cell(NamedTuple):
+    """One direction of one layer. The gates are input, forget, cell, output, as in PyTorch."""
+
+    input_kernel: Array  # [features, 4H]
+    recurrent_kernel: Array  # [H, 4H]
+    bias: Array  # [4H]
+
+
+def next_memory(gates: Sequence[Array], c: Array) -> Array:
+    """The cell state after a step, from the activated gates and the cell state before it."""
+    i, f, g, _ = gates
+    return f * c + i * g
+
+
+def step_gradients(
+    gates: Sequence[Array], c: Array, tanh_next_c: Array, dh: Array, dc: Array
+) -> tuple[list[Array], Array]:
+    """Pulls the gradients of a step's new state back to its gates' pre-activations and to `c`.
+
+    A step whose input and forget gates are zero leaves a zero state and passes no gradient.
+    That is how padding is masked, so the mask does not appear here.
+    """
+    i, f, g, o = gates
+    dc = dc + dh * (o * (1 - tanh_next_c * tanh_next_c))
+    dz = [
+        dc * (g * i * (1 - i)),
+        dc * (c * f * (1 - f)),
+        dc * (i * (1 - g * g)),
+        dh * (tanh_next_c * o * (1 - o)),
+    ]
+    return dz, dc * f

@@ -1,0 +1,133 @@
+"""Stacks LSTM layers, and chooses the implementation that runs them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kdjax.kernels import scan
+from kdjax.kernels.cell import Cell
+
+Layers = Sequence[Sequence[Cell]]
+
+_WARP = 32  # The kernel gives each hidden unit of a row one lane of a warp.
+
+
+def lstm(
+    layers: Layers, x: Array, lengths: Array | None = None, *, implementation: str = "auto"
+) -> Array:
+    """Runs a stacked, optionally bidirectional LSTM from a zero state.
+
+    >>> cell = Cell(jnp.ones((3, 8)), jnp.ones((2, 8)), jnp.zeros(8))
+    >>> lstm([(cell, cell)], jnp.ones((5, 10, 3))).shape
+    (5, 4)
+
+    Args:
+        layers: For each layer, `(forward,)` or `(forward, backward)`.
+        x: Sequences, `[B, T, F]`.
+        lengths: Each row's number of steps, `[B]`. What follows them, even NaN, is ignored.
+        implementation: `"scan"`, `"fused"` (the GPU kernel, interpreted where there is no GPU),
+            or `"auto"`, which is the kernel where it applies and the scan elsewhere.
+
+    Returns:
+        The last layer's final hidden state (PyTorch's `h_n`), `[B, H * directions]`.
+    """
+    if implementation not in ("auto", "scan", "fused"):
+        raise ValueError(f"implementation is 'auto', 'scan' or 'fused', not {implementation!r}")
+    _check_shapes(layers, x, lengths)
+    dtype = jnp.result_type(float, x, *jax.tree.leaves(layers))
+    layers, x = jax.tree.map(lambda array: jnp.asarray(array, dtype), (layers, x))
+    operands = _vary_together((layers, x, lengths))
+
+    with_scan = functools.partial(_run, scan.layer)
+    if implementation == "scan" or (implementation == "auto" and not _gpu_runs_kernel()):
+        return with_scan(*operands)
+    if obstacle := _kernel_obstacle(layers, x):
+        if implementation == "fused":
+            raise ValueError(f"the fused LSTM {obstacle}; use implementation='scan'")
+        return with_scan(*operands)
+
+    from kdjax.kernels import fused
+
+    with_kernel = functools.partial(_run, fused.layer)
+    if implementation == "fused":
+        return with_kernel(*operands)
+    # A machine with a GPU can still compile for its CPU, which is known only at lowering.
+    return lax.platform_dependent(*operands, cuda=with_kernel, default=with_scan)
+
+
+def _run(layer: Callable[..., Array], layers: Layers, x: Array, lengths: Array | None) -> Array:
+    steps = x.shape[1]
+    x = x.swapaxes(0, 1)
+    if lengths is not None:
+        lengths = jnp.clip(lengths.astype(jnp.int32), 0, steps)
+        x = jnp.where(jnp.arange(steps)[:, None, None] < lengths[None, :, None], x, 0)
+    for cells in layers:
+        x = layer(cells, x, lengths)
+
+    hidden = layers[-1][0].recurrent_kernel.shape[0]
+    if lengths is None:
+        last = x[-1, :, :hidden]
+    else:
+        is_last = jnp.arange(1, steps + 1)[:, None, None] == lengths[None, :, None]
+        last = jnp.where(is_last, x[:, :, :hidden], 0).sum(axis=0)
+    # The backward direction, if there is one, ends at the first step.
+    return last if len(layers[-1]) == 1 else jnp.concatenate([last, x[0, :, hidden:]], axis=1)
+
+
+def _check_shapes(layers: Layers, x: Array, lengths: Array | None) -> None:
+    if x.ndim != 3 or 0 in x.shape[1:]:
+        raise ValueError(f"x must be [batch, steps >= 1, features >= 1], not {x.shape}")
+    if lengths is not None and lengths.shape != x.shape[:1]:
+        raise ValueError(f"lengths must have shape {x.shape[:1]}, not {lengths.shape}")
+    if not layers or any(len(cells) not in (1, 2) for cells in layers):
+        raise ValueError("layers must hold at least one layer, each of one or two cells")
+    features = x.shape[2]
+    for index, cells in enumerate(layers):
+        hidden = cells[0].recurrent_kernel.shape[0]
+        expected = [(features, 4 * hidden), (hidden, 4 * hidden), (4 * hidden,)]
+        for cell in cells:
+            if (shapes := [array.shape for array in cell]) != expected:
+                raise ValueError(f"layer {index} needs shapes {expected}, not {shapes}")
+        features = hidden * len(cells)
+
+
+def _vary_together(tree: Any) -> Any:
+    """Under `shard_map`, makes every leaf vary over the mesh axes that any leaf varies over.
+
+    A hand-written gradient is a device's own. Transposing this cast sums it over the devices.
+    """
+
+    def axes(array: Array) -> frozenset:
+        return jax.typeof(array).manual_axis_type.varying
+
+    union = frozenset().union(*map(axes, jax.tree.leaves(tree)))
+    if not union:
+        return tree
+    return jax.tree.map(lambda a: lax.pcast(a, tuple(union - axes(a)), to="varying"), tree)
+
+
+def _gpu_runs_kernel() -> bool:
+    """Whether the default device is one that Triton compiles for: NVIDIA Ampere or later."""
+    device = jax.local_devices()[0]
+    return (
+        "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+    )
+
+
+def _kernel_obstacle(layers: Layers, x: Array) -> str | None:
+    """Why the kernel cannot run this problem, if it cannot."""
+    if x.dtype != jnp.float32:
+        return f"needs float32, not {x.dtype}"
+    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in x.shape):
+        return f"needs a fixed, non-empty shape, not {x.shape}"
+    if any(cells[0].recurrent_kernel.shape[0] > _WARP for cells in layers):
+        return f"holds at most {_WARP} hidden units"
+    try:
+        import kdjax.kernels.warp  # noqa: F401
+    except ImportError:
+        return "needs Pallas's Triton back end, which this JAX lacks"
+    return None

@@ -1,0 +1,264 @@
+"""Both implementations against float64. Without a GPU, the kernel runs in interpret mode."""
+
+import functools
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from kdjax.kernels import Cell, lstm, stack
+
+ON_GPU = jax.default_backend() == "gpu"
+
+both = pytest.mark.parametrize("implementation", ["scan", "fused"])
+every = pytest.mark.parametrize("implementation", ["scan", "fused", *["auto"] * ON_GPU])
+
+
+class Shape(NamedTuple):
+    batch: int
+    steps: int
+    features: int
+    hidden: int
+    layers: int = 1
+    directions: int = 1
+    masked: bool = False
+
+
+TINY = Shape(4, 3, 1, 1, masked=True)
+SMALL = {
+    "one of everything": Shape(1, 1, 1, 1),
+    "padded units and several warps": Shape(11, 5, 1, 3),
+    "stacked bidirectional masked": Shape(5, 6, 3, 2, layers=2, directions=2, masked=True),
+    "wide input": Shape(3, 4, 37, 2, directions=2, masked=True),
+}
+# Interpreting these takes minutes of compilation.
+LARGE = {
+    "long": Shape(32, 561, 1, 8, layers=2),
+    "deep": Shape(16, 24, 1, 8, layers=3),
+    "icu": Shape(8, 48, 76, 16, directions=2, masked=True),
+    "odd": Shape(37, 13, 3, 7, layers=2, directions=2, masked=True),
+    "half a warp": Shape(9, 11, 5, 12, layers=2),
+    "a whole warp": Shape(3, 9, 2, 32, layers=2, masked=True),
+}
+
+
+def problem(shape, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def normal(*size, scale=1.0):
+        return (scale * rng.normal(size=size)).astype(np.float32)
+
+    def cell(features):
+        gates = 4 * shape.hidden
+        kernels = (normal(n, gates, scale=n**-0.5) for n in (features, shape.hidden))
+        return Cell(*kernels, normal(gates, scale=0.5))
+
+    widths = [shape.features] + [shape.hidden * shape.directions] * (shape.layers - 1)
+    layers = [[cell(width) for _ in range(shape.directions)] for width in widths]
+    x, lengths = normal(*shape[:3]), None
+    if shape.masked:
+        lengths = rng.integers(1, shape.steps, shape.batch, dtype=np.int32)
+        lengths[:2] = shape.steps, 0
+        x[np.arange(shape.steps) >= lengths[:, None]] = np.nan
+    return layers, x, lengths
+
+
+def textbook(layers, x, lengths):
+    """NumPy, a row at a time, with the padding cut off."""
+
+    def sweep(cell, sequence):
+        h = c = np.zeros(len(cell.recurrent_kernel))
+        states = []
+        for x_t in sequence:
+            z = x_t @ cell.input_kernel + h @ cell.recurrent_kernel + cell.bias
+            (i, f, _, o), g = 1 / (1 + np.exp(-z.reshape(4, -1))), np.tanh(z.reshape(4, -1)[2])
+            c = f * c + i * g
+            h = o * np.tanh(c)
+            states.append(h)
+        return np.reshape(states, (len(sequence), len(h))), h
+
+    def final_state(sequence):
+        for cells in layers:
+            orders = [slice(None), slice(None, None, -1)][: len(cells)]
+            runs = [(sweep(cell, sequence[o]), o) for cell, o in zip(cells, orders, strict=True)]
+            sequence = np.concatenate([states[order] for (states, _), order in runs], axis=1)
+        return np.concatenate([h for (_, h), _ in runs])
+
+    lengths = [x.shape[1]] * len(x) if lengths is None else lengths
+    return np.stack([final_state(row[:n]) for row, n in zip(x, lengths, strict=True)])
+
+
+def evaluate(implementation, layers, x, lengths):
+    """The output, and the gradients of `sum(sin(output))` for the weights and for `x`."""
+
+    def loss(layers, x):
+        output = lstm(layers, x, lengths, implementation=implementation)
+        return jnp.sin(output).sum(), output
+
+    gradients, output = jax.grad(loss, (0, 1), has_aux=True)(layers, x)
+    return output, *gradients
+
+
+def assert_matches_float64(result, layers, x, lengths):
+    output, *gradients = result
+    leaves, structure = jax.tree.flatten((layers, x))
+    leaves = [leaf.astype(np.float64) for leaf in leaves]
+    np.testing.assert_allclose(output, textbook(*structure.unflatten(leaves), lengths), atol=3e-6)
+
+    # A complex step gives each array's derivative along a random direction, to float64's rounding.
+    rng = np.random.default_rng(1)
+    for index, gradient in enumerate(jax.tree.leaves(gradients)):
+        direction = rng.normal(size=gradient.shape)
+        moved = [*leaves[:index], leaves[index] + 1e-30j * direction, *leaves[index + 1 :]]
+        expected = np.sin(textbook(*structure.unflatten(moved), lengths)).sum().imag / 1e-30
+        actual = np.vdot(gradient, direction)
+        assert abs(actual - expected) <= 2e-5 * np.linalg.norm(gradient) + 1e-9
+
+
+def check(implementation, layers, x, lengths):
+    result = jax.jit(functools.partial(evaluate, implementation))(layers, x, lengths)
+    assert_matches_float64(result, layers, x, lengths)
+
+
+@every
+@pytest.mark.parametrize("name", [*SMALL, *(LARGE if ON_GPU else ())])
+def test_values_and_gradients(implementation, name):
+    check(implementation, *problem((SMALL | LARGE)[name]))
+
+
+def test_more_units_than_the_kernel_holds():
+    layers, x, lengths = problem(Shape(2, 3, 2, 33))
+    check("auto", layers, x, lengths)
+    with pytest.raises(ValueError, match="at most 32 hidden units"):
+        lstm(layers, x, implementation="fused")
+
+
+@both
+def test_saturated_gates_without_differentiation(implementation):
+    layers, x, _ = problem(Shape(4, 3, 1, 1))
+    x *= 1e4
+    with np.errstate(over="ignore"):
+        expected = textbook(layers, x.astype(np.float64), None)
+    actual = jax.jit(functools.partial(lstm, implementation=implementation))(layers, x)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+@every
+@pytest.mark.parametrize("transform", ["pmap", "shard_map"])
+def test_runs_with_their_own_weights_and_rows(implementation, transform):
+    devices = jax.devices()[:2]
+    problems = [problem(TINY, seed) for seed in range(2 * len(devices))]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *problems)
+    runs = jax.vmap(functools.partial(evaluate, implementation))
+    if transform == "pmap":
+        results = jax.pmap(runs)(*jax.tree.map(lambda a: a.reshape(-1, 2, *a.shape[1:]), stacked))
+        results = jax.tree.map(lambda a: np.concatenate(np.asarray(a)), results)
+    else:
+        mesh, check_vma = Mesh(devices, "d"), ON_GPU or implementation == "scan"
+        sharded = jax.shard_map(
+            runs, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=check_vma
+        )
+        results = jax.device_get(jax.jit(sharded)(*stacked))
+    for run, inputs in enumerate(problems):
+        assert_matches_float64(jax.tree.map(lambda a, run=run: a[run], results), *inputs)
+
+
+@every
+def test_replicated_weights_and_sharded_rows(implementation):
+    inputs = problem(TINY)
+    sharded = jax.shard_map(
+        functools.partial(evaluate, implementation),
+        mesh=Mesh(jax.devices()[:2], "d"),
+        in_specs=(P(), P("d"), P("d")),
+        out_specs=(P("d"), P(), P("d")),
+    )
+    if implementation == "fused" and not ON_GPU:
+        # Pallas's interpreter cannot run under check_vma, but tracing checks the out_specs.
+        assert jax.eval_shape(sharded, *inputs)[0].shape == (TINY.batch, TINY.hidden)
+    else:
+        assert_matches_float64(jax.device_get(jax.jit(sharded)(*inputs)), *inputs)
+
+
+def test_the_kernel_writes_no_input_gradient_unless_asked():
+    layers, x, _ = problem(Shape(32, 7, 1, 1))
+
+    def kernel_outputs(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "pallas_call":
+                yield len(equation.outvars)
+            elif "jaxpr" in equation.params:
+                yield from kernel_outputs(equation.params["jaxpr"])
+
+    def count(argnums):
+        gradient = jax.grad(lambda *a: lstm(*a, implementation="fused").sum(), argnums)
+        return list(kernel_outputs(jax.make_jaxpr(gradient)(layers, x)))
+
+    assert count(0) == [2, 1]
+    assert count((0, 1)) == [2, 2]
+
+
+def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
+    monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
+    traced = jax.jit(functools.partial(evaluate, "auto")).trace(*problem(TINY))
+    assert "pallas_call" in str(traced.jaxpr)
+    for platform in ("cpu", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "triton" not in text
+        assert "stablehlo.tanh" in text
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_auto_is_the_kernel_on_a_gpu():
+    assert "triton" in jax.jit(lstm).lower(*problem(TINY)).as_text()
+
+
+def test_auto_falls_back_where_jax_lacks_triton(monkeypatch):
+    monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
+    monkeypatch.setitem(sys.modules, "kdjax.kernels.warp", None)
+    inputs = problem(TINY)
+    assert "pallas_call" not in str(jax.make_jaxpr(lambda: lstm(*inputs))())
+    with pytest.raises(ValueError, match="Triton"):
+        lstm(*inputs, implementation="fused")
+
+
+def test_export_with_any_batch_size_and_length():
+    layers, x, lengths = problem(Shape(3, 4, 2, 2, directions=2, masked=True))
+    batch, steps = jax.export.symbolic_shape("batch, steps")
+    specs = (
+        jax.ShapeDtypeStruct((batch, steps, 2), x.dtype),
+        jax.ShapeDtypeStruct((batch,), "int32"),
+    )
+    exported = jax.export.export(jax.jit(functools.partial(lstm, layers)))(*specs)
+    np.testing.assert_allclose(exported.call(x, lengths), textbook(layers, x, lengths), atol=1e-6)
+
+
+def test_float64_runs_in_the_scan():
+    layers, x, lengths = problem(TINY)
+    x = x.astype(np.float64)
+    with jax.enable_x64():
+        actual = jax.jit(lstm)(layers, x, lengths)
+        with pytest.raises(ValueError, match="float32"):
+            lstm(layers, x, implementation="fused")
+    np.testing.assert_allclose(actual, textbook(layers, x, lengths), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"implementation": "cudnn"}, "not 'cudnn'"),
+        ({"x": np.zeros((4, 3))}, "x must be"),
+        ({"x": np.zeros((4, 0, 1))}, "x must be"),
+        ({"x": np.zeros((4, 3, 2))}, "layer 0 needs shapes"),
+        ({"lengths": np.ones(3, int)}, "lengths must have shape"),
+        ({"layers": []}, "at least one layer"),
+    ],
+)
+def test_bad_arguments(change, message):
+    arguments = dict(zip(("layers", "x", "lengths"), problem(TINY), strict=True))
+    with pytest.raises(ValueError, match=message):
+        lstm(**arguments | change)
