@@ -1,1 +1,61 @@
 """Train a student model from black-box teachers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kdjax.errors import DivergedError, InputError
+
+if TYPE_CHECKING:
+    from kdjax import losses, methods, models
+    from kdjax.api import fit, sweep
+    from kdjax.export import Student, load
+    from kdjax.result import SweepResult
+    from kdjax.splits import Split
+    from kdjax.teachers import Teacher
+    from kdjax.training import Batch, State, init, step
+
+__all__ = [
+    "Batch",
+    "DivergedError",
+    "InputError",
+    "Split",
+    "State",
+    "Student",
+    "SweepResult",
+    "Teacher",
+    "fit",
+    "init",
+    "load",
+    "losses",
+    "methods",
+    "models",
+    "step",
+    "sweep",
+]
+
+# Names load on first use, so that `import kdjax.losses` brings in nothing but JAX.
+_HOMES = {
+    "fit": "api",
+    "sweep": "api",
+    "Student": "export",
+    "load": "export",
+    "SweepResult": "result",
+    "Split": "splits",
+    "Teacher": "teachers",
+    "Batch": "training",
+    "State": "training",
+    "init": "training",
+    "step": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"kdjax.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"kdjax.{name}")
+    raise AttributeError(f"module 'kdjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,11 @@
 """What the engine asks of a model."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 from jax import Array
+
+from kdjax.errors import InputError
 
 
 class Outputs(NamedTuple):
@@ -26,3 +28,16 @@ class Model(nn.Module):
     def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
         """Whether a row's last axis holds features or channels, rather than steps or pixels."""
         return True
+
+    @nn.nowrap
+    def sized(self, outputs: int) -> Self:
+        """This model with `outputs` logits."""
+        return self.clone(outputs=outputs)
+
+    @nn.nowrap
+    def head(self, features: Array) -> Outputs:
+        """The last, linear layer."""
+        outputs = getattr(self, "outputs", None)
+        if outputs is None:
+            raise InputError(f"Give {type(self).__name__} its number of `outputs`.")
+        return Outputs(nn.Dense(outputs, name="head")(features), features)

@@ -1,0 +1,190 @@
+"""`fit` and `sweep`."""
+
+import functools
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from kdjax import grid as grids
+from kdjax import runtime
+from kdjax.errors import InputError
+from kdjax.export import Student
+from kdjax.inputs import Inputs, Splits
+from kdjax.methods import Method
+from kdjax.methods.catalogue import as_method, check_suits
+from kdjax.models.catalogue import check_reads, default_model
+from kdjax.result import Label, SweepResult
+from kdjax.rows import fit_scaling
+from kdjax.training import Problem
+from kdjax.training.engine import Engine
+from kdjax.training.metrics import check_defined, metric_name
+from kdjax.training.optimizer import Optimizer, clipped_adam, default_batch_size
+from kdjax.training.progress import Progress
+from kdjax.training.runs import Run
+from kdjax.training.stage import Data
+
+
+def fit(x: Any, y: Any = None, *, seed: int = 0, **options: Any) -> Student:
+    """Trains one student. It is a `sweep` of one run, and takes its options but for the axes.
+
+    Without `validation`, nothing is held out and the student is that of the last step.
+
+    Raises:
+        InputError: For data, a teacher or a setting that cannot be used.
+        DivergedError: If the loss or the weights stop being finite.
+    """
+    if axes := options.keys() & {"grid", "seeds", "splits"}:
+        raise InputError(f"fit trains one run. For {min(axes)}=, use sweep.")
+    return sweep(x, y, seeds=[seed], **options).student(0)
+
+
+def sweep(
+    x: Any,
+    y: Any = None,
+    *,
+    teachers: Sequence[Any] = (),
+    model: str | nn.Module | None = None,
+    method: str | Method = "auto",
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    seeds: Iterable[int] | int = 1,
+    splits: Splits | None = None,
+    classes: Iterable[Any] | None = None,
+    validation: tuple[Any, Any] | None = None,
+    metric: str = "accuracy",
+    groups: Any = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: Optimizer = clipped_adam,
+    devices: Sequence[Any] | int | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> SweepResult:
+    """Trains a student for every setting, split and seed, together.
+
+    Args:
+        x: An array or DataFrame of rows, or a list of sequences of unequal length.
+        y: A class name for each row; None or NaN where it has no label.
+        teachers: Each a `Teacher`, or a callable that gives probabilities over all classes.
+        model: "mlp", "cnn", "lstm", one of `kdjax.models`, or a Linen module. By default the
+            MLP for rows with one axis, the LSTM for two and the CNN for three.
+        method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
+        grid: Values to try for settings of the method or model, or for `learning_rate`,
+            `epochs`, `steps`, `batch_size`, `model` or `method`.
+        seeds: The seeds, or how many.
+        splits: Names, each with a `Split` or a function from a seed to one.
+        classes: The student's classes; by default the teachers' and the labels', sorted.
+        validation: `(x, y)`, to choose epochs and settings on. Without it, a sweep of several
+            settings holds out a stratified fifth of the labels.
+        metric: What chooses: "accuracy", "log_loss", "auroc" or "auprc".
+        groups: A name for each row. Rows of one group are held out together.
+        epochs: Passes over the rows that the method trains on.
+        steps: Optimiser steps. With `epochs` too, whichever ends first; with neither, 20 epochs
+            or 1,500 steps, whichever is more.
+        batch_size: By default 32, or 128 from 10,000 training rows up.
+        learning_rate: The first step's; it falls to zero along a cosine. By default the model's.
+        optimizer: A function from that schedule to an optax optimiser, such as `optax.sgd`; or
+            an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
+        devices: The devices to spread runs over, or how many; by default all local ones.
+        progress: Whether to draw a bar on standard error; by default, on a terminal.
+        **settings: Fixed settings of the method or the model, such as `lam=0.1` or `hidden=8`.
+
+    Raises:
+        InputError: For data, a teacher or a setting that cannot be used.
+    """
+    runtime.use_every_core()
+    seeds, metric, devices = _seeds(seeds), metric_name(metric), _devices(devices)
+    inputs = Inputs(
+        x, y, teachers=teachers, classes=classes, validation=validation, splits=splits, seeds=seeds
+    )
+    if model is None:
+        model = default_model(inputs.row_shape, ragged=inputs.ragged)
+    fixed = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
+    fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
+    points = grids.expand(
+        grid or {}, fixed, lambda m: as_method(m, len(inputs.teachers), fewest_labels)
+    )
+    grids.check_size(len(points) * len(inputs.splits))
+    for point in points:
+        check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
+        check_reads(point.model, inputs.row_shape, ragged=inputs.ragged)
+    if len(points) > 1:
+        inputs.hold_out(groups)
+    if inputs.classes.names:
+        for split in inputs.splits.values():
+            check_defined(metric, inputs.validation_of(split))
+
+    data = inputs.ask(teachers_too=any(point.method.asks_teachers for point in points))
+    runs, labels = _runs(points, inputs, data)
+    with Progress(progress) as bar:
+        outcomes = Engine(data, optimizer, metric, devices, bar).train(runs)
+    student = functools.partial(
+        Student,
+        classes=data.classes,
+        input_shape=(None, *inputs.row_shape[1:]) if inputs.ragged else inputs.row_shape,
+        feature_names=inputs.feature_names,
+    )
+    return SweepResult(labels, outcomes, metric, student)
+
+
+def _runs(
+    points: Sequence[grids.Setting], inputs: Inputs, data: Data
+) -> tuple[list[Run], list[Label]]:
+    """A run for each setting, split and seed, and how the table names it."""
+    splits = {id(split): split for split in inputs.splits.values()}
+    validation = functools.cache(lambda key: inputs.validation_of(splits[key]))
+
+    @functools.cache
+    def problem(key: int, per_feature: bool) -> Problem:
+        split = splits[key]
+        scaling = fit_scaling(data.rows, split.train, per_feature=per_feature)
+        return Problem(inputs.labels_of(split), scaling, data, split.train)
+
+    runs, labels = [], []
+    for number, point in enumerate(points):
+        per_feature = point.model.has_feature_axis(inputs.row_shape)
+        for (name, seed), split in inputs.splits.items():
+            run = Run(
+                stages=point.method.stages(),
+                model=point.model,
+                learning_rate=point.learning_rate,
+                batch_size=point.batch_size or default_batch_size(len(split.train)),
+                epochs=point.epochs,
+                steps=point.steps,
+                seed=seed,
+                problem=problem(id(split), per_feature),
+                validation=validation(id(split)),
+            )
+            runs.append(run)
+            labels.append(Label(number, {**point.point, "method": point.method.name}, name, seed))
+    return runs, labels
+
+
+def _seeds(seeds: Any) -> list[int]:
+    if isinstance(seeds, numbers.Integral):
+        seeds = range(seeds)
+    if hasattr(seeds, "__len__"):
+        grids.check_size(len(seeds))
+    seeds = list(seeds)
+    whole = all(isinstance(seed, int | np.integer) and 0 <= seed < 2**32 for seed in seeds)
+    if not seeds or not whole or len(set(seeds)) < len(seeds):
+        raise InputError(f"Seeds must be distinct whole numbers from 0 to 2**32 - 1, not {seeds}.")
+    return list(map(int, seeds))
+
+
+def _devices(devices: Sequence[Any] | int | None) -> Sequence[Any]:
+    local = jax.local_devices()
+    if not isinstance(devices, int):
+        return devices or local
+    if not 1 <= devices <= len(local):
+        raise InputError(
+            f"devices={devices}, but JAX has {len(local)}. For more CPU devices, set "
+            "JAX_NUM_CPU_DEVICES before JAX starts."
+        )
+    return local[:devices]

@@ -1,0 +1,172 @@
+"""The user's rows, labels, teachers and splits, checked and made ready for the engine."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kdjax import rows as row_arrays
+from kdjax.classes import UNLABELLED, Classes, as_labels, class_names, distinct
+from kdjax.errors import InputError
+from kdjax.splits import Split, checked, hold_out
+from kdjax.teachers import Answers, Teacher
+from kdjax.training.stage import Data
+from kdjax.training.validation import Validation
+
+MOST_CLASSES = 100_000
+
+Splits = Mapping[Hashable, Split | Callable[[int], Split]]
+
+
+class Inputs:
+    """Everything about the data that can be checked without asking a teacher, and then `ask`.
+
+    Attributes:
+        splits: For each split's name and seed, its rows as indices into `rows`.
+        rows: The rows that some split uses, then those of `validation`.
+        labels: Their class indices.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        teachers: Any,
+        classes: Iterable[Any] | None,
+        validation: tuple[Any, Any] | None,
+        splits: Splits | None,
+        seeds: Sequence[int],
+    ):
+        self._x, count = x, row_arrays.count_rows(x)
+        if not count:
+            raise InputError("x has no rows.")
+        self.feature_names = row_arrays.feature_names(x)
+        self.teachers = _named(teachers)
+        for name, teacher in self.teachers.items():
+            teacher._check_length(count, name)
+
+        y = as_labels(y, count)
+        given = _resolve(splits, seeds, ~pd.isna(y))
+        unique = {id(split): split for split in given.values()}.values()
+        self._used = np.unique(np.concatenate([part for split in unique for part in split]))
+        shown = np.concatenate([part for split in unique for part in split[1:]])
+        y = np.where(np.isin(self._used, shown), y[self._used], None)
+
+        listed = None if classes is None else class_names(classes)
+        taught = [name for teacher in self.teachers.values() for name in teacher.classes or ()]
+        self.classes = Classes(taught, distinct(y), listed)
+        if len(self.classes.names) > MOST_CLASSES:
+            raise InputError(f"There are over {MOST_CLASSES:,} classes. Is y a column of ids?")
+        for name, teacher in self.teachers.items():
+            self.classes.indices(teacher.classes or (), f"Teacher {name!r}")
+        self.labels = self.classes.encode(y, "y")
+        self.rows = row_arrays.as_rows(x, "x", self._used)
+        self.row_shape = self.rows.values.shape[1:]
+        self.splits = _map(given, lambda s: Split(*(np.searchsorted(self._used, p) for p in s)))
+        self._validation = None if validation is None else self._read_validation(validation)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the rows are sequences of unequal length."""
+        parts = [self.rows] if self._validation is None else [self.rows, self._validation[0]]
+        return any(rows.lengths is not None for rows in parts)
+
+    def _read_validation(self, validation: Any) -> tuple[row_arrays.Rows, np.ndarray]:
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise InputError("validation must be a pair, (x, y).")
+        name = "The validation data"
+        x = row_arrays.by_name(validation[0], self.feature_names, name)
+        y = as_labels(validation[1], row_arrays.count_rows(x, name), "The validation y")
+        if not len(labelled := np.flatnonzero(~pd.isna(y))):
+            raise InputError(f"{name} has no labelled row.")
+        rows = row_arrays.as_rows(x, name, labelled)
+        ragged = rows.lengths is not None or self.rows.lengths is not None
+        if (shape := rows.values.shape[1:])[ragged:] != self.row_shape[ragged:]:
+            raise InputError(f"{name} has rows of shape {shape}, and x of {self.row_shape}.")
+        return rows, y[labelled]
+
+    def hold_out(self, groups: Any) -> None:
+        """Gives each split that has no validation rows a fifth of its labelled ones."""
+        if groups is not None:
+            groups = as_labels(groups, len(self._x), "groups")[self._used]
+            if pd.isna(groups).any():
+                raise InputError("groups must name a group for every row.")
+            groups = pd.factorize(groups)[0]
+        if self._validation is None:
+            hold = functools.partial(hold_out, labels=self.labels, groups=groups)
+            self.splits = _map(self.splits, lambda s: s if len(s.validation) else hold(s))
+
+    def validation_of(self, split: Split) -> Validation | None:
+        if len(split.validation):
+            return Validation(split.validation, self.labels[split.validation])
+        if self._validation is None:
+            return None
+        labels = self.classes.encode(self._validation[1], "The validation y")
+        return Validation(len(self._used) + np.arange(len(labels)), labels)
+
+    def labels_of(self, split: Split) -> np.ndarray:
+        """The training rows' labels, less those that the split hides."""
+        return np.where(np.isin(split.train, split.labelled), self.labels[split.train], UNLABELLED)
+
+    def ask(self, *, teachers_too: bool) -> Data:
+        """The shared rows, with each teacher's answers about those that some split trains on."""
+        rows = self.rows
+        if self._validation is not None:
+            rows = row_arrays.concatenate(rows, self._validation[0])
+        answers = self._answers(len(rows.values)) if teachers_too and self.teachers else None
+        if len(self.classes.names) < 2:
+            raise InputError(f"A student needs two or more classes, not {self.classes.names}.")
+        return Data(rows, answers, self.classes.names, tuple(self.teachers), self._used)
+
+    def _answers(self, count: int) -> Answers:
+        asked = np.unique(np.concatenate([split.train for split in self.splits.values()]))
+        answers, columns = [], []
+        for name, teacher in self.teachers.items():
+            classes = teacher.classes or self.classes.names or None
+            probs = teacher._ask(self._x, self._used[asked], name, classes)
+            if classes is None:
+                classes = tuple(range(probs.shape[1]))
+                self.classes = Classes(classes, ())
+            answers.append(np.zeros((count, probs.shape[1]), np.float32))
+            answers[-1][asked] = probs
+            columns.append(self.classes.indices(classes, f"Teacher {name!r}"))
+        return Answers.align(answers, columns, len(self.classes.names))
+
+
+def _named(teachers: Any) -> dict[str, Teacher]:
+    if callable(teachers) or isinstance(teachers, Teacher):
+        teachers = [teachers]
+    if not isinstance(teachers, list | tuple | None):
+        raise InputError("teachers must be a list of kdjax.Teacher or callables.")
+    named: dict[str, Teacher] = {}
+    for number, teacher in enumerate(teachers or (), 1):
+        teacher = teacher if isinstance(teacher, Teacher) else Teacher(teacher)
+        name = teacher.name or f"teacher {number}"
+        named[f"{name} ({number})" if name in named else name] = teacher
+    return named
+
+
+def _resolve(
+    splits: Splits | None, seeds: Sequence[int], has_label: np.ndarray
+) -> dict[tuple[Hashable, int], Split]:
+    """A split for each name and seed. Seeds share one object unless the split depends on them."""
+    if splits is None:
+        splits = {None: Split(np.arange(len(has_label)))}
+    if not isinstance(splits, Mapping) or not splits:
+        raise InputError("splits must be a dict from names to kdjax.Split.")
+    resolved = {}
+    for name, split in splits.items():
+        check = functools.partial(checked, has_label=has_label, name=f"Split {name!r}")
+        shared = None if callable(split) else check(split)
+        for seed in seeds:
+            resolved[name, seed] = shared or check(split(seed))  # type: ignore[operator]
+    return resolved
+
+
+def _map(splits: dict[Any, Split], change: Callable[[Split], Split]) -> dict[Any, Split]:
+    """Changes each distinct split once, so that what was shared stays shared."""
+    changed = {key: change(split) for key, split in {id(s): s for s in splits.values()}.items()}
+    return {key: changed[id(split)] for key, split in splits.items()}

@@ -1,0 +1,28 @@
+"""Ways to turn teachers and labels into a student, and the interface for writing another."""
+
+from kdjax.methods.base import Method
+from kdjax.methods.dkdhtl import DKDHTL
+from kdjax.methods.self_train import SelfTrain
+from kdjax.methods.skdhtl import SKDHTL
+from kdjax.methods.sup_uhc import SupUHC
+from kdjax.methods.supervised import Supervised
+from kdjax.methods.tc import TC
+from kdjax.methods.uhc import UHC
+from kdjax.teachers import Answers
+from kdjax.training import Problem, Stage, Targets, Trained
+
+__all__ = [
+    "DKDHTL",
+    "SKDHTL",
+    "TC",
+    "UHC",
+    "Answers",
+    "Method",
+    "Problem",
+    "SelfTrain",
+    "Stage",
+    "SupUHC",
+    "Supervised",
+    "Targets",
+    "Trained",
+]

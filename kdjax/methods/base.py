@@ -1,0 +1,41 @@
+"""What a method is."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from kdjax.training.stage import Stage
+
+
+class Method(Stage):
+    """A list of stages, of which the last trains the student. Its fields are its settings.
+
+    A method is itself a stage, and by default its only one.
+    """
+
+    #: What tables and messages call it; by default the name of the class.
+    name: ClassVar[str] = "method"
+    #: False spares the teachers any questions. They still name classes.
+    asks_teachers: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: object):
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def stages(self) -> Sequence[Stage]:
+        return [self]
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        """What it needs that a problem with so many teachers and labelled rows lacks, if any."""
+        return None
+
+    def rules_out(self) -> str | None:
+        """Why these settings are invalid, if they are. A sweep skips such a point of its grid."""
+        return None
+
+
+def unless_positive(**settings: float) -> str | None:
+    bad = [name for name, value in settings.items() if not 0 < value < np.inf]
+    return f"{bad[0]} must be positive" if bad else None

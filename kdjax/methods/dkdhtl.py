@@ -1,0 +1,54 @@
+"""dkdHTL: one teacher, trusted row by row (Yu et al., 2020)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from kdjax import losses
+from kdjax.methods.base import Method, unless_positive
+from kdjax.models import Outputs
+from kdjax.training import Batch, Problem, Targets, Trained
+
+
+class DKDHTL(Method):
+    """Trains on the labelled rows, and leans on the label where the teacher disagrees with it.
+
+    Attributes:
+        lam: The label's weight where the teacher is sure of the label.
+        delta: What that weight gains where the teacher gives the label nothing.
+        temperature: Softens teacher and student.
+        scale_by_t2: Multiplies the distillation loss by T², which the paper does not.
+    """
+
+    lam: float = 0.1
+    delta: float = 0.9
+    temperature: float = 2.0
+    scale_by_t2: bool = False
+
+    name: ClassVar[str] = "dkdhtl"
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if teachers == 1 and labels else "exactly one teacher, and labels"
+
+    def rules_out(self) -> str | None:
+        if not (self.lam >= 0 and self.delta >= 0 and self.lam + self.delta <= 1 + 1e-6):
+            return "lam and delta must not be negative, nor sum to more than 1"
+        return unless_positive(temperature=self.temperature)
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        return Targets(where=problem.labelled)
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        answered = batch.teachers.answered[:, 0]
+        return losses.dynamic_kd_loss(
+            outputs.logits,
+            batch.teachers.dense()[:, 0],
+            batch.labels,
+            lam=jnp.where(answered, self.lam, 1),
+            delta=jnp.where(answered, self.delta, 0),
+            temperature=self.temperature,
+            scale_by_t2=self.scale_by_t2,
+            where=batch.mask,
+        )

@@ -1,0 +1,66 @@
+"""The Teacher Coordinator (Thadajarassiri et al., 2021)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kdjax import losses
+from kdjax.methods.base import Method, unless_positive
+from kdjax.methods.coverage import warn_of_untaught_classes
+from kdjax.models import Outputs
+from kdjax.training import Batch, Problem, Stage, Targets, Trained
+
+
+class TrustLearner(Stage):
+    """Learns from the labelled rows which teachers know a row's class (Eq. 10)."""
+
+    length: int
+
+    def steps(self, budget: int) -> int:
+        return self.length
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        warn_of_untaught_classes(problem, "tc")
+        knows = problem.teachers.class_mask.T[problem.labels]
+        return Targets(knows, where=problem.labelled, outputs=knows.shape[1])
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        return optax.sigmoid_binary_cross_entropy(outputs.logits, batch.targets).sum(-1)
+
+
+class TC(Method):
+    """Learns whom to trust from a few labels, then distils the trust-weighted teachers (Eq. 15).
+
+    Attributes:
+        trust_steps: The trust learner's steps. It is a model of the student's kind.
+        hard_targets: Trains on the target's likeliest class, as the authors' program does.
+    """
+
+    trust_steps: int = 500
+    hard_targets: bool = False
+
+    name: ClassVar[str] = "tc"
+
+    def stages(self) -> Sequence[Stage]:
+        return [TrustLearner(self.trust_steps), self]
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if teachers > 1 and labels else "two or more teachers, and a few labels"
+
+    def rules_out(self) -> str | None:
+        return unless_positive(trust_steps=self.trust_steps // 1)
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        trust_logits = earlier[-1](problem.x, problem.lengths).logits
+        return Targets(trust_logits, where=problem.teachers.answered.any(1))
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        soft = losses.amalgamate(batch.teachers.dense(), losses.teacher_trust(batch.targets))
+        hard = jax.nn.one_hot(soft.argmax(-1), soft.shape[-1])
+        # This renormalises, so the trust in a teacher that gave no answer goes to the others.
+        target = jnp.where(self.hard_targets, hard, soft)
+        return losses.distillation_loss(outputs.logits, target, where=batch.mask)

@@ -1,0 +1,62 @@
+"""A stacked, optionally bidirectional LSTM."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kdjax import kernels
+from kdjax.errors import InputError
+from kdjax.models.base import Model, Outputs
+
+
+class LSTM(Model):
+    """Classifies a sequence by the last layer's final hidden state.
+
+    Takes `[N, steps]` or `[N, steps, features]`. `implementation` is "auto", "scan" or "fused";
+    all use the same parameters.
+    """
+
+    hidden: int = 16
+    layers: int = 1
+    bidirectional: bool = False
+    implementation: str = "auto"
+    outputs: int | None = None
+
+    default_learning_rate: ClassVar[float] = 1e-2
+    reads_lengths: ClassVar[bool] = True
+
+    @nn.nowrap
+    def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
+        return len(row_shape) == 2
+
+    @nn.compact
+    def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        if x.ndim not in (2, 3):
+            raise InputError(
+                f"The LSTM takes rows of shape (steps,) or (steps, features), not {x.shape[1:]}."
+            )
+        x = x[..., None] if x.ndim == 2 else x
+        directions = ("forward", "backward") if self.bidirectional else ("forward",)
+        widths = [x.shape[-1]] + [self.hidden * len(directions)] * (self.layers - 1)
+        cells = [
+            [
+                kernels.Cell(**self.param(f"{direction}{layer}", _init_cell, width, self.hidden))
+                for direction in directions
+            ]
+            for layer, width in enumerate(widths)
+        ]
+        return self.head(kernels.lstm(cells, x, lengths, implementation=self.implementation))
+
+
+def _init_cell(key: Array, features: int, hidden: int) -> dict[str, Array]:
+    # One draw for both kernels, since each draw adds to the time to compile.
+    draw = jax.random.uniform(key, (features + hidden, 4 * hidden), jnp.float32, -1, 1)
+    return {
+        "input_kernel": draw[:features] * (6 / (features + hidden)) ** 0.5,
+        "recurrent_kernel": draw[features:] * hidden**-0.5,
+        # An open forget gate lets the first gradients reach the start of the sequence.
+        "bias": jnp.repeat(jnp.array([0, 1, 0, 0], jnp.float32), hidden),
+    }

@@ -1,0 +1,101 @@
+"""What a sweep returns."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kdjax.errors import DivergedError, InputError
+from kdjax.export import Student
+from kdjax.training import Trained
+from kdjax.training.metrics import METRICS
+from kdjax.training.runs import Outcome
+from kdjax.training.validation import metric_names
+
+
+class Label(NamedTuple):
+    """How the table names a run."""
+
+    setting: int
+    values: dict[str, Any]
+    split: Hashable
+    seed: int
+
+
+class SweepResult:
+    """The runs of a sweep.
+
+    Attributes:
+        table: A row a run: its settings, `split`, `seed`, the `steps` it took, the `best_step`
+            whose weights it kept, its last `train_loss`, the kept weights' `val_accuracy` and
+            other scores, and whether it `diverged`.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[Label],
+        outcomes: Sequence[Outcome],
+        metric: str,
+        make_student: Callable[[Trained], Student],
+    ):
+        self._labels, self._outcomes = labels, outcomes
+        self._metric, self._make_student = metric, make_student
+        self.table = pd.DataFrame(map(self._row, labels, outcomes))
+
+    def _row(self, label: Label, outcome: Outcome) -> dict[str, Any]:
+        scores = (f"val_{name}" for name in metric_names(self._metric))
+        return {
+            **{name: _cell(value) for name, value in label.values.items()},
+            **({} if label.split is None else {"split": label.split}),
+            "seed": label.seed,
+            "steps": outcome.history[-1]["step"],
+            "best_step": outcome.best_step,
+            "train_loss": outcome.history[-1]["train_loss"],
+            **{name: np.nan if outcome.diverged else outcome.scores[name] for name in scores},
+            "diverged": outcome.diverged,
+        }
+
+    @functools.cached_property
+    def history(self) -> pd.DataFrame:
+        """The learning curves: each `run` (a row of `table`) at each `step` where it reported."""
+        runs = enumerate(self._outcomes)
+        return pd.DataFrame({"run": run, **record} for run, done in runs for record in done.history)
+
+    @property
+    def best(self) -> Student:
+        """The first run of the setting with the best mean validation score over splits and seeds.
+
+        A setting with a diverged run is chosen only if every setting has one.
+        """
+        runs = self.table.assign(setting=[label.setting for label in self._labels])
+        if runs["diverged"].all():
+            raise DivergedError("Every run diverged. Try a lower learning_rate.")
+        unstable = runs.groupby("setting")["diverged"].transform("any")
+        runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
+        if runs["setting"].nunique() > 1:
+            means = runs.groupby("setting")[f"val_{self._metric}"].mean()
+            if means.isna().all():
+                raise InputError(
+                    "There are too few labels to hold some out and choose a setting: that takes "
+                    "five a class, in five or more groups. Give validation data, or choose a run "
+                    "from the table yourself."
+                )
+            runs = runs[runs["setting"] == (METRICS[self._metric].sign * means).idxmax()]
+        return self.student(runs.index[0])
+
+    def student(self, row: Any) -> Student:
+        """The student of a row of `table`, given as its index or as the row itself."""
+        index = row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
+        if self._outcomes[index].diverged:
+            raise DivergedError(
+                f"Run {index} diverged: its loss or weights stopped being finite. Try a lower "
+                "learning_rate."
+            )
+        return self._make_student(self._outcomes[index].stages[-1])
+
+
+def _cell(value: Any) -> Any:
+    """A model's `repr` spans lines, which no table wants."""
+    return " ".join(repr(value).split()) if hasattr(value, "apply") else value

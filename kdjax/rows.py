@@ -1,0 +1,156 @@
+"""The user's rows as checked arrays, and their scaling."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kdjax.errors import InputError
+
+_BLOCK_BYTES = 2**26  # passes over the data take this much at a time, to bound their memory
+
+
+class Rows(NamedTuple):
+    """Rows as one array. Sequences of unequal length are padded with zeros, and have `lengths`."""
+
+    values: np.ndarray
+    lengths: np.ndarray | None = None
+
+    def take(self, index: Any) -> "Rows":
+        return Rows(self.values[index], None if self.lengths is None else self.lengths[index])
+
+    def filled_lengths(self) -> np.ndarray:
+        full = np.full(len(self.values), self.values.shape[1], np.int32)
+        return full if self.lengths is None else self.lengths
+
+
+def select(x: Any, index: np.ndarray) -> Any:
+    """Some rows of `x`, in the container that the user chose."""
+    if isinstance(x, pd.DataFrame | pd.Series):
+        return x.iloc[index]
+    if isinstance(x, list | tuple):
+        return [x[row] for row in index]
+    return x[index]
+
+
+def count_rows(x: Any, name: str = "x") -> int:
+    if isinstance(x, str | dict) or not hasattr(x, "__len__") or hasattr(x, "toarray"):
+        raise InputError(f"{name} must be a dense array, a DataFrame or a list of rows.")
+    return len(x)
+
+
+def feature_names(x: Any) -> tuple[str, ...] | None:
+    if not isinstance(x, pd.DataFrame):
+        return None
+    names = tuple(map(str, x.columns))
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"Two columns are named {twice!r}. Rename one.")
+    return names
+
+
+def by_name(x: Any, names: tuple[str, ...] | None, name: str = "x") -> Any:
+    """A DataFrame's columns `names`, in that order. Anything else is taken as it is."""
+    if names is None or (have := feature_names(x)) is None:
+        return x
+    position = {column: index for index, column in enumerate(have)}
+    if missing := [column for column in names if column not in position]:
+        raise InputError(f"{name} lacks columns that the student reads: {missing[:10]}.")
+    return x.iloc[:, [position[column] for column in names]]
+
+
+def as_rows(x: Any, name: str = "x", index: np.ndarray | None = None) -> Rows:
+    """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are."""
+    if index is not None and len(index) < count_rows(x, name):
+        x = select(x, index)
+    try:
+        with np.errstate(over="ignore"):
+            rows = _convert(x)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} must hold only numbers, in rows of one shape or sequences of one width: "
+            f"{error}. Encode text first, with scikit-learn for example."
+        ) from None
+    if rows.values.ndim < 2 or 0 in rows.values.shape[1:]:
+        raise InputError(f"{name} has shape {rows.values.shape}; it must be [rows, features, ...].")
+    if rows.lengths is not None and not rows.lengths.all():
+        raise InputError(f"{name} holds an empty sequence.")
+    for block in _blocks(np.arange(len(rows.values)), rows.values):
+        if not (finite := np.isfinite(rows.values[block])).all():
+            first, *place = np.argwhere(~finite)[0].tolist()
+            row = int(block[first] if index is None else index[block[first]])
+            column = repr(x.columns[place[0]]) if isinstance(x, pd.DataFrame) else place
+            raise InputError(
+                f"{name} holds NaN, infinity or a value too large for float32 in row {row}, at "
+                f"{column}. Fill or drop it first.",
+                row=row,
+            )
+    return rows
+
+
+def _convert(x: Any) -> Rows:
+    if isinstance(x, pd.DataFrame):
+        for column, dtype in x.dtypes.items():
+            if not pd.api.types.is_numeric_dtype(dtype):
+                raise TypeError(f"column {column!r} is {dtype}")
+        return Rows(x.to_numpy(np.float32, na_value=np.nan))
+    if isinstance(x, list | tuple | pd.Series) or getattr(x, "dtype", None) == np.dtype(object):
+        x = [np.asarray(row, np.float32) for row in x]
+        if len({row.shape for row in x}) > 1:
+            return _pad(x)
+    values = np.asarray(x)
+    if values.dtype.kind in "cUSMm":
+        raise TypeError(f"it is {values.dtype}")
+    return Rows(values if values.dtype == np.uint8 else values.astype(np.float32, copy=False))
+
+
+def _pad(sequences: list[np.ndarray]) -> Rows:
+    if len(shapes := {sequence.shape[1:] for sequence in sequences}) > 1:
+        raise ValueError(f"steps have the shapes {sorted(shapes)}")
+    lengths = np.array([len(sequence) for sequence in sequences], np.int32)
+    values = np.zeros((len(sequences), lengths.max(), *shapes.pop()), np.float32)
+    values[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
+    return Rows(values, lengths)
+
+
+def concatenate(first: Rows, second: Rows) -> Rows:
+    """Both sets of rows, padded if their sequences differ in length."""
+    if first.lengths is second.lengths is None and first.values.shape[1] == second.values.shape[1]:
+        return Rows(np.concatenate([first.values, second.values]))
+    parts = (first, second)
+    return _pad([s[:n] for p in parts for s, n in zip(p.values, p.filled_lengths(), strict=True)])
+
+
+def _blocks(index: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+    size = max(1, _BLOCK_BYTES // (8 * int(np.prod(values.shape[1:]))))
+    return [index[start : start + size] for start in range(0, len(index), size)]
+
+
+class Scaling(NamedTuple):
+    """A mean and a deviation for each feature or channel, or one of each for all values."""
+
+    mean: Any
+    deviation: Any
+
+    def __call__(self, x: Any) -> Any:
+        shape = (1,) * (x.ndim - 1) + (-1,)
+        return (x.astype(np.float32) - self.mean.reshape(shape)) / self.deviation.reshape(shape)
+
+
+def fit_scaling(rows: Rows, index: np.ndarray, *, per_feature: bool) -> Scaling:
+    """Standardises the rows `index`, padding aside. A constant feature is only centred."""
+    width = rows.values.shape[-1] if per_feature else 1
+    origin = rows.values[index[0]].reshape(-1, width)[0].astype(np.float64)
+    count, total, squares = 0, np.zeros(width), np.zeros(width)
+    for block in _blocks(index, rows.values):
+        values, lengths = rows.take(block)
+        if lengths is not None:
+            values = values[np.arange(values.shape[1]) < lengths[:, None]]
+        # Measured from a value of the data, the sums do not cancel and a constant gives exactly 0.
+        offsets = values.reshape(-1, width) - origin
+        count += len(offsets)
+        total += offsets.sum(0)
+        squares += np.einsum("ij,ij->j", offsets, offsets)
+    deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)).astype(np.float32)
+    deviation[deviation < np.finfo(np.float32).tiny] = 1
+    return Scaling((origin + total / count).astype(np.float32), deviation)

@@ -1,0 +1,84 @@
+"""Which rows train, which of them show their label, and which validate."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdjax.errors import InputError
+
+_FOLDS = 5
+
+
+class Split(NamedTuple):
+    """Row indices. A row in no part is never read.
+
+    Attributes:
+        train: The rows to train on.
+        labelled: The training rows whose label may be used; by default all that have one.
+        validation: Labelled rows outside `train`, for choosing epochs and settings.
+    """
+
+    train: Any
+    labelled: Any = None
+    validation: Any = None
+
+
+def checked(split: Split, has_label: np.ndarray, name: str) -> Split:
+    """`split` with every part a sorted array of indices."""
+    if not isinstance(split, Split):
+        raise InputError(f"{name} must be a kdjax.Split, not {type(split).__name__}.")
+    train, labelled, validation = (
+        _indices(part, len(has_label), f"{name}: {field}")
+        for field, part in zip(Split._fields, split, strict=True)
+    )
+    if split.labelled is None:
+        labelled = train[has_label[train]]
+    if not len(train):
+        raise InputError(f"{name} has no training rows.")
+    for rows, fault in (
+        (np.setdiff1d(labelled, train), "is in labelled but not in train"),
+        (np.intersect1d(validation, train), "is in both train and validation"),
+        (validation[~has_label[validation]], "is in validation but has no label"),
+    ):
+        if len(rows):
+            raise InputError(f"{name}: row {rows[0]} {fault}.", row=int(rows[0]))
+    return Split(train, labelled[has_label[labelled]], validation)
+
+
+def _indices(part: Any, rows: int, name: str) -> np.ndarray:
+    index = np.asarray([] if part is None else part)
+    if not index.size:
+        return np.empty(0, int)
+    if index.ndim != 1 or index.dtype.kind not in "iu":
+        raise InputError(f"{name} must be row indices. For a mask, use np.flatnonzero(mask).")
+    if index.min() < 0 or index.max() >= rows:
+        raise InputError(f"{name} has an index outside 0 to {rows - 1}.")
+    if len(unique := np.unique(index)) < len(index):
+        raise InputError(f"{name} lists a row twice.")
+    return unique.astype(int)
+
+
+def hold_out(split: Split, labels: np.ndarray, groups: np.ndarray | None) -> Split:
+    """Moves a stratified fifth of the labelled rows to validation, with groups kept whole.
+
+    Returns `split` unchanged where that would be under one row a class.
+    """
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    _, inverse, counts = np.unique(labels[split.labelled], return_inverse=True, return_counts=True)
+    rows = split.labelled[counts[inverse] > 1]  # a class's only label is needed for training
+    if len(rows) < _FOLDS * max(2, len(counts)):
+        return split
+    if groups is not None and len(np.unique(groups[rows])) < _FOLDS:
+        return split
+    folds = (StratifiedKFold if groups is None else StratifiedGroupKFold)(
+        _FOLDS, shuffle=True, random_state=0
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        _, held = next(folds.split(rows, labels[rows], None if groups is None else groups[rows]))
+    validation = rows[held]
+    withheld = validation if groups is None else np.flatnonzero(np.isin(groups, groups[validation]))
+    train = np.setdiff1d(split.train, withheld)
+    return Split(train, np.intersect1d(split.labelled, train), validation)

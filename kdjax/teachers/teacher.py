@@ -1,0 +1,126 @@
+"""A black box that gives probabilities over its own classes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from kdjax.classes import ClassName, class_names
+from kdjax.errors import InputError
+from kdjax.rows import select
+from kdjax.teachers.checks import normalised
+
+OutputKind = Literal["probabilities", "logits"]
+
+
+class Teacher:
+    """Any callable from a batch of rows to their probabilities.
+
+    It is called on the host, once for each training row, with the rows as the user gave them.
+
+    Args:
+        predict: Takes some rows, and returns `[rows, classes]`.
+        classes: The name of each column; a repeated name sums its columns. By default, all of
+            the student's classes in order.
+        name: What messages call this teacher.
+        outputs: What `predict` returns.
+        missing: With "skip", a row of all NaN means "no answer" rather than an error.
+        batch_size: The most rows in one call.
+    """
+
+    def __init__(
+        self,
+        predict: Callable[[Any], Any],
+        classes: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        outputs: OutputKind = "probabilities",
+        missing: Literal["error", "skip"] = "error",
+        batch_size: int = 1024,
+    ):
+        if not callable(predict):
+            raise InputError(
+                f"A teacher must be callable, and {type(predict).__name__} is not. Pass a method "
+                "such as model.predict_proba, or use Teacher.from_probs for saved probabilities."
+            )
+        if outputs not in _DECODERS:
+            raise InputError(f"outputs must be one of {list(_DECODERS)}, not {outputs!r}.")
+        if missing not in ("error", "skip"):
+            raise InputError(f"missing must be 'error' or 'skip', not {missing!r}.")
+        if batch_size < 1:
+            raise InputError(f"A teacher's batch_size must be at least 1, not {batch_size}.")
+        self.classes = None if classes is None else class_names(classes)
+        self.name = name
+        self._predict, self._decode = predict, _DECODERS[outputs]
+        self._skip, self._batch_size = missing == "skip", batch_size
+        self._saved_rows: int | None = None
+
+    @classmethod
+    def from_probs(cls, probs: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
+        """A teacher from saved answers, a row for each row of `x`, with `Teacher`'s options.
+
+        A DataFrame's columns name the classes, unless `classes` does.
+        """
+        if classes is None and _has_named_columns(probs):
+            classes = probs.columns
+        teacher = cls(lambda rows: select(probs, rows), classes, **options)
+        teacher._saved_rows = len(probs)
+        return teacher
+
+    def _check_length(self, rows: int, name: str) -> None:
+        if self._saved_rows not in (None, rows):
+            raise InputError(
+                f"Teacher {name!r} has {self._saved_rows} saved rows, but the data has {rows}. "
+                "It needs one for each, in the same order.",
+                teacher=name,
+            )
+
+    def _ask(
+        self, x: Any, rows: np.ndarray, name: str, classes: tuple[ClassName, ...] | None
+    ) -> np.ndarray:
+        """Checked probabilities for the rows `rows` of `x`. `classes` is None if unknown so far."""
+        answers = []
+        for start in range(0, len(rows), self._batch_size):
+            batch = rows[start : start + self._batch_size]
+            try:
+                answer = self._predict(select(x, batch) if self._saved_rows is None else batch)
+            except Exception as error:
+                error.add_note(f"Raised by teacher {name!r} on rows {batch[0]} to {batch[-1]}.")
+                raise
+            try:
+                probs = self._decode(answer, classes)
+                classes = classes or tuple(range(probs.shape[-1] if probs.ndim else 0))
+                if probs.shape != (len(batch), len(classes)):
+                    raise ValueError(
+                        f"its shape is {probs.shape}, not {(len(batch), len(classes))}. Return a "
+                        "column for each class, and name the columns with classes="
+                    )
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    f"Teacher {name!r} gave an unusable answer for rows {batch[0]} to "
+                    f"{batch[-1]}: {error}.",
+                    teacher=name,
+                ) from None
+            answers.append(normalised(probs, batch, name, skip=self._skip))
+        return np.concatenate(answers)
+
+
+def _has_named_columns(table: Any) -> bool:
+    return isinstance(table, pd.DataFrame) and not isinstance(table.columns, pd.RangeIndex)
+
+
+def _numbers(answer: Any, classes: tuple[ClassName, ...] | None) -> np.ndarray:
+    if classes is not None and _has_named_columns(answer):
+        have, want = list(map(str, answer.columns)), list(map(str, classes))
+        if sorted(have) == sorted(set(want)):
+            answer = answer.iloc[:, [have.index(name) for name in want]]
+    return np.asarray(answer, np.float64)
+
+
+def _logits(answer: Any, classes: tuple[ClassName, ...] | None) -> np.ndarray:
+    return softmax(_numbers(answer, classes), axis=-1)
+
+
+_DECODERS = {"probabilities": _numbers, "logits": _logits}

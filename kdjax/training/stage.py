@@ -1,0 +1,118 @@
+"""The contract between a method and the engine."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from flax import struct
+from jax import Array
+
+from kdjax.classes import ClassName
+from kdjax.models import Outputs
+from kdjax.rows import Rows, Scaling
+from kdjax.teachers import Answers
+from kdjax.training.trained import Trained
+from kdjax.training.update import Batch
+
+
+class Data(NamedTuple):
+    """The rows that all runs share, and what the teachers said about them."""
+
+    rows: Rows
+    answers: Answers | None
+    classes: tuple[ClassName, ...]
+    teacher_names: tuple[str, ...]
+    source_rows: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """One split's training rows, as a method sees them. Validation rows are not in it.
+
+    Attributes:
+        labels: A class index for each row, -1 where it has none or the split hides it.
+        scaling: Takes `x` to what the model reads.
+    """
+
+    labels: np.ndarray
+    scaling: Scaling
+    _data: Data
+    _index: np.ndarray
+
+    @property
+    def x(self) -> np.ndarray:
+        """The rows, unscaled."""
+        return self._data.rows.values[self._index]
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """For sequences of unequal length, where each ends and its padding starts."""
+        lengths = self._data.rows.lengths
+        return None if lengths is None else lengths[self._index]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where each row stands in the user's `x`."""
+        return self._data.source_rows[self._index]
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return self.labels >= 0
+
+    @property
+    def classes(self) -> tuple[ClassName, ...]:
+        return self._data.classes
+
+    @property
+    def teacher_names(self) -> tuple[str, ...]:
+        return self._data.teacher_names
+
+    @property
+    def teachers(self) -> Answers:
+        if self._data.answers is None:
+            raise ValueError("No teacher was asked: there is none, or the method does not ask.")
+        return self._data.answers.take(self._index)
+
+
+class Targets(NamedTuple):
+    """What a stage trains on.
+
+    Attributes:
+        arrays: A pytree of arrays with an entry for each of the problem's rows. The loss gets
+            a batch of them as `batch.targets`.
+        where: A mask of the rows to train on; by default all.
+        outputs: The model's number of logits; by default one a class.
+    """
+
+    arrays: Any = None
+    where: np.ndarray | None = None
+    outputs: int | None = None
+
+
+class Stage(struct.PyTreeNode):
+    """One model, trained on one loss.
+
+    Subclasses are frozen dataclasses. Their numeric fields reach `loss` as traced float32
+    scalars, so runs that differ in them share a compilation. Mark any other field with
+    `flax.struct.field(pytree_node=False)`.
+    """
+
+    #: Whether the model starts from the previous stage's weights.
+    warm_start: ClassVar[bool] = False
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        """Builds the targets on the host, from the problem and the earlier stages' models."""
+        return Targets()
+
+    def steps(self, budget: int) -> int:
+        """How many steps to take, given the `budget` that the user's epochs or steps come to."""
+        return budget
+
+    def init_extra(self, key: Array, outputs: Outputs, batch: Batch) -> Any:
+        """Parameters of the stage's own, trained with the model's."""
+        return None
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        """The loss of each row. It must be pure; the engine masks and averages it."""
+        raise TypeError(f"{type(self).__name__} defines no loss.")

@@ -1,0 +1,127 @@
+"""One optimiser step of one run, as pure functions."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kdjax.models import Model, Outputs
+
+
+class Batch(NamedTuple):
+    """All that a step sees. Every array has a row on its first axis.
+
+    Attributes:
+        x: Scaled inputs.
+        mask: False for a row that only fills the batch. Such a row may hold any finite values.
+        labels: Class indices, -1 where a row has none.
+        teachers: The teachers' `Answers`.
+        targets: What the stage prepared for these rows.
+        lengths: For padded sequences, their true lengths.
+    """
+
+    x: Any
+    mask: Any
+    labels: Any = None
+    teachers: Any = None
+    targets: Any = None
+    lengths: Any = None
+
+
+class State(NamedTuple):
+    """All that changes as a run trains.
+
+    Attributes:
+        variables: The model's parameters and batch statistics, as its `apply` takes them.
+        extra: Parameters that the loss owns.
+        opt_state: The optimiser's state.
+        step: Steps taken.
+        key: The root of every later random draw.
+    """
+
+    variables: Any
+    extra: Any
+    opt_state: Any
+    step: Array
+    key: Array
+
+
+Loss = Callable[[Outputs, Any, Batch], Array]
+InitExtra = Callable[[Array, Outputs, Batch], Any]
+
+
+def init(
+    batch: Batch,
+    *,
+    model: Model,
+    optimizer: optax.GradientTransformation,
+    key: Array,
+    init_extra: InitExtra | None = None,
+) -> State:
+    """A fresh state, shaped to fit `batch`. `init_extra(key, outputs, batch)` gives `extra`."""
+    model_key, extra_key, key = jax.random.split(key, 3)
+    outputs, variables = model.init_with_output(model_key, batch.x, batch.lengths)
+    variables = jax.tree.map(_strongly_typed, dict(variables))
+    extra = jax.tree.map(_strongly_typed, init_extra and init_extra(extra_key, outputs, batch))
+    return State(variables, extra, optimizer.init((variables["params"], extra)), jnp.int32(0), key)
+
+
+def _strongly_typed(x: Any) -> Array:
+    # A weak type would turn strong in the first update, and the step would compile twice.
+    return jnp.asarray(x, jnp.result_type(x))
+
+
+def step(
+    state: State,
+    batch: Batch,
+    *,
+    model: Model,
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    axis_name: str | None = None,
+) -> tuple[State, Array]:
+    """Descends the mean of `loss(outputs, extra, batch)`, a value a row, over unmasked rows.
+
+    With `axis_name`, under `jax.pmap` or `jax.shard_map`, each device holds the same state and
+    a part of the batch, and the gradient is that of the whole batch on one device. A batch with
+    every row masked changes nothing.
+
+    Returns:
+        The next state, and the mean loss before the update.
+    """
+
+    def across_devices(reduce: Callable[..., Any], x: Any) -> Any:
+        return x if axis_name is None else reduce(x, axis_name)
+
+    key = jax.random.fold_in(state.key, state.step)
+    if axis_name is not None:
+        key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+    mask = jnp.asarray(batch.mask, bool)
+    rows = across_devices(jax.lax.psum, mask.sum(dtype=jnp.float32))
+    stateful = [name for name in state.variables if name != "params"]
+
+    def objective(trainable: Any) -> tuple[Array, Any]:
+        params, extra = trainable
+        variables = {**state.variables, "params": params}
+        outputs, statistics = model.apply(
+            variables, batch.x, batch.lengths, train=True, rngs=key, mutable=stateful
+        )
+        losses = loss(outputs, extra, batch)
+        if losses.shape != mask.shape:
+            raise ValueError(f"A loss must have a value a row, {mask.shape}, not {losses.shape}.")
+        total = across_devices(jax.lax.psum, jnp.where(mask, losses, 0).sum())
+        return total / jnp.maximum(rows, 1), statistics
+
+    trainable = (state.variables["params"], state.extra)
+    (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(trainable)
+    # `pmap` and `shard_map` transpose the inner sum differently; after this mean they agree.
+    grads, statistics = across_devices(jax.lax.pmean, (grads, statistics))
+    updates, opt_state = optimizer.update(grads, state.opt_state, trainable)
+    params, extra = optax.apply_updates(trainable, updates)
+
+    stepped = ({**statistics, "params": params}, extra, opt_state, state.step + 1)
+    kept = jax.tree.map(lambda new, old: jnp.where(rows > 0, new, old), stepped, state[:4])
+    return State._make((*kept, state.key)), value
