@@ -1,0 +1,25 @@
+"""The `kdjax` command: parse, call the library, print."""
+
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from kdjax.cli.commands import app
+from kdjax.cli.console import say
+from kdjax.errors import DivergedError, InputError
+
+__all__ = ["main"]
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            return app(args, prog_name="kdjax", standalone_mode=False) or 0
+        except typer.TyperException as error:
+            say(f"error: {error.format_message()}")
+        except (InputError, DivergedError, OSError) as error:
+            say(f"error: {error}")
+    return 2

@@ -1,0 +1,36 @@
+"""Output for people. Users' text is printed as it is, never as markup or terminal codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def say(message: str) -> None:
+    """Prints one line on standard error."""
+    print(_printable(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints a table of results on standard output."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in header:
+        table.add_column(_printable(name), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_printable, row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def listing(names: Sequence[object], most: int = 20) -> str:
+    """
+    >>> listing(["cat", "dog", "eel"], most=2)
+    'cat, dog and 1 more'
+    """
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,46 @@
+"""What the commands print on standard output."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from kdjax.cli.console import print_table, say
+from kdjax.data.classes import ClassName
+from kdjax.data.writing import write_csv
+from kdjax.training.metrics import METRICS, metric_name
+
+_MOST_SETTINGS = 10
+
+
+def print_predictions(probs: np.ndarray, classes: Sequence[ClassName]) -> None:
+    """Prints each row's likeliest class, then a column a class."""
+    table = pd.DataFrame(probs, columns=list(classes))
+    likeliest = pd.DataFrame({"prediction": np.array(classes)[probs.argmax(axis=1)]})
+    write_csv(pd.concat([likeliest, table], axis="columns"), sys.stdout.buffer)
+
+
+def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None:
+    """Prints the best settings of a table of runs, with their scores over seeds."""
+    metric = metric_name(metric)
+    score = f"val_{metric}"
+    if table[score].isna().all():
+        score = "train_loss"
+    names = list(dict.fromkeys(["method", *axes]))
+    settings = table.groupby(names, sort=False).agg(
+        mean=(score, "mean"), spread=(score, "std"), diverged=("diverged", "sum")
+    )
+    if score != "train_loss":  # Each setting has a loss of its own, so losses rank nothing.
+        settings = settings.sort_values("mean", ascending=METRICS[metric].sign < 0, kind="stable")
+    shown = settings.head(_MOST_SETTINGS)
+    values = shown.index.to_frame().astype(str).itertuples(index=False)
+    scores = (_score(*row) for row in shown.itertuples(index=False))
+    print_table([*names, score], ([*row, text] for row, text in zip(values, scores, strict=True)))
+    if len(shown) < len(settings):
+        say(f"These are {len(shown)} of {len(settings):,} settings.")
+
+
+def _score(mean: float, spread: float, diverged: int) -> str:
+    text = f"{mean:.4f}" if np.isnan(spread) else f"{mean:.4f} ± {spread:.4f}"
+    return f"{text} ({diverged} diverged)" if diverged else text
