@@ -22,4 +22,9 @@ def main(args: Sequence[str] | None = None) -> int:
             say(f"error: {error.format_message()}")
         except (InputError, DivergedError, OSError) as error:
             say(f"error: {error}")
+        except (MemoryError, RuntimeError) as error:
+            # XLA has no class of its own for this.
+            if isinstance(error, RuntimeError) and "out of memory" not in str(error).lower():
+                raise
+            say("error: Out of memory. Use fewer runs or rows, or a smaller model or batch.")
     return 2

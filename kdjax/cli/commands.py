@@ -92,7 +92,7 @@ def sweep(
         Option(metavar="NAME=A,B", help="Values to try, such as lam=0.1,0.5. Repeat it by name."),
     ] = None,
     seeds: Annotated[
-        int, Option(min=1, metavar="N", help="Runs of each setting, with seeds from --seed up.")
+        int, Option(min=1, max=10**6, metavar="N", help="Runs of each setting, from --seed up.")
     ] = 1,
     label_column: options.LabelColumn = None,
     validation: options.Validation = None,

@@ -42,5 +42,5 @@ def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None
 
 
 def _score(mean: float, spread: float, diverged: int) -> str:
-    text = f"{mean:.4f}" if np.isnan(spread) else f"{mean:.4f} ± {spread:.4f}"
+    text = f"{mean:.4f}" if np.isnan(spread) else f"{mean:.4f} +/- {spread:.4f}"
     return f"{text} ({diverged} diverged)" if diverged else text

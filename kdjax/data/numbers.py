@@ -95,7 +95,7 @@ def _parse(path: Path, text: pd.Series, column: str, decimal: str) -> pd.Series:
     if bad.empty:
         return numbers
     if numbers.isna().all() and not bad.iloc[0][0].isdigit():
-        remedy = "Encode the column as numbers or remove it, unless it is the label column"
+        remedy = "Encode or remove the column, or give --label-column if it is the data's labels"
     elif decimal == ",":
         remedy = "This file has decimal commas: write 1234,5, with no units or thousands marks"
     else:

@@ -1,0 +1,29 @@
+from typing import NamedTuple
+
+import jax
+import pytest
+
+from kdjax import runtime
+from kdjax.cli import main
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def kdjax_command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, in an empty folder, with no cache on disk."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runtime, "cache_compilations", lambda: None)
+
+    def run(line):
+        return Run(main(line.split()), *capsys.readouterr())
+
+    # These runs are so short that compiling them well would take longer than it saves.
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield run
+    jax.config.update("jax_disable_most_optimizations", before)

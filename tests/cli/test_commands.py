@@ -1,0 +1,142 @@
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+
+
+def write(**files):
+    for name, text in files.items():
+        Path(name.replace("_", ".")).write_text(text, encoding="utf-8")
+
+
+def test_help_loads_neither_jax_nor_pandas():
+    command = [sys.executable, "-X", "importtime", "-m", "kdjax", "--help"]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert run.returncode == 0
+    assert "predict" in run.stdout
+    assert not re.search(r"\| +(jax|pandas)$", run.stderr, re.MULTILINE)
+
+
+def test_demo(kdjax_command):
+    run = kdjax_command("demo --steps 300")
+    first, second, alone, student = map(float, re.findall(r"([\d.]+)%", run.out))
+    assert 55 < min(first, second) <= max(first, second) < 61  # Each knows six digits of ten.
+    assert student > alone > 61
+    assert kdjax.load("demo-student").classes == tuple(range(10))
+
+
+def test_a_spreadsheet_in_and_out(kdjax_command):
+    write(
+        data_csv="Cellar\n\n;acid;sugar;Kind\n" + "0;1,5;-2;=1+1\n1;-1,5;2;Rosé\n2;0;9;NA\n" * 2,
+        new_csv="Sugar,note,acid\n2,fine,-1.5\n-2,,1.5\n",
+    )
+    run = kdjax_command("fit data.csv --label-column kind --steps 100 --out wine")
+    assert "data.csv: 6 rows, 2 features, 6 labelled" in run.err
+    assert "warning: data.csv, line 6: 'NA' is read as a class" in run.err
+
+    table = pd.read_csv(io.StringIO(kdjax_command("predict wine new.csv").out))
+    assert list(table) == ["prediction", "'=1+1", "NA", "Rosé"]
+    assert table["prediction"].tolist() == ["Rosé", "'=1+1"]
+    expected = kdjax.load("wine").predict_proba([[-1.5, 2], [1.5, -2]])
+    np.testing.assert_allclose(table.iloc[:, 1:], expected, rtol=1e-6)
+
+
+def test_a_ucr_file_trains_an_lstm(kdjax_command):
+    write(
+        data_tsv="-1\t3\t2\t0\n\t0\t2\t3\n",
+        teacher_csv="1.0e+00,-1.0e+00\n0.01,0.99\n0.99,0.01\n",
+        bare_tsv="3\t2\t0\n0\t2\t3\n",
+    )
+    run = kdjax_command(
+        "fit data.tsv --teacher teacher.csv --method uhc --set hidden=4 --steps 100 "
+        "--learning-rate 0.05 --out student"
+    )
+    assert "teacher.csv knows -1, 1" in run.err
+    model = kdjax.load("student").model
+    assert (type(model), model.hidden) == (kdjax.models.LSTM, 4)
+
+    out = kdjax_command("predict student data.tsv").out
+    assert [line.split(",")[0] for line in out.splitlines()] == ["prediction", "-1", "1"]
+    assert out.startswith("prediction,-1,1\n")
+    assert kdjax_command("predict student bare.tsv").out == out
+
+
+def test_a_sweep_with_too_few_labels_keeps_its_table(kdjax_command):
+    write(data_csv="a,label\n1,x\n2,y\n")
+    run = kdjax_command(
+        "sweep data.csv --grid learning-rate=0.1,0.2 --seed 7 --epochs 3 --batch-size 1 --out runs"
+    )
+    assert run.status == 2
+    assert "too few labels" in run.err
+    runs = pd.read_csv("runs/runs.csv")
+    assert runs[["learning_rate", "seed", "steps"]].to_numpy().tolist() == [
+        [0.1, 7, 6],
+        [0.2, 7, 6],
+    ]
+    assert "a sweep that chose no student" in kdjax_command("predict runs data.csv").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fitt", "No such command"),
+        ("fit data.csv", "Missing option '--out'"),
+        ("fit data.csv --out new --epochs 0", "'--epochs'"),
+        ("fit absent.csv --out new", "Cannot read absent.csv: No such file"),
+        ("fit data.csv --out .", "holds other files and no student"),
+        ("demo --out data.csv", "is not a writable folder"),
+        ("sweep data.csv --out .", "holds other files and no sweep"),
+        ("sweep data.csv --out data.csv/runs", "is not a writable folder"),
+        ("fit data.csv --out new --method best", "Unknown method 'best'"),
+        ("fit data.csv --out new --set lam", "Write each as --set lam=0.1"),
+        ("fit data.csv --out new --set lam=0,5", "Write decimals as 0.5"),
+        ("fit data.csv --out new --set colour=1", "Unknown setting 'colour'"),
+        ("fit data.csv --out new --set teachers=1", "teachers is none"),
+        ("sweep data.csv --out new --grid lam=1 --grid lam=2", "names lam twice"),
+        ("fit bare.csv --out new", "bare.csv has no labels, and there is no teacher"),
+        ("fit minus.csv --out new", "minus.csv, line 3: no teacher knows the label -1"),
+        ("fit data.csv --out new --teacher logits.csv", "logits.csv, line 4: .* logits"),
+        ("fit data.csv --out new --teacher capitals.csv", r"'x' \(data.csv, line 2\) and 'X'"),
+        ("fit data.csv --out new --validation bare.csv", "bare.csv has no labels"),
+        ("fit data.csv --out new --validation minus.csv", "line 2: neither data.csv nor a teacher"),
+        ("predict . data.csv", "student"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_writes_nothing(kdjax_command, line, message):
+    write(
+        data_csv="a,label\n1,x\n2,y\n",
+        bare_csv="a\n1\n2\n",
+        minus_csv="a,label\n1,0\n2,-1\n",
+        logits_csv="x,y\n1,0\n\n2.5,-1\n",
+        capitals_csv="X,y\n1,0\n0,1\n",
+    )
+    before = sorted(Path().iterdir())
+    run = kdjax_command(line)
+    assert (run.status, run.out) == (2, "")
+    assert re.match(f"error: .*{message}", run.err.splitlines()[-1])
+    assert sorted(Path().iterdir()) == before
+
+
+def test_terminal_codes_in_a_class_name_are_shown_not_sent(kdjax_command):
+    write(data_csv="a\n1\n", teacher_csv="\x1b[2Jx,[bold]\n1,0\n")
+    run = kdjax_command("fit data.csv --teacher teacher.csv --method none --out new")
+    assert r"teacher.csv knows \x1b[2Jx, [bold]" in run.err
+    assert "warning: data.csv has no labels" in run.err
+
+
+def test_running_out_of_memory_is_one_line(kdjax_command, monkeypatch):
+    def load(path):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")
+
+    monkeypatch.setattr(kdjax, "load", load)
+    run = kdjax_command("predict student data.csv")
+    assert run.status == 2
+    assert run.err.startswith("error: Out of memory.")

@@ -1,0 +1,45 @@
+import re
+from pathlib import Path
+
+import pandas as pd
+from typer.main import get_command
+
+import kdjax
+from kdjax.cli.commands import app
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+
+
+def block(language):
+    [text] = re.findall(f"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+    return text
+
+
+def test_the_example(kdjax_command):
+    exec(block("python"), {})
+    for line in block("sh").replace("\\\n", "").splitlines():
+        command, _, output = line.removeprefix("kdjax").partition(" > ")
+        run = kdjax_command(command)
+        assert run.status == 0, run.err
+        if output:
+            Path(output).write_text(run.out)
+
+    test, predictions = pd.read_csv("test.csv"), pd.read_csv("predictions.csv")
+    assert list(predictions) == ["prediction", "setosa", "versicolor", "virginica"]
+    assert (predictions["prediction"] == test["label"]).mean() > 0.85
+
+    runs = pd.read_csv("runs/runs.csv")
+    points = [[lam, t, seed] for lam in (0.1, 0.5) for t in (1, 2) for seed in (0, 1)]
+    assert runs[["lam", "temperature", "seed"]].to_numpy().tolist() == points
+    best = runs.loc[runs.groupby(["lam", "temperature"])["val_accuracy"].transform("mean").idxmax()]
+    assert (kdjax.load("runs/student").predict(test) == test["label"]).mean() == best.val_accuracy
+    assert run.out.splitlines()[2].split()[:3] == ["dkdhtl", str(best.lam), str(best.temperature)]
+    assert kdjax_command("predict runs test.csv") == kdjax_command("predict runs/student test.csv")
+
+
+def test_the_manual_lists_every_flag():
+    commands = get_command(app).commands.values()
+    flags = {flag for command in commands for option in command.params for flag in option.opts}
+    assert {flag for flag in flags if flag.startswith("--")} == set(
+        re.findall(r"--\w[\w-]*", MANUAL)
+    )
