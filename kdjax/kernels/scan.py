@@ -2,7 +2,7 @@
 
 It is laid out for XLA's CPU back end. The batch axis is last, so that every gate is a
 contiguous run of vectors, and the backward pass is written by hand, because autodiff saves
-twice as many arrays a step.
+many more arrays a step.
 """
 
 import functools
@@ -36,16 +36,14 @@ def _gates(squashed: Array) -> list[Array]:
 def _forward(reverse: bool, cell: Cell, x: Array, live: Array | None) -> tuple[Array, tuple]:
     hidden, (_, features, batch) = cell.recurrent_kernel.shape[0], x.shape
     halve = np.repeat([0.5, 0.5, 1, 0.5], hidden).astype(x.dtype)[:, None]
-    w, u, b = (
-        halve * p for p in (cell.input_kernel.T, cell.recurrent_kernel.T, cell.bias[:, None])
-    )
+    w, u, b = (halve * jnp.atleast_2d(parameter).T for parameter in cell)
 
     def step(state: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], tuple]:
         (h, c), (x_t, live_t) = state, inputs
         z = (w * x_t if features == 1 else _dot(w, x_t)) + b + _dot(u, h)
         squashed = jnp.tanh(z)
         if live_t is not None:
-            squashed = jnp.where(live_t[None], squashed, -1)
+            squashed = jnp.where(live_t[None], squashed, -1)  # Shuts the gates.
         squashed = squashed.reshape(4, hidden, batch)
         gates = _gates(squashed)
         c = next_memory(gates, c)
@@ -59,7 +57,7 @@ def _forward(reverse: bool, cell: Cell, x: Array, live: Array | None) -> tuple[A
 
 def _backward(reverse: bool, saved: tuple, dhs: Array) -> tuple[Cell, Array, None]:
     cell, x, hs, cs, squashed = saved
-    steps, hidden, batch = hs.shape
+    steps, hidden, _ = hs.shape
 
     def before(states: Array, t: Array) -> Array:
         t = t + 1 if reverse else t - 1
@@ -69,17 +67,17 @@ def _backward(reverse: bool, saved: tuple, dhs: Array) -> tuple[Cell, Array, Non
     def step(carry: tuple[Array, Array, Array], inputs: tuple) -> tuple[tuple, Array]:
         (dh, dc, dw), (t, x_t, c_t, squashed_t, dh_t) = carry, inputs
         dzs, dc = step_gradients(_gates(squashed_t), before(cs, t), jnp.tanh(c_t), dh + dh_t, dc)
-        dz = jnp.stack(dzs).reshape(4 * hidden, batch)
+        dz = jnp.concatenate(dzs)
         # One product gives the gradients of both kernels and the bias.
         operands = jnp.concatenate([before(hs, t), x_t, jnp.ones_like(x_t[:1])])
-        dw += jnp.einsum("gb,kb->gk", dz, operands, precision="highest")
+        dw += jnp.einsum("kb,gb->kg", operands, dz, precision="highest")
         return (_dot(cell.recurrent_kernel, dz), dc, dw), _dot(cell.input_kernel, dz)
 
     zero = jnp.zeros_like(hs[0])
-    dw = jnp.zeros_like(x, shape=(4 * hidden, hidden + x.shape[1] + 1))
+    dw = jnp.zeros_like(x, shape=(hidden + x.shape[1] + 1, 4 * hidden))
     inputs = (jnp.arange(steps), x, cs, squashed, dhs)
     (_, _, dw), dx = lax.scan(step, (zero, zero, dw), inputs, reverse=not reverse)
-    return Cell(dw[:, hidden:-1].T, dw[:, :hidden].T, dw[:, -1]), dx, None
+    return Cell(dw[hidden:-1], dw[:hidden], dw[-1]), dx, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array, lax
 
 from kdjax.kernels import scan
 from kdjax.kernels.cell import Cell
+from kdjax.kernels.mesh import vary_like
 
 Layers = Sequence[Sequence[Cell]]
 
@@ -40,7 +40,8 @@ def lstm(
     _check_shapes(layers, x, lengths)
     dtype = jnp.result_type(float, x, *jax.tree.leaves(layers))
     layers, x = jax.tree.map(lambda array: jnp.asarray(array, dtype), (layers, x))
-    operands = _vary_together((layers, x, lengths))
+    # A hand-written gradient is one device's. Transposing this cast sums it over the devices.
+    operands = vary_like((layers, x, lengths), (layers, x, lengths))
 
     with_scan = functools.partial(_run, scan.layer)
     if implementation == "scan" or (implementation == "auto" and not _gpu_runs_kernel()):
@@ -95,26 +96,11 @@ def _check_shapes(layers: Layers, x: Array, lengths: Array | None) -> None:
         features = hidden * len(cells)
 
 
-def _vary_together(tree: Any) -> Any:
-    """Under `shard_map`, makes every leaf vary over the mesh axes that any leaf varies over.
-
-    A hand-written gradient is a device's own. Transposing this cast sums it over the devices.
-    """
-
-    def axes(array: Array) -> frozenset:
-        return jax.typeof(array).manual_axis_type.varying
-
-    union = frozenset().union(*map(axes, jax.tree.leaves(tree)))
-    if not union:
-        return tree
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(union - axes(a)), to="varying"), tree)
-
-
 def _gpu_runs_kernel() -> bool:
-    """Whether the default device is one that Triton compiles for: NVIDIA Ampere or later."""
+    """Whether the default device is one that Mosaic GPU compiles for: NVIDIA Hopper or later."""
     device = jax.local_devices()[0]
     return (
-        "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+        "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 9
     )
 
 
@@ -129,5 +115,5 @@ def _kernel_obstacle(layers: Layers, x: Array) -> str | None:
     try:
         import kdjax.kernels.warp  # noqa: F401
     except ImportError:
-        return "needs Pallas's Triton back end, which this JAX lacks"
+        return "needs Pallas's Mosaic GPU back end, which failed to import"
     return None

@@ -1,9 +1,11 @@
-"""Programs of one GPU warp. This is the only file that knows Pallas's Triton back end.
+"""Per-thread GPU programs in Pallas. This is the only file that knows Mosaic GPU.
 
-Every value in such a program is a vector of 32 numbers, one in each lane. That leaves the
-compiler no choice of layout: a value is one register, and lanes talk only through `exchange`.
+A program is written for one thread ("lane"). On a GPU its values are Pallas scalars, one register
+each, which differ between lanes because they derive from the thread's index. Pallas's interpreter
+has no threads, so there a value is a vector with an element for each lane.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +13,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, memref
 
-LANES = 32
+from kdjax.kernels.mesh import vary_like
 
+Ref = Any  # A Pallas reference to an array in device memory.
+Index = tuple[Array | int, ...]
+
+LANES = 128  # in a block
+WARP = 32  # neighbouring lanes, which can exchange values
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
 _LOG2_E = 1.4426950408889634
 
 
@@ -22,38 +34,70 @@ def launch(
     kernel: Callable[..., None],
     grid: tuple[int, ...],
     inputs: Sequence[Any],
-    outputs: Sequence[Any],
-) -> list[Array]:
-    """Runs `kernel(*input_refs, *output_refs)` on a warp for each point of the grid.
+    outputs: Sequence[tuple[int, ...] | None],
+) -> list[Any]:
+    """Runs `kernel(block_ids, *input_refs, *output_refs)` for each block of the grid.
 
     `outputs` lists the shapes of the float32 results. `None`, there or in `inputs`, is passed on.
     """
+    names = tuple(f"block_{axis}" for axis in range(len(grid)))
+    interpreted = _interpreted()
+
+    @functools.wraps(kernel)
+    def body(*refs: Ref) -> None:
+        ids = map(pl.program_id, range(len(grid))) if interpreted else map(lax.axis_index, names)
+        kernel(tuple(ids), *_with_gaps(refs, [*inputs, *outputs]))
+
     mesh_axes = jax.typeof(inputs[0]).manual_axis_type
-    out_shape = [
-        shape and jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=mesh_axes)
+    out_type = [
+        jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=mesh_axes)
         for shape in outputs
+        if shape is not None
     ]
-    return pl.pallas_call(
-        kernel,
-        out_shape=out_shape,
-        grid=grid,
-        interpret=_interpreted(),
-        compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
-    )(*inputs)
+    if interpreted:
+        call = pl.pallas_call(body, out_type, grid=grid, interpret=True)
+    else:
+        # No lane reads what another writes, so there is nothing for a barrier to order.
+        params = plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+        )
+        call = plgpu.kernel(
+            body,
+            out_type=out_type,
+            grid=grid,
+            grid_names=names,
+            kernel_name=kernel.__name__,
+            compiler_params=params,
+        )
+    results = call(*(array for array in inputs if array is not None))
+    return _with_gaps(vary_like(results, inputs), outputs)
 
 
 def lane_ids() -> Array:
-    return lax.iota(jnp.int32, LANES)
+    if _interpreted():
+        return lax.iota(jnp.int32, LANES)
+    return _per_lane(mgpu.thread_idx, jnp.int32)
+
+
+def zeros() -> Array:
+    return jnp.zeros(LANES if _interpreted() else (), jnp.float32)
+
+
+def store(ref: Ref, index: Index, value: Array) -> None:
+    """`ref[index] = value`. Lanes that share an index must hold the same value."""
+    if _interpreted():
+        ref[index] = value
+    else:
+        # Pallas takes a scalar to be the same in all lanes, so it need not have each store it.
+        _per_lane(lambda ref, v: memref.store(v, ref, []), None, value, ref=ref.at[index])
 
 
 def exchange(value: Array, pattern: int) -> Array:
-    """Gives lane `j` the value of lane `j ^ pattern`."""
+    """Gives lane `j` the value of lane `j ^ pattern`, for a pattern below 32."""
     if pattern == 0:
         return value
     if _interpreted():
-        return value.at[lane_ids() ^ pattern].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        return value[lane_ids() ^ pattern]
     return _ptx(f"shfl.sync.bfly.b32 $0, $1, {pattern}, 31, 0xffffffff;", value)
 
 
@@ -70,12 +114,35 @@ def tanh(x: Array) -> Array:
     return 2 * sigmoid(x, scale=2.0) - 1
 
 
-def _ptx(instruction: str, value: Array) -> Array:
-    result = jax.ShapeDtypeStruct(value.shape, value.dtype)
-    return triton.elementwise_inline_asm(
-        instruction, args=[value], constraints="=f,f", pack=1, result_shape_dtypes=[result]
-    )[0]
-
-
 def _interpreted() -> bool:
     return jax.default_backend() != "gpu"
+
+
+def _with_gaps(values: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
+    remaining = iter(values)
+    return [None if item is None else next(remaining) for item in pattern]
+
+
+def _ptx(instruction: str, value: Array) -> Array:
+    return _per_lane(
+        lambda v: llvm.inline_asm(v.type, [v], instruction, "=f,f"), jnp.float32, value
+    )
+
+
+def _per_lane(emit: Callable[..., Any], dtype: Any, *values: Array, ref: Ref = None) -> Any:
+    """Inlines `emit([ref,] *scalars)`, which builds one lane's MLIR and returns a `dtype`."""
+    refs = [] if ref is None else [ref]
+    result = None if dtype is None else plgpu.ShapeDtypeStruct((), dtype, layout=_SCALAR)
+
+    @plgpu.inline_mgpu(
+        arg_types=[plgpu.RefType()] * len(refs) + [_SCALAR] * len(values), return_type=result
+    )
+    def inlined(_: Any, *args: Any) -> mgpu.FragmentedArray | None:
+        scalars = [array.registers.item() for array in args[len(refs) :]]
+        scalar = emit(*args[: len(refs)], *scalars)
+        if dtype is None:
+            return None
+        signed = mgpu.utils.is_signed(dtype)
+        return mgpu.FragmentedArray.splat(scalar, (), is_signed=signed)
+
+    return inlined(*refs, *values)

@@ -11,10 +11,14 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from kdjax.kernels import Cell, lstm, stack
+from kdjax.kernels import Cell, lstm, stack, warp
 
 ON_GPU = jax.default_backend() == "gpu"
 
+# On a CPU, nearly all of these tests' time is compilation.
+jit = functools.partial(
+    jax.jit, compiler_options={} if ON_GPU else {"xla_backend_optimization_level": 0}
+)
 both = pytest.mark.parametrize("implementation", ["scan", "fused"])
 every = pytest.mark.parametrize("implementation", ["scan", "fused", *["auto"] * ON_GPU])
 
@@ -32,7 +36,8 @@ class Shape(NamedTuple):
 TINY = Shape(4, 3, 1, 1, masked=True)
 SMALL = {
     "one of everything": Shape(1, 1, 1, 1),
-    "padded units and several warps": Shape(11, 5, 1, 3),
+    "padded units and two blocks": Shape(35, 3, 1, 3),
+    "a length that unrolling does not divide": Shape(3, 7, 1, 1, directions=2),
     "stacked bidirectional masked": Shape(5, 6, 3, 2, layers=2, directions=2, masked=True),
     "wide input": Shape(3, 4, 37, 2, directions=2, masked=True),
 }
@@ -43,6 +48,7 @@ LARGE = {
     "icu": Shape(8, 48, 76, 16, directions=2, masked=True),
     "odd": Shape(37, 13, 3, 7, layers=2, directions=2, masked=True),
     "half a warp": Shape(9, 11, 5, 12, layers=2),
+    "prime length": Shape(5, 53, 16, 8, directions=2),
     "a whole warp": Shape(3, 9, 2, 32, layers=2, masked=True),
 }
 
@@ -121,7 +127,7 @@ def assert_matches_float64(result, layers, x, lengths):
 
 
 def check(implementation, layers, x, lengths):
-    result = jax.jit(functools.partial(evaluate, implementation))(layers, x, lengths)
+    result = jit(functools.partial(evaluate, implementation))(layers, x, lengths)
     assert_matches_float64(result, layers, x, lengths)
 
 
@@ -144,7 +150,7 @@ def test_saturated_gates_without_differentiation(implementation):
     x *= 1e4
     with np.errstate(over="ignore"):
         expected = textbook(layers, x.astype(np.float64), None)
-    actual = jax.jit(functools.partial(lstm, implementation=implementation))(layers, x)
+    actual = jit(functools.partial(lstm, implementation=implementation))(layers, x)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
@@ -163,7 +169,7 @@ def test_runs_with_their_own_weights_and_rows(implementation, transform):
         sharded = jax.shard_map(
             runs, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=check_vma
         )
-        results = jax.device_get(jax.jit(sharded)(*stacked))
+        results = jax.device_get(jit(sharded)(*stacked))
     for run, inputs in enumerate(problems):
         assert_matches_float64(jax.tree.map(lambda a, run=run: a[run], results), *inputs)
 
@@ -181,48 +187,47 @@ def test_replicated_weights_and_sharded_rows(implementation):
         # Pallas's interpreter cannot run under check_vma, but tracing checks the out_specs.
         assert jax.eval_shape(sharded, *inputs)[0].shape == (TINY.batch, TINY.hidden)
     else:
-        assert_matches_float64(jax.device_get(jax.jit(sharded)(*inputs)), *inputs)
+        assert_matches_float64(jax.device_get(jit(sharded)(*inputs)), *inputs)
 
 
-def test_the_kernel_writes_no_input_gradient_unless_asked():
-    layers, x, _ = problem(Shape(32, 7, 1, 1))
-
-    def kernel_outputs(jaxpr):
-        for equation in jaxpr.eqns:
-            if equation.primitive.name == "pallas_call":
-                yield len(equation.outvars)
-            elif "jaxpr" in equation.params:
-                yield from kernel_outputs(equation.params["jaxpr"])
-
-    def count(argnums):
+def test_the_kernel_writes_no_input_gradient_unless_asked(monkeypatch):
+    layers, x, _ = problem(Shape(2, 3, 1, 1))
+    launch, outputs = warp.launch, []
+    monkeypatch.setattr(warp, "launch", lambda *args: outputs.append(args[-1]) or launch(*args))
+    for argnums, dx_shape in [(0, None), ((0, 1), (3, 2, 1, 1))]:
         gradient = jax.grad(lambda *a: lstm(*a, implementation="fused").sum(), argnums)
-        return list(kernel_outputs(jax.make_jaxpr(gradient)(layers, x)))
-
-    assert count(0) == [2, 1]
-    assert count((0, 1)) == [2, 2]
+        jax.eval_shape(gradient, layers, x)
+        assert outputs[-1][-1] == dx_shape
 
 
 def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
+    """Without a GPU, this is also the check that the kernel still lowers through Mosaic."""
     monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
-    traced = jax.jit(functools.partial(evaluate, "auto")).trace(*problem(TINY))
-    assert "pallas_call" in str(traced.jaxpr)
-    for platform in ("cpu", "tpu"):
+    monkeypatch.setattr(warp, "_interpreted", lambda: False)
+    runs = jax.vmap(functools.partial(evaluate, "auto"))
+    sharded = jax.shard_map(
+        runs, mesh=Mesh(jax.devices()[:1], "d"), in_specs=P("d"), out_specs=P("d")
+    )
+    # No other test has this shape, so no cached trace is shared with the interpreter.
+    inputs = jax.tree.map(lambda a: np.stack([a, a]), problem(Shape(7, 2, 1, 2, masked=True)))
+    traced = jax.jit(sharded).trace(*inputs)
+    for platform in ("cpu", "tpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "triton" not in text
-        assert "stablehlo.tanh" in text
+        assert ("@mosaic_gpu" in text) == (platform == "cuda")
+        assert ("stablehlo.tanh" in text) == (platform != "cuda")
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_auto_is_the_kernel_on_a_gpu():
-    assert "triton" in jax.jit(lstm).lower(*problem(TINY)).as_text()
+    assert "mosaic_gpu" in jit(lstm).lower(*problem(TINY)).as_text()
 
 
-def test_auto_falls_back_where_jax_lacks_triton(monkeypatch):
+def test_auto_falls_back_where_mosaic_cannot_be_imported(monkeypatch):
     monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
     monkeypatch.setitem(sys.modules, "kdjax.kernels.warp", None)
     inputs = problem(TINY)
-    assert "pallas_call" not in str(jax.make_jaxpr(lambda: lstm(*inputs))())
-    with pytest.raises(ValueError, match="Triton"):
+    np.testing.assert_allclose(jit(lambda: lstm(*inputs))(), textbook(*inputs), atol=1e-6)
+    with pytest.raises(ValueError, match="Mosaic"):
         lstm(*inputs, implementation="fused")
 
 
@@ -241,7 +246,7 @@ def test_float64_runs_in_the_scan():
     layers, x, lengths = problem(TINY)
     x = x.astype(np.float64)
     with jax.enable_x64():
-        actual = jax.jit(lstm)(layers, x, lengths)
+        actual = jit(lstm)(layers, x, lengths)
         with pytest.raises(ValueError, match="float32"):
             lstm(layers, x, implementation="fused")
     np.testing.assert_allclose(actual, textbook(layers, x, lengths), rtol=1e-12)

@@ -1,0 +1,21 @@
+"""Keeps hand-written gradients and kernels well typed under `shard_map`."""
+
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+
+def vary_like(tree: Any, reference: Any) -> Any:
+    """Makes every leaf of `tree` vary over each mesh axis that a leaf of `reference` varies over."""
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(reference)))
+
+    def cast(array: Array) -> Array:
+        missing = tuple(axes - _varying_axes(array))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(cast, tree)
+
+
+def _varying_axes(array: Array) -> frozenset:
+    return jax.typeof(array).manual_axis_type.varying
