@@ -33,7 +33,7 @@ class SelfTrain(Method):
     def stages(self) -> Sequence[Stage]:
         return [Supervised(), *[self] * int(self.rounds)]
 
-    def steps(self, budget: int) -> int:
+    def steps(self, budget: int, epoch: int) -> int:
         return max(1, budget // self.rounds)
 
     def lacks(self, *, teachers: int, labels: int) -> str | None:

@@ -18,10 +18,11 @@ from kdjax.training import Batch, Problem, Stage, Targets, Trained
 class TrustLearner(Stage):
     """Learns from the labelled rows which teachers know a row's class (Eq. 10)."""
 
-    length: int
+    least_steps: int
+    least_epochs: int
 
-    def steps(self, budget: int) -> int:
-        return self.length
+    def steps(self, budget: int, epoch: int) -> int:
+        return max(self.least_steps, self.least_epochs * epoch)
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
         warn_of_untaught_classes(problem, "tc")
@@ -36,23 +37,25 @@ class TC(Method):
     """Learns whom to trust from a few labels, then distils the trust-weighted teachers (Eq. 15).
 
     Attributes:
-        trust_steps: The trust learner's steps. It is a model of the student's kind.
+        trust_steps: The least steps for the trust learner, a model of the student's kind.
+        trust_epochs: Its least passes over the labelled rows.
         hard_targets: Trains on the target's likeliest class, as the authors' program does.
     """
 
     trust_steps: int = 500
+    trust_epochs: int = 20
     hard_targets: bool = False
 
     name: ClassVar[str] = "tc"
 
     def stages(self) -> Sequence[Stage]:
-        return [TrustLearner(self.trust_steps), self]
+        return [TrustLearner(self.trust_steps, self.trust_epochs), self]
 
     def lacks(self, *, teachers: int, labels: int) -> str | None:
         return None if teachers > 1 and labels else "two or more teachers, and a few labels"
 
     def rules_out(self) -> str | None:
-        return unless_positive(trust_steps=self.trust_steps // 1)
+        return unless_positive(trust_steps=self.trust_steps // 1, trust_epochs=self.trust_epochs // 1)
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
         trust_logits = earlier[-1](problem.x, problem.lengths).logits

@@ -60,7 +60,7 @@ class Job(NamedTuple):
     def steps(self) -> int:
         run = self.run
         budget = optimizers.budget(len(self.positions), run.batch_size, run.epochs, run.steps)
-        return int(self.stage.steps(budget))
+        return int(self.stage.steps(budget, self.epoch))
 
     @property
     def validation(self) -> Validation | None:

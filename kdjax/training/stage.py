@@ -105,8 +105,8 @@ class Stage(struct.PyTreeNode):
         """Builds the targets on the host, from the problem and the earlier stages' models."""
         return Targets()
 
-    def steps(self, budget: int) -> int:
-        """How many steps to take, given the `budget` that the user's epochs or steps come to."""
+    def steps(self, budget: int, epoch: int) -> int:
+        """How many steps to take, given how many the user's `budget` and one `epoch` come to."""
         return budget
 
     def init_extra(self, key: Array, outputs: Outputs, batch: Batch) -> Any:

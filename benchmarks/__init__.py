@@ -1,0 +1,1 @@
+"""kdjax's speed beside PyTorch and stock Flax. See docs/speed.md."""

@@ -1,0 +1,85 @@
+"""Times a training step of kdjax, PyTorch and stock Flax, and rewrites docs/speed.md."""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchmarks.cases import AGREEMENT, Case, serve
+from benchmarks.workloads import WORKLOADS
+
+_LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
+
+
+def cases(workloads: Sequence[str], run_counts: Sequence[int], *, gpu: bool) -> Iterator[Case]:
+    for name in workloads:
+        yield Case(name, AGREEMENT, 4)
+    for name in workloads:
+        # One after another, PyTorch's runs each take the time of the first.
+        yield Case(name, "PyTorch eager", 1)
+        if gpu:
+            yield Case(name, "PyTorch graph", 1)
+        for runs in [*run_counts, *[81] * (gpu and WORKLOADS[name].kind != "lstm")]:
+            yield from (Case(name, "kdjax", runs), Case(name, "Flax", runs))
+            if gpu and runs > 1:
+                yield Case(name, "PyTorch streams", runs)
+
+
+def measure(batch: Sequence[Case], timeout: float) -> Iterator[dict[str, Any]]:
+    """Compiles the cases side by side, then times each while the others wait."""
+    context, workers = multiprocessing.get_context("spawn"), []
+    for case in batch:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=serve, args=(case, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        workers.append((case, process, ours))
+
+    def receive(process: Any, pipe: Any) -> Any:
+        try:
+            return pipe.recv() if pipe.poll(timeout) else process.kill()
+        except EOFError:
+            return None
+
+    ready = [receive(process, pipe) for _, process, pipe in workers]
+    for (case, process, pipe), compiled in zip(workers, ready, strict=True):
+        if compiled:
+            pipe.send("go")
+        row = case._asdict() | ((compiled and receive(process, pipe)) or {"failed": True})
+        process.kill()
+        process.join()
+        print(row, file=sys.stderr)
+        yield row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--runs", nargs="+", type=int, default=[1, 32, 256])
+    parser.add_argument("--jobs", type=int, default=1, help="cases to compile side by side")
+    parser.add_argument(
+        "--timeout", type=float, default=120, help="seconds before a case is dropped"
+    )
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+    options = parser.parse_args()
+
+    gpu = bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    todo, rows = list(cases(options.workloads, options.runs, gpu=gpu)), []
+    for start in range(0, len(todo), options.jobs):
+        for row in measure(todo[start : start + options.jobs], options.timeout):
+            rows.append(row)
+            path = options.results / f"steps-{'gpu' if gpu else 'cpu'}.csv"
+            pd.DataFrame(rows).to_csv(path, index=False, float_format="%.4g")
+    for row in rows:
+        if row["contender"] == AGREEMENT and not row.get("loss_gap", 1) < _LOSS_TOLERANCE:
+            sys.exit(f"The contenders' losses disagree, so their times cannot be compared: {row}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""PyTorch on one fixed batch a run, with fused Adam, cuDNN and TF32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.workloads import LEARNING_RATE, Workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_STREAMS = 32
+
+torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+
+
+class Network(nn.Module):
+    """The same function as kdjax's student, on rows in the same layout."""
+
+    def __init__(self, work: Workload):
+        super().__init__()
+        self.kind = work.kind
+        if work.kind == "lstm":
+            sizes = (work.row_shape[-1], work.hidden, work.layers)
+            self.lstm = nn.LSTM(*sizes, batch_first=True, bidirectional=work.directions == 2)
+        elif work.kind == "cnn":
+            self.conv0, self.conv1 = nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3)
+        else:
+            self.dense0 = nn.Linear(int(np.prod(work.row_shape)), work.hidden)
+        features = 1600 if work.kind == "cnn" else work.hidden * work.directions
+        self.head = nn.Linear(features, work.classes)
+        self.to(DEVICE, memory_format=torch.channels_last)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.kind == "mlp":
+            return self.head(self.dense0(x.flatten(1)).relu())
+        if self.kind == "lstm":
+            final = self.lstm(x)[1][0]
+            return self.head(
+                torch.cat(list(final[-2:]), 1) if self.lstm.bidirectional else final[-1]
+            )
+        x = x.permute(0, 3, 1, 2)
+        for conv in (self.conv0, self.conv1):
+            x = nn.functional.max_pool2d(conv(x), 2).relu()
+        return self.head(x.permute(0, 2, 3, 1).flatten(1))
+
+    def load_kdjax(self, params: Any) -> None:
+        weights = {}
+        for name, layer in params.items():
+            if "kernel" in layer:
+                kernel = layer["kernel"]
+                weights[f"{name}.weight"] = (
+                    kernel.T.swapaxes(2, 3) if kernel.ndim == 4 else kernel.T
+                )
+                weights[f"{name}.bias"] = layer["bias"]
+                continue
+            suffix = f"l{name[-1]}" + "_reverse" * name.startswith("backward")
+            weights[f"lstm.weight_ih_{suffix}"] = layer["input_kernel"].T
+            weights[f"lstm.weight_hh_{suffix}"] = layer["recurrent_kernel"].T
+            weights[f"lstm.bias_ih_{suffix}"] = layer["bias"]
+            weights[f"lstm.bias_hh_{suffix}"] = np.zeros_like(layer["bias"])
+        self.load_state_dict({name: torch.tensor(value.copy()) for name, value in weights.items()})
+
+
+def _stepper(network: Network, x: Any, probs: Any, *, graph: bool) -> Callable[[], torch.Tensor]:
+    # PyTorch's LSTM has two biases where ours has one; training both would double their rate.
+    params = [p for name, p in network.named_parameters() if "bias_hh" not in name]
+    optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True, capturable=graph)
+    x, probs = torch.tensor(x, device=DEVICE), torch.tensor(probs, device=DEVICE)
+
+    def step() -> torch.Tensor:
+        network.zero_grad()
+        loss = nn.functional.cross_entropy(network(x), probs)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def _graphed(step: Callable[[], torch.Tensor], stream: Any) -> Callable[[], torch.Tensor]:
+    """`step` as a CUDA graph. Capturing needs a warm step first, which is a real one."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        loss = step()
+        graph.capture_end()
+
+    def replay(keep_alive: object = step) -> torch.Tensor:
+        torch.cuda.set_stream(stream)
+        graph.replay()
+        return loss
+
+    return replay
+
+
+def trainer(work: Workload, runs: int, *, graph: bool) -> Callable[[int], object]:
+    """Graphs of several runs are spread over parallel streams."""
+    data = work.data(work.batch_size)
+    steppers = [_stepper(Network(work), *data, graph=graph) for _ in range(runs)]
+    if graph:
+        streams = [torch.cuda.Stream() for _ in range(min(runs, _STREAMS))]
+        steppers = [_graphed(step, streams[k % _STREAMS]) for k, step in enumerate(steppers)]
+
+    def train(steps: int) -> None:
+        for _ in range(steps):
+            for step in steppers:
+                step()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return train
+
+
+def losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> dict[str, float]:
+    """The mean loss over `steps` steps from kdjax's parameters, eager and, on a GPU, graphed."""
+
+    def stepper(graph: bool) -> Callable[[], torch.Tensor]:
+        network = Network(work)
+        network.load_kdjax(params)
+        return _stepper(network, x, probs, graph=graph)
+
+    step = stepper(graph=False)
+    eager = [step().item() for _ in range(steps)]
+    if DEVICE == "cpu":
+        return {"PyTorch eager": float(np.mean(eager))}
+    replay = _graphed(stepper(graph=True), torch.cuda.Stream())
+    graphed = eager[:1] + [replay().item() for _ in range(steps - 1)]
+    return {"PyTorch eager": float(np.mean(eager)), "PyTorch graph": float(np.mean(graphed))}

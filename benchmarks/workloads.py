@@ -1,0 +1,40 @@
+"""The shapes that are timed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Workload(NamedTuple):
+    kind: str
+    row_shape: tuple[int, ...]
+    batch_size: int
+    classes: int
+    hidden: int = 8
+    layers: int = 1
+    directions: int = 1
+
+    def data(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Random rows, and a teacher's probabilities for them."""
+        rng = np.random.default_rng(0)
+        x = rng.standard_normal((rows, *self.row_shape), np.float32)
+        return x, rng.dirichlet(np.full(self.classes, 0.3), rows).astype(np.float32)
+
+    def lstm_flops(self) -> int:
+        """The multiplications and additions in the matrix products of one forward and backward."""
+        steps, features = self.row_shape
+        inputs = [features] + [self.hidden * self.directions] * (self.layers - 1)
+        weights = sum((width + self.hidden) * 4 * self.hidden for width in inputs)
+        return 3 * 2 * weights * self.directions * steps * self.batch_size
+
+
+WORKLOADS = {
+    "SYN": Workload("lstm", (60, 1), 8, 6),
+    "PED": Workload("lstm", (24, 1), 16, 10, layers=3),
+    "HAR": Workload("lstm", (561, 1), 32, 6, layers=2),
+    "ELEC": Workload("lstm", (96, 1), 64, 7, layers=2),
+    "ICU": Workload("lstm", (48, 76), 32, 2, hidden=16, directions=2),
+    "MLP": Workload("mlp", (784,), 128, 10, hidden=128),
+    "CNN": Workload("cnn", (28, 28, 1), 128, 10),
+}
+LEARNING_RATE = 1e-3

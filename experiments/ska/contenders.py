@@ -1,0 +1,101 @@
+"""Every row of the tables, and the scores behind it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from experiments import cells
+from experiments.datasets import Rows, load_series
+from experiments.ska import protocol, teachers
+from experiments.ska.design import RATIOS, Budget, Cell
+from experiments.ska.white_box import CFL, KD, SupKD
+from kdjax import methods
+
+
+class Contender(NamedTuple):
+    """A method, and the setting that it tunes beside the learning rate.
+
+    The `reads_` flags say what its score depends on, so that cells alike in that share a score.
+    """
+
+    method: methods.Method
+    tuned: dict[str, tuple[Any, ...]]
+    reads_teachers: bool = True
+    reads_labels: bool = True
+
+
+_TEMPERATURES = {"temperature": (1.0, 4.0)}
+_TRUST_STEPS = {"trust_steps": (500, 1500)}
+
+CONTENDERS = {
+    "SupLSTM": Contender(methods.Supervised(), {}, reads_teachers=False),
+    "SelfTrain": Contender(methods.SelfTrain(), {"confidence": (0.9, 0.99)}, reads_teachers=False),
+    "KD": Contender(KD(), _TEMPERATURES, reads_labels=False),
+    "CFL": Contender(CFL(), {"weight": (1.0, 10.0)}, reads_labels=False),
+    "UHC": Contender(methods.UHC(), _TEMPERATURES, reads_labels=False),
+    "SupKD": Contender(SupKD(), _TEMPERATURES),
+    "SupUHC": Contender(methods.SupUHC(), _TEMPERATURES),
+    "TC": Contender(methods.TC(), _TRUST_STEPS),
+    "TC (hard)": Contender(methods.TC(hard_targets=True), _TRUST_STEPS),
+}
+
+
+def scores(
+    name: str, cell: Cell, design: Sequence[Cell], budget: Budget, devices: int | None
+) -> pd.DataFrame:
+    """The contender's accuracy in `cell`, a row a seed.
+
+    All the label ratios that `design` pairs with these teachers are trained in one sweep.
+    """
+    contender = CONTENDERS[name]
+    spans = cell.teachers if contender.reads_teachers else ()
+    alike = [c for c in design if c.dataset == cell.dataset and spans in ((), c.teachers)]
+    ratios = sorted({c.ratio for c in alike}) if contender.reads_labels else [RATIOS[0]]
+    data = _test_file(cell.dataset)
+    grid = _grid(contender, budget)
+
+    def compute() -> pd.DataFrame:
+        trained, method = (
+            teachers.train(cell.dataset, spans, budget.teacher_steps),
+            contender.method,
+        )
+        if isinstance(method, KD):
+            method = method.replace(opened=tuple(trained))
+        if isinstance(method, methods.TC) and budget.trust_epochs:
+            method = method.replace(trust_epochs=budget.trust_epochs)
+        boxes = teachers.black_boxes(trained)
+        return protocol.evaluate(
+            data, ratios, budget, grid, method=method, teachers=boxes, devices=devices
+        )
+
+    recipe = (contender.method, grid, ratios, budget)
+    table = cells.cell(f"{name} on {cell.dataset} {spans or ''}".strip(), recipe, compute)
+    return table[table["ratio"] == (cell.ratio if contender.reads_labels else RATIOS[0])]
+
+
+def teacher_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
+    """Each teacher's own accuracy on each seed's test rows."""
+    data = _test_file(cell.dataset)
+    trained = teachers.train(cell.dataset, cell.teachers, budget.teacher_steps)
+    tests = {seed: protocol.parts(data.y, cell.ratio, seed).test for seed in budget.seeds}
+    return pd.DataFrame(
+        {"method": f"Teacher {k}", "seed": seed, "accuracy": protocol.accuracy(teacher, data, rows)}
+        for k, teacher in enumerate(trained, 1)
+        for seed, rows in tests.items()
+    )
+
+
+def _grid(contender: Contender, budget: Budget) -> dict[str, tuple[Any, ...]]:
+    """As many points for every method: one with no setting of its own tries more rates."""
+    if budget.trust_epochs and isinstance(contender.method, methods.TC):
+        return {"learning_rate": budget.rates}
+    if not contender.tuned:
+        return {"learning_rate": (*(round(r / 10, 6) for r in budget.rates), *budget.rates)}
+    return {"learning_rate": budget.rates, **contender.tuned}
+
+
+@functools.cache
+def _test_file(dataset: str) -> Rows:
+    return load_series(dataset)[1]

@@ -1,0 +1,77 @@
+"""Choose settings on validation rows, retrain with those rows too, and score once on test rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import kdjax
+from experiments.datasets import Rows
+from experiments.sampling import few_labels, split_off
+from experiments.ska.design import Budget
+
+
+class Parts(NamedTuple):
+    """A TEST file cut 70/10/20, and the few training rows that keep their label."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    labelled: np.ndarray
+
+    @property
+    def pool(self) -> np.ndarray:
+        return np.concatenate([self.train, self.validation])
+
+
+def parts(y: np.ndarray, ratio: float, seed: int) -> Parts:
+    # All seeds share the validation rows, so no row that chose a setting is ever a test row.
+    rest, validation = split_off(np.arange(len(y)), y, round(0.1 * len(y)), seed=0)
+    train, test = split_off(rest, y, round(0.2 * len(y)), seed)
+    labels = round(ratio * (len(train) + len(validation)))
+    return Parts(train, validation, test, few_labels(train, y, labels, seed))
+
+
+def accuracy(classifier: Any, data: Rows, rows: np.ndarray) -> float:
+    return float(np.mean(classifier.predict(data.x[rows]) == data.y[rows]))
+
+
+def evaluate(
+    data: Rows, ratios: Sequence[float], budget: Budget, grid: Mapping[str, Any], **options: Any
+) -> pd.DataFrame:
+    """A method's test accuracy for each label ratio and seed, with the settings it chose."""
+    options |= {"model": budget.model, "batch_size": budget.batch_size, **budget.length}
+    chosen = _choose(data, ratios, budget.seeds[0], grid, options)
+
+    def pooled(ratio: float) -> Any:
+        def split(seed: int) -> kdjax.Split:
+            cut = parts(data.y, ratio, seed)
+            return kdjax.Split(cut.pool, cut.labelled)
+
+        return split
+
+    scores = []
+    for setting in dict.fromkeys(chosen.values()):
+        splits = {ratio: pooled(ratio) for ratio in ratios if chosen[ratio] == setting}
+        result = kdjax.sweep(*data, splits=splits, seeds=budget.seeds, **dict(setting), **options)
+        for run in result.table.itertuples():
+            score = accuracy(result.student(run), data, parts(data.y, run.split, run.seed).test)
+            scores.append((run.split, run.seed, score, " ".join(f"{k}={v}" for k, v in setting)))
+    return pd.DataFrame(scores, columns=["ratio", "seed", "accuracy", "chosen"])
+
+
+def _choose(
+    data: Rows, ratios: Sequence[float], seed: int, grid: Mapping[str, Any], options: dict[str, Any]
+) -> dict[float, tuple[tuple[str, Any], ...]]:
+    if all(len(values) == 1 for values in grid.values()):
+        return dict.fromkeys(ratios, tuple((name, values[0]) for name, values in grid.items()))
+    cuts = {ratio: parts(data.y, ratio, seed) for ratio in ratios}
+    splits = {ratio: kdjax.Split(c.train, c.labelled, c.validation) for ratio, c in cuts.items()}
+    result = kdjax.sweep(*data, splits=splits, seeds=[seed], grid=grid, **options)
+    # Retraining has no validation rows to stop on, so a setting is judged at its last step.
+    last = result.history.groupby("run")[["val_accuracy", "val_log_loss"]].last()
+    runs = result.table[["split", *grid]].join(last)[~result.table["diverged"]]
+    runs = runs.sort_values(["val_accuracy", "val_log_loss"], ascending=[False, True])
+    best = runs.groupby("split").head(1).set_index("split")[list(grid)].to_dict("index")
+    return {ratio: tuple(best[ratio].items()) for ratio in ratios}
