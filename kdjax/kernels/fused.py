@@ -24,8 +24,8 @@ Block = tuple[Array, Array]  # A block's place in the grid: its group of rows, a
 # A lane holds four weights and four gradients for each feature and hidden unit, and has 255
 # registers. Wider inputs are multiplied by their kernel beforehand.
 _MAX_OPERANDS = 24
+# Loads run this many steps ahead, which is about the latency of device memory.
 _UNROLL = 4
-_REDUCE = True
 
 
 @jax.jit
@@ -97,7 +97,7 @@ def _backward(saved: tuple, dhs: Array) -> tuple[Array, Array | None, None]:
     (weights, x, lengths), hs, cs, wants_dx = saved
     (steps, batch, sources, width), (features, hidden, directions) = x.shape, _sizes(weights)
     blocks = pl.cdiv(batch * hidden, warp.LANES)
-    dw_shape = (blocks * warp.LANES // warp.WARP if _REDUCE else batch, *weights.shape)
+    dw_shape = (blocks * warp.LANES // warp.WARP, *weights.shape)
     dx_shape = None if wants_dx is None else (steps, batch, directions, width)
     inputs = [weights, x, lengths, hs, cs, dhs]
     dw, dx = warp.launch(_backward_kernel, (blocks, directions), inputs, [dw_shape, dx_shape])
@@ -131,7 +131,7 @@ class _Lane:
         self.steps, batch, *_ = x_ref.shape
         self.features, self.hidden, self.directions = features, hidden, _ = _sizes(w_ref)
         self.group = min(features, hidden)
-        self.unroll = min(_UNROLL, pl.cdiv(self.steps, 6))
+        self.unroll = min(_UNROLL, pl.cdiv(self.steps, 6))  # Short sequences compile less.
 
         self.id = block[0] * warp.LANES + warp.lane_ids()
         row = lax.div(self.id, jnp.int32(hidden))
@@ -275,12 +275,9 @@ def _backward_kernel(
     zero = warp.zeros()
     *_, dw = lane.fold(load, compute, (zero, zero, [[zero] * 4] * w_ref.shape[0]), reverse=True)
 
-    warp_id = lax.div(lane.id, jnp.int32(warp.WARP)) if _REDUCE else lane.row
+    # Each warp adds up its rows' gradients, and XLA adds up the warps'.
+    warp_id = lax.div(lane.id, jnp.int32(warp.WARP))
     for k, by_gate in enumerate(dw):
         for column, value in zip(lane.gate_columns, by_gate, strict=True):
-            total = (
-                _sum_over_lanes(jnp.where(lane.is_spare, 0, value), lane.hidden, warp.WARP)
-                if _REDUCE
-                else value
-            )
+            total = _sum_over_lanes(jnp.where(lane.is_spare, 0, value), lane.hidden, warp.WARP)
             warp.store(dw_ref, (warp_id, k, lane.direction, column), total)

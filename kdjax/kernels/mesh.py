@@ -7,7 +7,7 @@ from jax import Array, lax
 
 
 def vary_like(tree: Any, reference: Any) -> Any:
-    """Makes every leaf of `tree` vary over each mesh axis that a leaf of `reference` varies over."""
+    """Makes every leaf of `tree` vary over all the mesh axes that `reference`'s leaves do."""
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(reference)))
 
     def cast(array: Array) -> Array:
