@@ -1,6 +1,7 @@
 """`fit` and `sweep`."""
 
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from kdjax import grid as grids
 from kdjax import runtime
 from kdjax.errors import InputError
 from kdjax.export import Student
-from kdjax.inputs import Inputs, Splits
+from kdjax.inputs import Augment, Inputs, Splits
 from kdjax.methods import Method
 from kdjax.methods.catalogue import as_method, check_suits
 from kdjax.models.catalogue import check_reads, default_model
@@ -61,6 +62,8 @@ def sweep(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     optimizer: Optimizer = clipped_adam,
+    augment: Augment | None = None,
+    initial_variables: Any = None,
     devices: Sequence[Any] | int | None = None,
     progress: bool | None = None,
     **settings: Any,
@@ -90,6 +93,10 @@ def sweep(
         learning_rate: The first step's; it falls to zero along a cosine. By default the model's.
         optimizer: A function from that schedule to an optax optimiser, such as `optax.sgd`; or
             an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
+        augment: `augment(rows, rng)` returns a training batch's rows changed, in the same shape.
+            Batches are then made on the host, and the teachers are asked about each.
+        initial_variables: Pretrained Flax variables. They replace the random ones of the same
+            name and shape, so a head of another size starts afresh.
         devices: The devices to spread runs over, or how many; by default all local ones.
         progress: Whether to draw a bar on standard error; by default, on a terminal.
         **settings: Fixed settings of the method or the model, such as `lam=0.1` or `hidden=8`.
@@ -120,10 +127,13 @@ def sweep(
         for split in inputs.splits.values():
             check_defined(metric, inputs.validation_of(split))
 
-    data = inputs.ask(teachers_too=any(point.method.asks_teachers for point in points))
+    asks = any(point.method.asks_teachers for point in points)
+    transform = None if augment is None else inputs.augmenting(augment, teachers_too=asks)
+    data = inputs.ask(teachers_too=asks)
     runs, labels = _runs(points, inputs, data)
     with Progress(progress) as bar:
-        outcomes = Engine(data, optimizer, metric, devices, bar).train(runs)
+        engine = Engine(data, optimizer, metric, devices, bar, transform, initial_variables)
+        outcomes = engine.train(runs)
     student = functools.partial(
         Student,
         classes=data.classes,
@@ -162,16 +172,14 @@ def _runs(
                 validation=validation(id(split)),
             )
             runs.append(run)
-            labels.append(Label(number, {**point.point, "method": point.method.name}, name, seed))
+            labels.append(Label(number, {"method": point.method.name} | point.point, name, seed))
     return runs, labels
 
 
 def _seeds(seeds: Any) -> list[int]:
-    if isinstance(seeds, numbers.Integral):
-        seeds = range(seeds)
-    if hasattr(seeds, "__len__"):
-        grids.check_size(len(seeds))
-    seeds = list(seeds)
+    seeds = range(seeds) if isinstance(seeds, numbers.Integral) else seeds
+    seeds = list(itertools.islice(seeds, grids.MOST_RUNS + 1))
+    grids.check_size(len(seeds))
     whole = all(isinstance(seed, int | np.integer) and 0 <= seed < 2**32 for seed in seeds)
     if not seeds or not whole or len(set(seeds)) < len(seeds):
         raise InputError(f"Seeds must be distinct whole numbers from 0 to 2**32 - 1, not {seeds}.")

@@ -53,12 +53,14 @@ def expand(
 
 def check_size(runs: int) -> None:
     if runs > MOST_RUNS:
-        raise InputError(f"This sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}.")
+        raise InputError(f"This sweep has more runs than the limit, {MOST_RUNS:,}.")
 
 
 def _axis(name: str, values: Any) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable) or not (axis := list(values)):
         raise InputError(f"grid[{name!r}] must be a list of values, not {values!r}.")
+    if len(set(map(repr, axis))) < len(axis):
+        raise InputError(f"grid[{name!r}] lists a value twice.")
     return axis
 
 

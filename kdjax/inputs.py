@@ -12,12 +12,15 @@ from kdjax.classes import UNLABELLED, Classes, as_labels, class_names, distinct
 from kdjax.errors import InputError
 from kdjax.splits import Split, checked, hold_out
 from kdjax.teachers import Answers, Teacher
+from kdjax.training import Batch
 from kdjax.training.stage import Data
+from kdjax.training.stream import Transform
 from kdjax.training.validation import Validation
 
 MOST_CLASSES = 100_000
 
 Splits = Mapping[Hashable, Split | Callable[[int], Split]]
+Augment = Callable[[Any, np.random.Generator], Any]
 
 
 class Inputs:
@@ -123,17 +126,45 @@ class Inputs:
 
     def _answers(self, count: int) -> Answers:
         asked = np.unique(np.concatenate([split.train for split in self.splits.values()]))
-        answers, columns = [], []
+        answers = []
         for name, teacher in self.teachers.items():
             classes = teacher.classes or self.classes.names or None
             probs = teacher._ask(self._x, self._used[asked], name, classes)
             if classes is None:
-                classes = tuple(range(probs.shape[1]))
-                self.classes = Classes(classes, ())
+                self.classes = Classes(range(probs.shape[1]), ())
             answers.append(np.zeros((count, probs.shape[1]), np.float32))
             answers[-1][asked] = probs
-            columns.append(self.classes.indices(classes, f"Teacher {name!r}"))
-        return Answers.align(answers, columns, len(self.classes.names))
+        return self._align(answers)
+
+    def _align(self, answers: Sequence[np.ndarray]) -> Answers:
+        names = self.classes.names
+        columns = [self.classes.indices(t.classes or names, "") for t in self.teachers.values()]
+        return Answers.align(answers, columns, len(names))
+
+    def augmenting(self, augment: Augment, *, teachers_too: bool) -> Transform:
+        """A transform that augments a batch, and asks the teachers about what comes out."""
+        if self.ragged or self.feature_names:
+            raise InputError("augment needs x to be an array.")
+        for name, teacher in self.teachers.items():
+            if teachers_too and teacher._saved_rows is not None:
+                raise InputError(f"Teacher {name!r} is saved, so it cannot see augmented rows.")
+
+        def transform(batch: Batch, index: np.ndarray, rng: np.random.Generator) -> Batch:
+            rows = self._used[index]
+            x = augment(row_arrays.select(self._x, rows), rng)
+            if (
+                values := row_arrays.as_rows(x, "An augmented batch").values
+            ).shape != batch.x.shape:
+                raise InputError(f"augment turned the shape {batch.x.shape} into {values.shape}.")
+            if batch.teachers is None:
+                return batch._replace(x=values)
+            answers = [
+                teacher._ask_once(x, rows, name, teacher.classes or self.classes.names)
+                for name, teacher in self.teachers.items()
+            ]
+            return batch._replace(x=values, teachers=self._align(answers))
+
+        return transform
 
 
 def _named(teachers: Any) -> dict[str, Teacher]:

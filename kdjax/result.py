@@ -1,5 +1,6 @@
 """What a sweep returns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -65,13 +66,18 @@ class SweepResult:
 
     @property
     def best(self) -> Student:
+        """The student of `best_row`."""
+        return self.student(self.best_row)
+
+    @property
+    def best_row(self) -> int:
         """The first run of the setting with the best mean validation score over splits and seeds.
 
         A setting with a diverged run is chosen only if every setting has one.
         """
         runs = self.table.assign(setting=[label.setting for label in self._labels])
         if runs["diverged"].all():
-            raise DivergedError("Every run diverged. Try a lower learning_rate.")
+            raise DivergedError("Every run diverged. Try a lower learning rate.")
         unstable = runs.groupby("setting")["diverged"].transform("any")
         runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
         if runs["setting"].nunique() > 1:
@@ -83,19 +89,28 @@ class SweepResult:
                     "from the table yourself."
                 )
             runs = runs[runs["setting"] == (METRICS[self._metric].sign * means).idxmax()]
-        return self.student(runs.index[0])
+        return int(runs.index[0])
 
     def student(self, row: Any) -> Student:
         """The student of a row of `table`, given as its index or as the row itself."""
-        index = row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
-        if self._outcomes[index].diverged:
+        outcome = self._outcome(row)
+        if outcome.diverged:
             raise DivergedError(
-                f"Run {index} diverged: its loss or weights stopped being finite. Try a lower "
-                "learning_rate."
+                "The run diverged: its loss or weights stopped being finite. Try a lower "
+                "learning rate."
             )
-        return self._make_student(self._outcomes[index].stages[-1])
+        return self._make_student(outcome.stages[-1])
+
+    def report(self, row: Any = None) -> Any:
+        """What a run's method found on the way, if it says; by default for `best_row`."""
+        return self._outcome(self.best_row if row is None else row).report
+
+    def _outcome(self, row: Any) -> Outcome:
+        return self._outcomes[
+            row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
+        ]
 
 
 def _cell(value: Any) -> Any:
-    """A model's `repr` spans lines, which no table wants."""
-    return " ".join(repr(value).split()) if hasattr(value, "apply") else value
+    """A model or method is shown on one line."""
+    return " ".join(repr(value).split()) if dataclasses.is_dataclass(value) else value

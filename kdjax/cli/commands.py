@@ -107,12 +107,10 @@ def sweep(
     seed: options.Seed = 0,
 ) -> None:
     """Train a grid of settings together, and keep the best student."""
-    from kdjax import runtime
     from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_summary
     from kdjax.data.writing import write_csv
 
-    runtime.use_every_core()
     check_sweep_folder(out)
     fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
     result = read_problem(data, teachers or [], validation, label_column).train(
@@ -138,7 +136,7 @@ def sweep(
             say(f"warning: {out / STUDENT} is still that of an earlier sweep.")
         raise
     best.save(out / STUDENT)
-    say(f"Saved the best student in {out / STUDENT}")
+    say(f"Saved the best student, run {result.best_row + 1} of that table, in {out / STUDENT}")
 
 
 @app.command()

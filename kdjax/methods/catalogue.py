@@ -23,7 +23,7 @@ def as_method(method: str | Method, teachers: int, labels: int) -> Method:
         return pick(teachers=teachers, labels=labels)
     if isinstance(method, str) and method.lower() in METHODS:
         return METHODS[method.lower()]()
-    raise InputError(f"Unknown method {method!r}. Use {', '.join(METHODS)} or a Method object.")
+    raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
 
 
 def check_suits(method: Method, *, teachers: int, labels: int) -> None:

@@ -4,5 +4,7 @@ from kdjax.models.base import Model, Outputs
 from kdjax.models.cnn import CNN
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
+from kdjax.models.pretrained import load_resnet
+from kdjax.models.resnet import ResNet
 
-__all__ = ["CNN", "LSTM", "MLP", "Model", "Outputs"]
+__all__ = ["CNN", "LSTM", "MLP", "Model", "Outputs", "ResNet", "load_resnet"]

@@ -12,8 +12,9 @@ from kdjax.models.cnn import CNN
 from kdjax.models.custom import Custom
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
+from kdjax.models.resnet import ResNet
 
-MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM}
+MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM, "resnet": ResNet}
 
 
 def as_model(model: str | nn.Module) -> Model:

@@ -38,6 +38,10 @@ class LSTM(Model):
             raise InputError(
                 f"The LSTM takes rows of shape (steps,) or (steps, features), not {x.shape[1:]}."
             )
+        if self.implementation not in ("auto", "scan", "fused"):
+            raise InputError(
+                f"implementation must be auto, scan or fused: {self.implementation!r}."
+            )
         x = x[..., None] if x.ndim == 2 else x
         directions = ("forward", "backward") if self.bidirectional else ("forward",)
         widths = [x.shape[-1]] + [self.hidden * len(directions)] * (self.layers - 1)

@@ -84,27 +84,33 @@ class Teacher:
         answers = []
         for start in range(0, len(rows), self._batch_size):
             batch = rows[start : start + self._batch_size]
-            try:
-                answer = self._predict(select(x, batch) if self._saved_rows is None else batch)
-            except Exception as error:
-                error.add_note(f"Raised by teacher {name!r} on rows {batch[0]} to {batch[-1]}.")
-                raise
-            try:
-                probs = self._decode(answer, classes)
-                classes = classes or tuple(range(probs.shape[-1] if probs.ndim else 0))
-                if probs.shape != (len(batch), len(classes)):
-                    raise ValueError(
-                        f"its shape is {probs.shape}, not {(len(batch), len(classes))}. Return a "
-                        "column for each class, and name the columns with classes="
-                    )
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"Teacher {name!r} gave an unusable answer for rows {batch[0]} to "
-                    f"{batch[-1]}: {error}.",
-                    teacher=name,
-                ) from None
-            answers.append(normalised(probs, batch, name, skip=self._skip))
+            question = select(x, batch) if self._saved_rows is None else batch
+            answers.append(self._ask_once(question, batch, name, classes))
+            classes = classes or tuple(range(answers[0].shape[1]))
         return np.concatenate(answers)
+
+    def _ask_once(
+        self, question: Any, rows: np.ndarray, name: str, classes: tuple[ClassName, ...] | None
+    ) -> np.ndarray:
+        place = f"rows {rows.min()} to {rows.max()}"
+        try:
+            answer = self._predict(question)
+        except Exception as error:
+            error.add_note(f"Raised by teacher {name!r} on {place}.")
+            raise
+        try:
+            probs = self._decode(answer, classes)
+            expected = (len(rows), len(classes) if classes else max(probs.shape[1:2], default=2))
+            if probs.shape != expected:
+                raise ValueError(
+                    f"its shape is {probs.shape}, not {expected}. Return a column for each class, "
+                    "and name the columns with classes="
+                )
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
+            ) from None
+        return normalised(probs, rows, name, skip=self._skip)
 
 
 def _has_named_columns(table: Any) -> bool:

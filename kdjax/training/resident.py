@@ -1,108 +1,74 @@
-"""The compiled programs that train a group of runs on rows that stay on the device."""
+"""Feeds rows that stay on the device, many steps to a compiled call."""
 
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kdjax.models import Model
-from kdjax.rows import Rows, Scaling
+from kdjax.rows import Rows
 from kdjax.teachers import Answers
-from kdjax.training import optimizer as optimizers
-from kdjax.training.layout import Layout
+from kdjax.training.program import Lane, Program, Tables, shuffle_seed
 from kdjax.training.shuffle import batch_positions
-from kdjax.training.stage import Stage
 from kdjax.training.trained import predict
-from kdjax.training.update import Batch, State, init, step
+from kdjax.training.update import Batch, State
 
 
-class Program(NamedTuple):
-    """All that a compilation depends on, apart from shapes."""
-
-    model: Model
-    optimizer: optimizers.Optimizer
-    batch_size: int
-    chunk: int
-    layout: Layout
-
-
-class Lane(NamedTuple):
-    """The numbers in which a run differs from the others in its group."""
-
-    stage: Stage
-    seed: Any
-    stage_index: Any
-    learning_rate: Any
-    steps: Any
-    scaling: Scaling
-    table: Any
-    num_rows: Any
-
-
-class Tables(NamedTuple):
-    """Each distinct set of targets once, as `[tables, positions, ...]`."""
-
-    rows: Any
-    labels: Any
-    targets: Any
-
-
-class Feed(NamedTuple):
-    """What all runs share."""
+class Shared(NamedTuple):
+    """What all runs read."""
 
     rows: Rows
     answers: Answers | None
     tables: Tables
 
+    def batch(self, table: Any, positions: Any, mask: Any) -> Batch:
+        index, labels, targets = jax.tree.map(lambda x: x[table, positions], self.tables)
+        (x, lengths), teachers = jax.tree.map(lambda x: x[index], (self.rows, self.answers))
+        return Batch(x, mask, labels, teachers, targets, lengths)
 
-def _gather(lane: Lane, feed: Feed, positions: Array, mask: Array) -> Batch:
-    index, labels, targets = jax.tree.map(lambda x: x[lane.table, positions], feed.tables)
-    (x, lengths), teachers = jax.tree.map(lambda x: x[index], (feed.rows, feed.answers))
-    return Batch(lane.scaling(x), mask, labels, teachers, targets, lengths)
+
+class Resident:
+    """A `Feeder`. `shared` is on the devices already."""
+
+    def __init__(self, program: Program, lanes: Lane, shared: Shared):
+        self._program, self._lanes, self._shared = program, program.layout.per_run(lanes), shared
+
+    def start(self) -> State:
+        return _start(self._program, self._lanes, self._shared)
+
+    def advance(self, states: State, count: int) -> tuple[State, Array]:
+        return _advance(self._program, states, self._lanes, self._shared, np.int32(count))
+
+    def logits(self, variables: Any, index: np.ndarray) -> Array:
+        return _logits(self._program, (variables, self._lanes.scaling, index), self._shared.rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def start(program: Program, lanes: Lane, feed: Feed) -> State:
-    """Each run's first state."""
-
-    def start_one(lane: Lane, feed: Feed) -> State:
+def _start(program: Program, lanes: Lane, shared: Shared) -> State:
+    def start(lane: Lane, shared: Shared) -> State:
         first = jnp.zeros(program.batch_size, jnp.int32)
-        return init(
-            _gather(lane, feed, first, first == 0),
-            model=program.model,
-            optimizer=optimizers.build(program.optimizer, lane.learning_rate, lane.steps),
-            key=jax.random.fold_in(jax.random.key(lane.seed), lane.stage_index),
-            init_extra=lane.stage.init_extra,
-        )
+        return program.init(lane, shared.batch(lane.table, first, first == 0))
 
-    return program.layout.over_runs(start_one)(lanes, feed)
+    return program.layout.over_runs(start)(lanes, shared)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def advance(
-    program: Program, states: State, lanes: Lane, feed: Feed, count: Any
+def _advance(
+    program: Program, states: State, lanes: Lane, shared: Shared, count: Array
 ) -> tuple[State, Array]:
-    """Takes `count` steps, at most `program.chunk`, and sums their losses.
-
-    A run that has taken all of its steps sees only masked rows, and so stands still.
-    """
-
-    def advance_one(run: tuple[State, Lane], shared: tuple[Feed, Array]) -> tuple[State, Array]:
-        (state, lane), (feed, count) = run, shared
-        optimizer = optimizers.build(program.optimizer, lane.learning_rate, lane.steps)
+    def advance(run: tuple[State, Lane], common: tuple[Shared, Array]) -> tuple[State, Array]:
+        (state, lane), (shared, count) = run, common
         steps = state.step + jnp.arange(program.chunk, dtype=jnp.int32)
-        seed = jax.random.key_data(state.key)[0]
+        seed = shuffle_seed(state)
         positions, masks = batch_positions(seed, steps, lane.num_rows, program.batch_size)
         masks &= (steps < jnp.minimum(lane.steps, state.step + count))[:, None]
 
         def body(index: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, total = carry
-            batch = _gather(lane, feed, positions[index], masks[index])
-            state, loss = step(
-                state, batch, model=program.model, loss=lane.stage.loss, optimizer=optimizer
-            )
+            batch = shared.batch(lane.table, positions[index], masks[index])
+            state, loss = program.step(lane, state, batch)
             return state, total + loss.astype(total.dtype)
 
         carry = (state, jnp.float32(0))
@@ -111,17 +77,13 @@ def advance(
         stop = count if program.layout.loop == "counted" else program.chunk
         return jax.lax.fori_loop(0, stop, body, carry)
 
-    return program.layout.over_runs(advance_one)((states, lanes), (feed, count))
+    return program.layout.over_runs(advance)((states, lanes), (shared, count))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def logits(
-    model: Model, layout: Layout, variables: Any, scaling: Scaling, index: Any, rows: Rows
-) -> Array:
-    """Each run's logits for its own rows, `index`."""
-
-    def logits_one(run: Any, rows: Rows) -> Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(program: Program, runs: Any, rows: Rows) -> Array:
+    def logits(run: Any, rows: Rows) -> Array:
         variables, scaling, index = run
-        return predict(model, variables, scaling, *rows.take(index)).logits
+        return predict(program.model, variables, scaling, *rows.take(index)).logits
 
-    return layout.over_runs(logits_one)((variables, scaling, index), rows)
+    return program.layout.over_runs(logits)(runs, rows)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,8 +36,8 @@ class Outcome:
     """What became of a run. All but `stages` and `diverged` is about the latest stage."""
 
     stages: list[Trained] = dataclasses.field(default_factory=list)
-    targets: Targets | None = None
-    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    report: Any = None
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     best_step: int = 0
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
     diverged: bool = False

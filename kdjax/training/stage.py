@@ -83,11 +83,13 @@ class Targets(NamedTuple):
             a batch of them as `batch.targets`.
         where: A mask of the rows to train on; by default all.
         outputs: The model's number of logits; by default one a class.
+        report: Anything that the last stage wants to tell the user; see `SweepResult.report`.
     """
 
     arrays: Any = None
     where: np.ndarray | None = None
     outputs: int | None = None
+    report: Any = None
 
 
 class Stage(struct.PyTreeNode):

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdjax.rows import Rows
-from kdjax.training import resident
 from kdjax.training.metrics import METRICS
+from kdjax.training.program import Feeder
 from kdjax.training.trained import rows_a_call
 
 
@@ -33,11 +32,10 @@ def metric_names(metric: str) -> list[str]:
 
 
 def score(
-    program: resident.Program,
+    feeder: Feeder,
     variables: Any,
-    lanes: resident.Lane,
-    rows: Rows,
     validations: Sequence[Validation | None],
+    row_shape: tuple[int, ...],
     metric: str,
 ) -> dict[str, np.ndarray]:
     """Each run's scores; NaN for a run that has no validation rows or no finite logits."""
@@ -46,15 +44,12 @@ def score(
     if not distinct:
         return scores
     longest = max(len(held.index) for held in distinct.values())
-    size = min(longest, rows_a_call((longest, *rows.values.shape[1:])))
+    size = min(longest, rows_a_call((longest, *row_shape)))
     index = np.zeros((len(validations), -(-longest // size) * size), np.int32)
     for run, held in enumerate(validations):
         if held is not None:
             index[run, : len(held.index)] = held.index
-    parts = [
-        resident.logits(program.model, program.layout, variables, lanes.scaling, part, rows)
-        for part in np.split(index, index.shape[1] // size, axis=1)
-    ]
+    parts = [feeder.logits(variables, part) for part in np.split(index, index.shape[1] // size, 1)]
     logits = np.concatenate(jax.device_get(parts), axis=1)
     for held in distinct.values():
         own = logits[:, : len(held.index)]
