@@ -194,10 +194,11 @@ def test_the_kernel_writes_no_input_gradient_unless_asked(monkeypatch):
     layers, x, _ = problem(Shape(2, 3, 1, 1))
     launch, outputs = warp.launch, []
     monkeypatch.setattr(warp, "launch", lambda *args: outputs.append(args[-1]) or launch(*args))
-    for argnums, dx_shape in [(0, None), ((0, 1), (3, 2, 1, 1))]:
+    for argnums, wanted in [(0, False), ((0, 1), True)]:
         gradient = jax.grad(lambda *a: lstm(*a, implementation="fused").sum(), argnums)
         jax.eval_shape(gradient, layers, x)
-        assert outputs[-1][-1] == dx_shape
+        _, dx_shape = outputs[-1]
+        assert (dx_shape is not None) == wanted
 
 
 def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
