@@ -16,7 +16,7 @@ from kdjax.errors import InputError
 from kdjax.export import Student
 from kdjax.inputs import Augment, Inputs, Splits
 from kdjax.methods import Method
-from kdjax.methods.catalogue import as_method, check_suits
+from kdjax.methods.catalogue import check_suits
 from kdjax.models.catalogue import check_reads, default_model
 from kdjax.result import Label, SweepResult
 from kdjax.rows import fit_scaling
@@ -114,9 +114,7 @@ def sweep(
     fixed = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
     fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
-    points = grids.expand(
-        grid or {}, fixed, lambda m: as_method(m, len(inputs.teachers), fewest_labels)
-    )
+    points = grids.expand(grid or {}, fixed)
     grids.check_size(len(points) * len(inputs.splits))
     for point in points:
         check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
@@ -151,10 +149,10 @@ def _runs(
     validation = functools.cache(lambda key: inputs.validation_of(splits[key]))
 
     @functools.cache
-    def problem(key: int, per_feature: bool) -> Problem:
+    def problem(key: int, per_feature: bool, sequential: bool) -> Problem:
         split = splits[key]
         scaling = fit_scaling(data.rows, split.train, per_feature=per_feature)
-        return Problem(inputs.labels_of(split), scaling, data, split.train)
+        return Problem(inputs.labels_of(split), scaling, sequential, data, split.train)
 
     runs, labels = [], []
     for number, point in enumerate(points):
@@ -168,7 +166,7 @@ def _runs(
                 epochs=point.epochs,
                 steps=point.steps,
                 seed=seed,
-                problem=problem(id(split), per_feature),
+                problem=problem(id(split), per_feature, point.model.reads_lengths),
                 validation=validation(id(split)),
             )
             runs.append(run)

@@ -5,11 +5,12 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kdjax.errors import InputError
 from kdjax.methods import Method
+from kdjax.methods.catalogue import as_method
 from kdjax.models import Model
 from kdjax.models.catalogue import as_model
 
@@ -29,14 +30,12 @@ class Setting(NamedTuple):
     batch_size: int | None
 
 
-def expand(
-    grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any], as_method: Callable[[Any], Method]
-) -> list[Setting]:
+def expand(grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any]) -> list[Setting]:
     """Every combination in `grid` that its method allows, on top of the `fixed` values."""
     axes = {name: _axis(name, values) for name, values in grid.items()}
     check_size(math.prod(map(len, axes.values())))
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    settings = [_setting(point, fixed | point, as_method) for point in points]
+    settings = [_setting(point, fixed | point) for point in points]
     allowed = [setting for setting in settings if not setting.method.rules_out()]
     if len(allowed) < len(settings):
         first = next(setting for setting in settings if setting.method.rules_out())
@@ -64,9 +63,7 @@ def _axis(name: str, values: Any) -> list[Any]:
     return axis
 
 
-def _setting(
-    point: dict[str, Any], values: dict[str, Any], as_method: Callable[[Any], Method]
-) -> Setting:
+def _setting(point: dict[str, Any], values: dict[str, Any]) -> Setting:
     values = dict(values)
     method, model = as_method(values.pop("method")), as_model(values.pop("model"))
     rate = values.pop("learning_rate")

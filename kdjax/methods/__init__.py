@@ -1,5 +1,6 @@
 """Ways to turn teachers and labels into a student, and the interface for writing another."""
 
+from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
 from kdjax.methods.dkdhtl import DKDHTL
 from kdjax.methods.self_train import SelfTrain
@@ -17,6 +18,7 @@ __all__ = [
     "TC",
     "UHC",
     "Answers",
+    "Auto",
     "Method",
     "Problem",
     "SelfTrain",

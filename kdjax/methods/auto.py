@@ -1,15 +1,32 @@
 """The default method."""
 
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from jax import Array
+
+from kdjax import losses
 from kdjax.methods.base import Method
-from kdjax.methods.dkdhtl import DKDHTL
-from kdjax.methods.supervised import Supervised
-from kdjax.methods.tc import TC
-from kdjax.methods.uhc import UHC
+from kdjax.methods.coverage import warn_of_disjoint_teachers
+from kdjax.models import Outputs
+from kdjax.training import Batch, Problem, Targets, Trained
 
 
-def pick(*, teachers: int, labels: int) -> Method:
-    if not teachers:
-        return Supervised()
-    if not labels:
-        return UHC()
-    return DKDHTL() if teachers == 1 else TC()
+class Auto(Method):
+    """Infers every row's class from the teachers, the labels and its neighbours, and learns that.
+
+    It takes any teachers and any share of labels, and has no settings. It is our best method,
+    and its results may improve from one release to the next.
+    """
+
+    name: ClassVar[str] = "auto"
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        from kdjax.inference import targets  # scikit-learn is slow to import
+
+        if not problem.labelled.any():
+            warn_of_disjoint_teachers(problem)
+        return targets.build(problem)
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        return losses.label_loss(outputs.logits, batch.targets, where=batch.mask)

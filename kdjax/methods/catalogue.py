@@ -1,7 +1,7 @@
 """Methods by name, and which of them suit a problem."""
 
 from kdjax.errors import InputError
-from kdjax.methods.auto import pick
+from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
 from kdjax.methods.dkdhtl import DKDHTL
 from kdjax.methods.self_train import SelfTrain
@@ -12,15 +12,13 @@ from kdjax.methods.tc import TC
 from kdjax.methods.uhc import UHC
 
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Supervised, SKDHTL, DKDHTL, TC, UHC, SupUHC, SelfTrain)
+    method.name: method for method in (Auto, Supervised, SKDHTL, DKDHTL, TC, UHC, SupUHC, SelfTrain)
 }
 
 
-def as_method(method: str | Method, teachers: int, labels: int) -> Method:
+def as_method(method: str | Method) -> Method:
     if isinstance(method, Method):
         return method
-    if method == "auto":
-        return pick(teachers=teachers, labels=labels)
     if isinstance(method, str) and method.lower() in METHODS:
         return METHODS[method.lower()]()
     raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")

@@ -22,6 +22,6 @@ def warn_of_disjoint_teachers(problem: Problem) -> None:
     if connected_components(known @ known.T, return_labels=False) > 1:
         warnings.warn(
             "Some teachers are disjoint: no shared class links them, so without labels nothing "
-            "says which to believe for a row. Label a few rows and use method 'auto'.",
+            "says which to believe for a row. Label a few rows, for method 'auto' or 'tc'.",
             stacklevel=2,
         )

@@ -55,7 +55,9 @@ class TC(Method):
         return None if teachers > 1 and labels else "two or more teachers, and a few labels"
 
     def rules_out(self) -> str | None:
-        return unless_positive(trust_steps=self.trust_steps // 1, trust_epochs=self.trust_epochs // 1)
+        return unless_positive(
+            trust_steps=self.trust_steps // 1, trust_epochs=self.trust_epochs // 1
+        )
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
         trust_logits = earlier[-1](problem.x, problem.lengths).logits

@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
-from scipy.special import softmax
 
 from kdjax.classes import ClassName, class_names
 from kdjax.errors import InputError
 from kdjax.rows import select
 from kdjax.teachers.checks import normalised
+from kdjax.teachers.outputs import DECODERS, has_named_columns
 
-OutputKind = Literal["probabilities", "logits"]
+OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
 
 
 class Teacher:
@@ -25,7 +24,9 @@ class Teacher:
         classes: The name of each column; a repeated name sums its columns. By default, all of
             the student's classes in order.
         name: What messages call this teacher.
-        outputs: What `predict` returns.
+        outputs: What `predict` returns. "top_k" is probabilities for some of the classes, as a
+            dict a row or with 0 or NaN for the rest, which share what is left. "labels" is a
+            class name a row.
         missing: With "skip", a row of all NaN means "no answer" rather than an error.
         batch_size: The most rows in one call.
     """
@@ -45,15 +46,15 @@ class Teacher:
                 f"A teacher must be callable, and {type(predict).__name__} is not. Pass a method "
                 "such as model.predict_proba, or use Teacher.from_probs for saved probabilities."
             )
-        if outputs not in _DECODERS:
-            raise InputError(f"outputs must be one of {list(_DECODERS)}, not {outputs!r}.")
+        if outputs not in DECODERS:
+            raise InputError(f"outputs must be one of {list(DECODERS)}, not {outputs!r}.")
         if missing not in ("error", "skip"):
             raise InputError(f"missing must be 'error' or 'skip', not {missing!r}.")
         if batch_size < 1:
             raise InputError(f"A teacher's batch_size must be at least 1, not {batch_size}.")
         self.classes = None if classes is None else class_names(classes)
         self.name = name
-        self._predict, self._decode = predict, _DECODERS[outputs]
+        self._predict, self._decode = predict, DECODERS[outputs]
         self._skip, self._batch_size = missing == "skip", batch_size
         self._saved_rows: int | None = None
 
@@ -63,7 +64,7 @@ class Teacher:
 
         A DataFrame's columns name the classes, unless `classes` does.
         """
-        if classes is None and _has_named_columns(probs):
+        if classes is None and has_named_columns(probs):
             classes = probs.columns
         teacher = cls(lambda rows: select(probs, rows), classes, **options)
         teacher._saved_rows = len(probs)
@@ -111,22 +112,3 @@ class Teacher:
                 f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
             ) from None
         return normalised(probs, rows, name, skip=self._skip)
-
-
-def _has_named_columns(table: Any) -> bool:
-    return isinstance(table, pd.DataFrame) and not isinstance(table.columns, pd.RangeIndex)
-
-
-def _numbers(answer: Any, classes: tuple[ClassName, ...] | None) -> np.ndarray:
-    if classes is not None and _has_named_columns(answer):
-        have, want = list(map(str, answer.columns)), list(map(str, classes))
-        if sorted(have) == sorted(set(want)):
-            answer = answer.iloc[:, [have.index(name) for name in want]]
-    return np.asarray(answer, np.float64)
-
-
-def _logits(answer: Any, classes: tuple[ClassName, ...] | None) -> np.ndarray:
-    return softmax(_numbers(answer, classes), axis=-1)
-
-
-_DECODERS = {"probabilities": _numbers, "logits": _logits}

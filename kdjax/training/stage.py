@@ -33,10 +33,12 @@ class Problem:
     Attributes:
         labels: A class index for each row, -1 where it has none or the split hides it.
         scaling: Takes `x` to what the model reads.
+        sequential: Whether the model takes a row for a sequence.
     """
 
     labels: np.ndarray
     scaling: Scaling
+    sequential: bool
     _data: Data
     _index: np.ndarray
 

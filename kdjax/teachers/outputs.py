@@ -1,0 +1,60 @@
+"""From each kind of answer to an array of probabilities, not yet checked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from kdjax.classes import ClassName, class_names
+
+Names = tuple[ClassName, ...] | None
+
+
+def has_named_columns(table: Any) -> bool:
+    return isinstance(table, pd.DataFrame) and not isinstance(table.columns, pd.RangeIndex)
+
+
+def _probabilities(answer: Any, classes: Names) -> np.ndarray:
+    if classes is not None and has_named_columns(answer):
+        have, want = list(map(str, answer.columns)), list(map(str, classes))
+        if sorted(have) == sorted(want) and len(set(want)) == len(want):
+            answer = answer.iloc[:, [have.index(name) for name in want]]
+    return np.asarray(answer, np.float64)
+
+
+def _logits(answer: Any, classes: Names) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return softmax(_probabilities(answer, classes), axis=-1)
+
+
+def _top_k(answer: Any, classes: Names) -> np.ndarray:
+    if isinstance(answer, list) and all(isinstance(row, Mapping) for row in answer):
+        answer = _scatter(answer, classes)
+    probs = np.nan_to_num(_probabilities(answer, classes), posinf=np.inf, neginf=-np.inf)
+    unlisted = probs == 0
+    left = np.maximum(1 - probs.sum(-1, keepdims=True), 0)
+    probs = np.where(unlisted, left / np.maximum(unlisted.sum(-1, keepdims=True), 1), probs)
+    return np.where(unlisted.all(-1, keepdims=True), np.nan, probs)
+
+
+def _labels(answer: Any, classes: Names) -> np.ndarray:
+    names = np.asarray(answer, dtype=object).reshape(-1)
+    return _top_k([{} if pd.isna(name) else {name: 1} for name in names], classes)
+
+
+def _scatter(rows: list[Mapping[Any, float]], classes: Names) -> np.ndarray:
+    if classes is None:
+        raise ValueError("it names classes, so list them all with classes=")
+    column = {str(name): index for index, name in enumerate(classes)}
+    probs = np.zeros((len(rows), len(classes)))
+    for row, listed in zip(probs, rows, strict=True):
+        for name, value in zip(class_names(listed), listed.values(), strict=True):
+            if str(name) not in column:
+                raise ValueError(f"{name!r} is not among its classes")
+            row[column[str(name)]] = value
+    return probs
+
+
+DECODERS = {"probabilities": _probabilities, "logits": _logits, "top_k": _top_k, "labels": _labels}
