@@ -23,7 +23,6 @@ Ref = Any  # A Pallas reference to an array in device memory.
 Index = tuple[Array | int, ...]
 
 LANES = 128  # in a block
-WARP = 32  # neighbouring lanes, which can exchange values
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _LOG2_E = 1.4426950408889634
@@ -65,7 +64,6 @@ def launch(
             out_type=out_type,
             grid=grid,
             grid_names=names,
-            kernel_name=kernel.__name__,
             compiler_params=params,
         )
     results = call(*(array for array in inputs if array is not None))
