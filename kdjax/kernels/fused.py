@@ -85,7 +85,7 @@ def _launch_forward(
 def _forward(
     weights: CustomVJPPrimal, x: CustomVJPPrimal, lengths: CustomVJPPrimal | None
 ) -> tuple[Array, tuple]:
-    inputs = weights.value, x.value, lengths and lengths.value
+    inputs = weights.value, x.value, None if lengths is None else lengths.value
     hs, cs = _launch_forward(*inputs, keep_memory=True)
     # Residuals are traced, but their structure is not, so it can say whether `dx` is wanted.
     return hs, (inputs, hs, cs, () if x.perturbed else None)
