@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -26,6 +27,7 @@ def cell(name: str, recipe: object, compute: Callable[[], pd.DataFrame]) -> pd.D
         start = time.process_time()
         table = compute()
         seconds = (time.process_time() - start) / len(table)
+        jax.clear_caches()  # hundreds of compiled programs would use up the process's memory maps
         table = table.assign(cpu_seconds=seconds, hardware=describe())
         return {"csv": np.array(table.to_csv(index=False))}
 

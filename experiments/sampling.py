@@ -1,7 +1,28 @@
 """Stratified samples of rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 from sklearn.model_selection import train_test_split
+
+
+class Cut(NamedTuple):
+    """Row indices."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+
+
+def cut(y: np.ndarray, groups: np.ndarray, shares: tuple[float, float, float], seed: int) -> Cut:
+    """Stratified parts of about these `shares` of the groups, which are kept whole."""
+    firsts = np.unique(groups, return_index=True)[1]
+    sizes = [round(len(firsts) * share / sum(shares)) for share in shares]
+    rest, test = split_off(firsts, y, sizes[2], seed)
+    train, validation = split_off(rest, y, sizes[1], seed)
+    return Cut(
+        *(np.flatnonzero(np.isin(groups, groups[rows])) for rows in (train, validation, test))
+    )
 
 
 def split_off(

@@ -2,10 +2,18 @@ import os
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from hypothesis import settings
 
+os.environ["KDJAX_OFFLINE"] = "1"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is TF32
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +22,25 @@ def data_dir():
     if not os.environ.get("KDJAX_DATA"):
         pytest.skip("needs real data: set KDJAX_DATA")
     return Path(os.environ["KDJAX_DATA"])
+
+
+@pytest.fixture(scope="session")
+def blobs():
+    """120 rows of five features, in four well-separated classes."""
+    y = np.arange(120) % 4
+    return (np.random.default_rng(0).normal(size=(120, 5)) + 5 * np.eye(5)[y]).astype("f4"), y
+
+
+@pytest.fixture(scope="session")
+def blob_teacher():
+    """Makes a teacher of some of the blobs' classes. On the others it guesses."""
+    import kdjax
+
+    def make(classes, **options):
+        def predict(x):
+            scores = np.exp(2 * np.asarray(x, float)[:, list(classes)])
+            return scores / scores.sum(1, keepdims=True)
+
+        return kdjax.Teacher(predict, classes, **options)
+
+    return make

@@ -26,8 +26,9 @@ class RandomConvolutions:
         weights = rng.standard_normal(shape, np.float32)
         self._kernels = weights - weights.mean(2, keepdims=True)
         rows, each = rng.integers(len(sample), size=count), np.arange(count)
+        # Just off a response, so that rounding cannot decide whether it exceeds itself.
         self._thresholds = [
-            responses[each, rng.integers(lengths[rows]), each]
+            responses[each, rng.integers(lengths[rows]), each] + 1e-3
             for responses in self._responses(sample[rows], lengths[rows])
         ]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from sklearn.linear_model import Ridge
 from sklearn.utils.extmath import randomized_svd
 
 from kdjax.inference.convolutions import RandomConvolutions
@@ -43,7 +44,9 @@ def of_rows(rows: Rows, scaling: Scaling, *, sequential: bool) -> list[np.ndarra
     return views
 
 
-def of_teachers(answers: Sequence[np.ndarray], weights: np.ndarray) -> list[np.ndarray]:
+def of_teachers(
+    answers: Sequence[np.ndarray], weights: np.ndarray, row_views: Sequence[np.ndarray]
+) -> list[np.ndarray]:
     """One view of all the teachers' log-probabilities.
 
     A teacher tends to make the same mistake on all rows of a class that it does not know, so
@@ -53,7 +56,11 @@ def of_teachers(answers: Sequence[np.ndarray], weights: np.ndarray) -> list[np.n
     for probs, weight in zip(answers, weights, strict=True):
         logs, answered = np.log(probs + _LEAST_PROBABILITY), probs.any(1)
         logs -= logs.mean(1, keepdims=True)
-        logs[~answered] = logs[answered].mean(0) if answered.any() else 0
+        if row_views and 0 < answered.sum() < len(answered):
+            # Left alike, the unanswered rows would become one another's neighbours.
+            points = np.hstack(row_views)
+            model = Ridge().fit(points[answered], logs[answered])
+            logs[~answered] = model.predict(points[~answered]).reshape(-1, logs.shape[1])
         blocks.append(np.float32(weight) * unit_variance(logs))
     joined = np.concatenate(blocks, axis=1)
     return [np.float32(weights.max()) * _reduce(joined.__getitem__, len(joined), _sample(joined))]

@@ -8,10 +8,14 @@ from kdjax.teachers import Answers
 # Before any label, a teacher is most likely good, but may well be useless.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999])
 _PRIOR = np.array([0.2, 0.02, 0.03, 0.05, 0.1, 0.15, 0.15, 0.15, 0.15])
+# With no label at all, teachers are believed; short of 1, so that a flat contradiction is a tie.
+_UNJUDGED = 1 - 1e-7
 
 
 def reliabilities(teachers: Answers, labels: np.ndarray) -> np.ndarray:
     """For each teacher, the expected share of its answers that are more than noise."""
+    if (labels < 0).all():
+        return np.full(len(teachers.columns), _UNJUDGED)
     expected = []
     for probs, classes in zip(teachers.own(), teachers.columns, strict=True):
         rows = np.flatnonzero(np.isin(labels, classes) & probs.any(1))

@@ -8,6 +8,13 @@ indices or rows of class weights; an index outside the classes gives NaN. Where 
 """
 
 from kdjax.losses._amalgamation import amalgamate, teacher_trust, uhc_loss
+from kdjax.losses._classic import (
+    decoupled_kd_loss,
+    dist_loss,
+    kl_loss,
+    standardised_kd_loss,
+    top_k_smooth,
+)
 from kdjax.losses._dkdhtl import (
     consistency_score,
     distillation_loss,
@@ -20,11 +27,16 @@ from kdjax.losses._dkdhtl import (
 __all__ = [
     "amalgamate",
     "consistency_score",
+    "decoupled_kd_loss",
+    "dist_loss",
     "distillation_loss",
     "dynamic_kd_loss",
     "dynamic_weights",
+    "kl_loss",
     "label_loss",
     "soften",
+    "standardised_kd_loss",
     "teacher_trust",
+    "top_k_smooth",
     "uhc_loss",
 ]

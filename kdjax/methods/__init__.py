@@ -2,6 +2,7 @@
 
 from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
+from kdjax.methods.classic import DIST, DecoupledKD, Hinton, StandardisedKD, TopK
 from kdjax.methods.dkdhtl import DKDHTL
 from kdjax.methods.self_train import SelfTrain
 from kdjax.methods.skdhtl import SKDHTL
@@ -13,18 +14,23 @@ from kdjax.teachers import Answers
 from kdjax.training import Problem, Stage, Targets, Trained
 
 __all__ = [
+    "DIST",
     "DKDHTL",
     "SKDHTL",
     "TC",
     "UHC",
     "Answers",
     "Auto",
+    "DecoupledKD",
+    "Hinton",
     "Method",
     "Problem",
     "SelfTrain",
     "Stage",
+    "StandardisedKD",
     "SupUHC",
     "Supervised",
     "Targets",
+    "TopK",
     "Trained",
 ]

@@ -3,6 +3,7 @@
 from kdjax.errors import InputError
 from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
+from kdjax.methods.classic import DIST, DecoupledKD, Hinton, StandardisedKD, TopK
 from kdjax.methods.dkdhtl import DKDHTL
 from kdjax.methods.self_train import SelfTrain
 from kdjax.methods.skdhtl import SKDHTL
@@ -11,9 +12,9 @@ from kdjax.methods.supervised import Supervised
 from kdjax.methods.tc import TC
 from kdjax.methods.uhc import UHC
 
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Auto, Supervised, SKDHTL, DKDHTL, TC, UHC, SupUHC, SelfTrain)
-}
+_PAPERS = (Supervised, SKDHTL, DKDHTL, TC, UHC, SupUHC, SelfTrain)
+_CLASSIC = (Hinton, DecoupledKD, DIST, StandardisedKD, TopK)
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_PAPERS, *_CLASSIC)}
 
 
 def as_method(method: str | Method) -> Method:

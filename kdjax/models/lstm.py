@@ -25,7 +25,7 @@ class LSTM(Model):
     implementation: str = "auto"
     outputs: int | None = None
 
-    default_learning_rate: ClassVar[float] = 1e-2
+    default_learning_rate: ClassVar[float] = 2e-2
     reads_lengths: ClassVar[bool] = True
 
     @nn.nowrap
@@ -52,7 +52,9 @@ class LSTM(Model):
             ]
             for layer, width in enumerate(widths)
         ]
-        return self.head(kernels.lstm(cells, x, lengths, implementation=self.implementation))
+        # Initialising needs only shapes, and the kernel is slow to trace.
+        implementation = "scan" if self.is_initializing() else self.implementation
+        return self.head(kernels.lstm(cells, x, lengths, implementation=implementation))
 
 
 def _init_cell(key: Array, features: int, hidden: int) -> dict[str, Array]:

@@ -13,7 +13,10 @@ Names = tuple[ClassName, ...] | None
 
 
 def has_named_columns(table: Any) -> bool:
-    return isinstance(table, pd.DataFrame) and not isinstance(table.columns, pd.RangeIndex)
+    """Whether it is a DataFrame whose columns are more than pandas' default numbering."""
+    if not isinstance(table, pd.DataFrame):
+        return False
+    return not table.columns.identical(pd.RangeIndex(table.shape[1]))
 
 
 def _probabilities(answer: Any, classes: Names) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kdjax.models import Model
+from kdjax.models import LSTM, Model
 
 _AXIS = "runs"
 _CPU_CACHE_BYTES = 2**20
@@ -78,6 +78,8 @@ def plan(model: Model, batch_shape: tuple[int, ...], runs: int, devices: Sequenc
 @functools.lru_cache
 def _profile(model: Model, batch_shape: tuple[int, ...]) -> tuple[int, bool]:
     """The bytes that one run's step keeps alive, roughly, and whether it convolves."""
+    if isinstance(model, LSTM):
+        model = model.clone(implementation="scan")  # quicker to trace, and keeps more
 
     def kept(x: jax.Array) -> Any:
         variables = model.init(jax.random.key(0), x)

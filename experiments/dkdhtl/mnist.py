@@ -1,0 +1,81 @@
+"""Tables 1 and 2: a teacher that never saw some digits, with and without the T² factor."""
+
+import argparse
+import functools
+
+import numpy as np
+import pandas as pd
+
+from experiments import mmnist
+from experiments import options as command_line
+from experiments.dkdhtl.page import publish
+from experiments.dkdhtl.task import Task, accuracy, compare
+from kdjax.methods import DKDHTL, SKDHTL, Supervised
+from kdjax.models import CNN, MLP, Model
+
+METHODS = {
+    "TD": Supervised(),
+    "skdHTL": SKDHTL(lam=0.5, temperature=2),
+    "dkdHTL": DKDHTL(lam=0.1, delta=0.9, temperature=2),
+    "skdHTL T2": SKDHTL(lam=0.5, temperature=2, scale_by_t2=True),
+    "dkdHTL T2": DKDHTL(lam=0.1, delta=0.9, temperature=2, scale_by_t2=True),
+}
+
+
+def _measure(y: np.ndarray, student: pd.DataFrame, teacher: pd.DataFrame) -> dict[str, float]:
+    predicted, omitted = student.idxmax(axis=1).to_numpy(), ~np.isin(y, teacher.columns)
+    return accuracy(y, student, teacher) | {
+        "agreement": np.mean(predicted == teacher.idxmax(axis=1).to_numpy()),
+        "omitted_recall": np.mean(predicted[omitted] == y[omitted]),
+    }
+
+
+def task(
+    omitted: tuple[int, ...], model: Model, epochs: int, seeds: range, options: argparse.Namespace
+) -> Task:
+    share, teacher_steps, epochs = (0.01, 3, 1) if options.quick else (0.1, 800, epochs)
+    training = {"model": model, "epochs": epochs, "batch_size": 64, "learning_rate": 3e-3}
+    return Task(
+        f"m-MNIST without {omitted}, {_variant(model)}",
+        (share, teacher_steps, training),
+        functools.partial(mmnist.SourceCNN, omitted, teacher_steps, options.devices),
+        *mmnist.target(seeds, share),
+        training | {"devices": options.devices},
+        _measure,
+    )
+
+
+def _variant(model: Model) -> str:
+    return f"CNN {'-'.join(map(str, model.channels))}" if isinstance(model, CNN) else "MLP 128"
+
+
+def table_1(options: argparse.Namespace) -> pd.DataFrame:
+    cnn = CNN() if options.full else CNN((16, 32))
+    tables = []
+    for omitted, model, epochs in (((3,), MLP(), 30), ((3, 7), MLP(), 30), ((3, 7), cnn, 12)):
+        setting = f"omit={'+'.join(map(str, omitted))} student={type(model).__name__.lower()}"
+        keys = {"table": 1, "setting": setting, "variant": _variant(model)}
+        tables.append(compare(task(omitted, model, epochs, range(3), options), METHODS, **keys))
+    return pd.concat(tables)
+
+
+def table_2(options: argparse.Namespace) -> pd.DataFrame:
+    model, seeds = (CNN(), range(3)) if options.full else (CNN((8, 16)), range(1))
+    grid = mmnist.GRID | {"scale_by_t2": (False, True)}
+    runs = task((3, 7), model, 8, seeds, options).train(DKDHTL(), grid, choose=False)
+    return runs.assign(
+        table=2,
+        setting=[f"lam={r.lam} delta={r.delta} T={r.temperature}" for r in runs.itertuples()],
+        method=np.where(runs["scale_by_t2"], "dkdHTL T2", "dkdHTL"),
+        variant=_variant(model),
+    )
+
+
+def main() -> None:
+    parser = command_line.parser(__doc__, full="the teacher's CNN as the student, and three seeds")
+    with command_line.running(parser) as options:
+        publish(pd.concat([table_1(options), table_2(options)]).assign(dataset="m-MNIST"), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Table 5's experiment: in-hospital mortality, from a teacher trained on other admissions."""
+
+import argparse
+import functools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn import metrics
+
+import kdjax
+from experiments import cells, sampling
+from experiments import options as command_line
+from experiments.datasets import Rows, Stays, load_mimic, load_physionet2012
+from experiments.dkdhtl.page import publish
+from experiments.dkdhtl.task import Task, accuracy
+from kdjax.methods import DKDHTL, SKDHTL, Method, Supervised
+from kdjax.models import LSTM
+
+SHARES = (70, 15, 15)
+_RATES = {"learning_rate": (1e-3, 3e-3, 1e-2)}
+_WEIGHTS = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+#: dkdHTL chooses from the paper's grid, and the baselines choose their learning rate.
+METHODS: dict[str, tuple[Method, dict[str, Any]]] = {
+    "TD": (Supervised(), _RATES),
+    "skdHTL": (SKDHTL(lam=0.5, temperature=2), _RATES),
+    "dkdHTL": (DKDHTL(), {"lam": _WEIGHTS, "delta": _WEIGHTS, "temperature": (2, 3, 4)}),
+}
+
+
+def _measure(y: np.ndarray, student: pd.DataFrame, teacher: pd.DataFrame) -> dict[str, float]:
+    return accuracy(y, student, teacher) | {
+        "auroc": metrics.roc_auc_score(y, student[1]),
+        "auprc": metrics.average_precision_score(y, student[1]),
+        "log_loss": metrics.log_loss(y, student[1]),
+    }
+
+
+def task(stays: Stays, dataset: str, seeds: range, options: argparse.Namespace) -> Task:
+    training: dict[str, Any] = {
+        "model": LSTM(hidden=16, bidirectional=True),
+        "epochs": 1 if options.quick else 10,
+        "batch_size": 32,
+        "learning_rate": 3e-3,
+        "metric": "auroc",
+    }
+    recipe = (dict(training), stays.x.shape)
+    training["devices"] = options.devices
+
+    def fit_teacher() -> kdjax.Student:
+        x, y, groups = (array[~stays.target] for array in (stays.x, stays.y, stays.groups))
+        train, validation, _ = sampling.cut(y, groups, SHARES, seed=0)
+        held = (x[validation], y[validation])
+        return kdjax.fit(x[train], y[train], method="supervised", validation=held, **training)
+
+    x, y, groups = (array[stays.target] for array in (stays.x, stays.y, stays.groups))
+    return Task(
+        dataset,
+        recipe,
+        functools.partial(cells.student, f"the {dataset} teacher", recipe, fit_teacher),
+        Rows(x, y),
+        {seed: sampling.cut(y, groups, SHARES, seed) for seed in seeds},
+        training,
+        _measure,
+    )
+
+
+def main() -> None:
+    parser = command_line.parser(__doc__)
+    parser.add_argument("--mimic", help="a MIMIC-III benchmark folder, in place of PhysioNet 2012")
+    with command_line.running(parser) as options:
+        if options.mimic:
+            stays, dataset, setting = load_mimic(options.mimic), "MIMIC-III", "elective"
+        else:
+            stays = load_physionet2012("a", limit=1500) if options.quick else load_physionet2012()
+            dataset, setting = "PhysioNet-2012", "cardiac surgery recovery"
+        stays_task = task(stays, dataset, range(2 if options.quick else 5), options)
+        tables = {"SH": stays_task.teacher_alone()}
+        tables |= {name: stays_task.train(*entry) for name, entry in METHODS.items()}
+        keys = {"table": 5, "dataset": dataset, "setting": setting, "variant": "BiLSTM 16"}
+        publish(pd.concat(t.assign(method=name, **keys) for name, t in tables.items()), options)
+
+
+if __name__ == "__main__":
+    main()

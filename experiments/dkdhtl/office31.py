@@ -1,0 +1,138 @@
+"""Tables 3 and 4: a teacher from one Office-31 domain, a student for another."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+from PIL import Image
+
+import kdjax
+from experiments import cells, sampling
+from experiments import options as command_line
+from experiments.datasets import DOMAINS, Office31, Rows, load_office31, office31_features
+from experiments.dkdhtl.page import publish
+from experiments.dkdhtl.task import Task, compare
+from kdjax.methods import DKDHTL, SKDHTL, Supervised
+from kdjax.models import MLP, ResNet, load_resnet
+
+PARTITIONS = {3: (8, 1, 1), 4: (5, 1, 4)}
+METHODS = {
+    "TD": Supervised(),
+    "skdHTL": SKDHTL(lam=0.5, temperature=2),
+    "dkdHTL1": DKDHTL(lam=0.5, delta=0.5, temperature=2),
+    "dkdHTL2": DKDHTL(lam=0.7, delta=0.3, temperature=4),
+}
+
+_MOMENTUM = functools.partial(optax.sgd, momentum=0.9, nesterov=True)
+
+
+class Mode(NamedTuple):
+    """How images reach a model, and how teachers and students train. `recipe` names all that."""
+
+    variant: str
+    load: Callable[[str], Office31]
+    training: dict[str, Any]
+    recipe: object
+
+
+def frozen(*, quick: bool = False) -> Mode:
+    """A linear head on the pooled features of a backbone that never changes."""
+    backbone = {"backbone": tiny_resnet(), "per_class": 12} if quick else {}
+    steps = 10 if quick else 1500
+    training = {"model": MLP(layers=0), "steps": steps, "batch_size": 32, "learning_rate": 1e-3}
+    load = functools.cache(functools.partial(office31_features, **backbone))
+    return Mode("frozen", load, training, training)
+
+
+def fine_tuned(weights: str, *, quick: bool = False) -> Mode:
+    """Every layer trains, with batch statistics and augmentation, as in the paper."""
+    model, variables = tiny_resnet() if quick else load_resnet(weights)
+    size, per_class, epochs = (32, 12, 1) if quick else (224, None, 30)
+
+    @functools.cache
+    def load(domain: str) -> Office31:
+        rows = load_office31(domain, per_class=per_class)
+        return rows._replace(x=np.stack([_resized(image, size) for image in rows.x]))
+
+    training = {"model": model, "epochs": epochs, "batch_size": 32, "learning_rate": 3e-3}
+    more = {"optimizer": _MOMENTUM, "augment": crop_and_flip, "initial_variables": variables}
+    return Mode("fine-tuned", load, training | more, (training, weights))
+
+
+def tiny_resnet() -> tuple[ResNet, dict[str, Any]]:
+    model = ResNet(depths=(1,), widths=(16,), stem=8, outputs=2)
+    return model, jax.jit(model.init)(jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
+
+
+def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random square of 70% to 100% of each image's side, mirrored half of the time."""
+    size, crops = images.shape[1], []
+    for image in images:
+        side = round(size * rng.uniform(0.7, 1))
+        top, left = rng.integers(size - side + 1, size=2)
+        crop = image[top : top + side, left : left + side]
+        crops.append(_resized(crop[:, :: rng.choice([1, -1])], size))
+    return np.stack(crops)
+
+
+def _resized(image: np.ndarray, size: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR))
+
+
+def task(source: str, target: str, table: int, mode: Mode, seeds: range, devices: int) -> Task:
+    shares, training = PARTITIONS[table], mode.training | {"devices": devices}
+
+    def fit_teacher() -> kdjax.Student:
+        x, y, groups = mode.load(source)
+        train, validation, _ = sampling.cut(y, groups, shares, seed=0)
+        held = (x[validation], y[validation])
+        return kdjax.fit(x[train], y[train], method="supervised", validation=held, **training)
+
+    x, y, groups = mode.load(target)
+    recipe = (shares, mode.recipe)
+    return Task(
+        f"Office-31 {source} to {target}, {mode.variant}",
+        recipe,
+        functools.partial(cells.student, f"the {source} teacher", recipe, fit_teacher),
+        Rows(x, y),
+        {seed: sampling.cut(y, groups, shares, seed) for seed in seeds},
+        training,
+    )
+
+
+def tables(mode: Mode, options: argparse.Namespace) -> pd.DataFrame:
+    pairs, seeds = list(itertools.permutations(DOMAINS, 2)), range(3)
+    if options.quick:
+        pairs, seeds = [("amazon", "webcam")], range(2)
+    return pd.concat(
+        compare(
+            task(source, target, table, mode, seeds, options.devices),
+            METHODS,
+            table=table,
+            dataset="Office-31",
+            setting=f"{source[0]}->{target[0]}".upper(),
+            variant=mode.variant,
+        )
+        for table in PARTITIONS
+        for source, target in pairs
+    )
+
+
+def main() -> None:
+    parser = command_line.parser(__doc__, full="fine-tune ResNet-50 whole: needs an accelerator")
+    parser.add_argument("--weights", default="microsoft/resnet-50", help="a hub name or a folder")
+    with command_line.running(parser) as options:
+        modes = [] if options.full else [frozen(quick=options.quick)]
+        if options.full or options.quick:
+            modes.append(fine_tuned(options.weights, quick=options.quick))
+        publish(pd.concat(tables(mode, options) for mode in modes), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""TC with `fit`'s defaults and the authors' own two teachers, on SyntheticControl with 2% labels."""
+
+import numpy as np
+import pandas as pd
+
+import kdjax
+from experiments import options as command_line
+from experiments.datasets import load_series, load_ska_teachers
+from experiments.records import record_by_devices
+from experiments.sampling import few_labels, split_off
+
+SEEDS = range(5)
+
+
+def parts(y: np.ndarray, seed: int) -> tuple[kdjax.Split, np.ndarray]:
+    """The TEST file cut 80/20: the training rows with their few labels, and the test rows."""
+    train, test = split_off(np.arange(len(y)), y, len(y) // 5, seed)
+    return kdjax.Split(train, few_labels(train, y, round(0.02 * len(train)), seed)), test
+
+
+def run(devices: int | None = None, steps: int | None = None) -> pd.DataFrame:
+    """Test accuracy, a row a seed."""
+    x, y = load_series("SYN")[1]
+    result = kdjax.sweep(
+        x,
+        y,
+        teachers=[kdjax.Teacher.from_probs(probs) for probs in load_ska_teachers()],
+        model="lstm",
+        method="tc",
+        splits={"80/20": lambda seed: parts(y, seed)[0]},
+        seeds=SEEDS,
+        devices=devices,
+        steps=steps,
+    )
+    tests = [parts(y, seed)[1] for seed in SEEDS]
+    scores = [
+        np.mean(result.student(i).predict(x[rows]) == y[rows]) for i, rows in enumerate(tests)
+    ]
+    return pd.DataFrame({"seed": SEEDS, "accuracy": scores})
+
+
+def main() -> None:
+    with command_line.running(command_line.parser(__doc__)) as options:
+        table = run(options.devices, steps=10 if options.quick else None)
+        record_by_devices(table, options.results / "tc_authors.csv", options.devices)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+
+import kdjax
+from kdjax import Teacher, grid
+from kdjax.api import _runs
+from kdjax.inference import posterior
+from kdjax.inference.convolutions import RandomConvolutions
+from kdjax.inputs import Inputs
+from kdjax.methods import Auto
+
+IMAGES, DIGITS = load_digits(return_X_y=True)
+X, Y = IMAGES[1::3] / 16, DIGITS[1::3]
+
+
+def expert(classes):
+    own = np.isin(DIGITS[::3], classes)
+    model = LogisticRegression(C=10, max_iter=300).fit(IMAGES[::3][own] / 16, DIGITS[::3][own])
+    return pd.DataFrame(model.predict_proba(X), columns=list(classes))
+
+
+LOW, HIGH, ALL = expert(range(6)), expert(range(4, 10)), expert(range(10))
+
+
+def labels(each=2, classes=range(10)):
+    rank = pd.Series(Y).groupby(Y).cumcount()
+    return np.where((rank < each) & np.isin(Y, classes), Y, None)
+
+
+def targets(y, *teachers, x=X, model="mlp"):
+    """What the student would be trained on."""
+    teachers = [t if isinstance(t, Teacher) else Teacher.from_probs(t) for t in teachers]
+    inputs = Inputs(x, y, teachers=teachers, classes=None, validation=None, splits=None, seeds=[0])
+    unset = dict.fromkeys(["learning_rate", "epochs", "steps", "batch_size"])
+    points = grid.expand({}, {"model": model, "method": "auto", **unset})
+    (run,), _ = _runs(points, inputs, inputs.ask(teachers_too=True))
+    found = Auto().prepare(run.problem, ())
+    np.testing.assert_allclose(found.arrays.sum(1), 1, atol=1e-5)
+    return found
+
+
+def accuracy(found, rows=slice(None)):
+    return np.mean((found.arrays.argmax(1) == Y)[rows])
+
+
+def test_it_beats_the_teachers_mean_and_the_labels_alone():
+    mean = pd.concat([LOW, HIGH]).groupby(level=0).mean().idxmax(axis=1)
+    both = accuracy(targets(labels(), LOW, HIGH))
+    assert both > 0.87
+    assert both > max(np.mean(mean == Y), accuracy(targets(labels()))) + 0.03
+
+
+@pytest.mark.parametrize(
+    "useless",
+    [
+        np.random.default_rng(0).dirichlet(np.full(10, 0.3), len(Y)),
+        np.tile(np.arange(10) / 45, (len(Y), 1)),
+        np.roll(ALL.to_numpy(), 1, axis=1),
+    ],
+    ids=["random", "constant", "shuffled"],
+)
+def test_a_useless_teacher_costs_little_and_earns_little_trust(useless):
+    found = targets(labels(), LOW, HIGH, Teacher.from_probs(useless, range(10), name="useless"))
+    assert accuracy(found) > accuracy(targets(labels(), LOW, HIGH)) - 0.02
+    assert found.report.trust.loc["useless"].mean() < 0.15
+
+
+def test_a_class_with_no_label_keeps_its_recall():
+    for missing in (2, 7):
+        found = targets(labels(classes=np.delete(range(10), missing)), LOW, HIGH)
+        assert accuracy(found, missing == Y) > 0.75
+
+
+def test_a_class_that_only_the_labels_know_is_learned():
+    assert accuracy(targets(labels(5), expert([0, 1, 2, 4, 5, 6, 8, 9])), np.isin(Y, (3, 7))) > 0.75
+
+
+def test_a_single_label_does_not_spoil_a_good_teacher():
+    assert accuracy(targets(labels(1, [3]), ALL)) > np.mean(ALL.idxmax(axis=1) == Y) - 0.02
+
+
+def test_with_no_labels_one_teacher_is_distilled_as_it_is():
+    np.testing.assert_allclose(targets(None, ALL).arrays, ALL, atol=1e-5)
+
+
+def test_with_no_labels_disjoint_teachers_warn():
+    with pytest.warns(UserWarning, match="disjoint"):
+        targets(None, expert(range(5)), expert(range(5, 10)))
+
+
+def test_with_every_label_and_no_teacher_it_is_supervised():
+    np.testing.assert_array_equal(targets(Y).arrays, np.eye(10)[Y])
+
+
+def test_a_label_always_stays_its_rows_likeliest_class():
+    assert accuracy(targets(Y, LOW, HIGH)) == 1
+
+
+@pytest.mark.parametrize("outputs", ["labels", "top_k"])
+def test_teachers_that_say_less(outputs):
+    def less(probs):
+        top = probs.where(probs.rank(axis=1, ascending=False) <= 2)
+        answer = probs.idxmax(axis=1) if outputs == "labels" else top
+        return Teacher.from_probs(answer, probs.columns, outputs=outputs)
+
+    assert accuracy(targets(labels(), less(LOW), less(HIGH))) > 0.8
+
+
+def test_unanswered_rows_borrow_from_their_neighbours():
+    silent = np.arange(len(Y)) % 3 == 0
+    teacher = Teacher.from_probs(ALL.mask(pd.Series(silent), axis=0), missing="skip")
+    assert accuracy(targets(labels(), teacher), silent) > 0.7
+
+
+def test_rows_outside_the_graphs_core_fare_as_well(monkeypatch):
+    monkeypatch.setattr(posterior, "_CORE_ROWS", 250)
+    assert accuracy(targets(labels(), LOW, HIGH)) > 0.85
+
+
+def test_unbalanced_classes_keep_their_shares():
+    rows = np.flatnonzero((Y == 0) | (np.arange(len(Y)) % 6 == 0))
+    found = targets(labels(1)[rows], ALL.iloc[rows], x=X[rows])
+    assert found.arrays[:, 0].mean() == pytest.approx(np.mean(Y[rows] == 0), abs=0.03)
+
+
+def test_sequences_of_unequal_length_are_told_apart_by_shape():
+    rng, y = np.random.default_rng(0), np.arange(90) % 3
+    x = [np.sin(np.arange(rng.integers(40, 60)) * 0.3 * (1 + c) + rng.uniform(0, 7)) for c in y]
+    found = targets(np.where(np.arange(90) < 6, y, None), x=x, model="lstm")
+    assert np.mean(found.arrays.argmax(1) == y) > 0.9
+
+
+def test_padding_changes_no_convolution_feature():
+    x, lengths = np.random.default_rng(0).normal(size=(4, 30, 2)).astype("f4"), np.full(4, 20)
+    convolve = RandomConvolutions(x, lengths)
+    np.testing.assert_allclose(convolve(x, lengths), convolve(x[:, :20], lengths), atol=1e-5)
+
+
+def test_the_result_reports_trust_and_rows_to_label():
+    y, teachers = labels(), [Teacher.from_probs(LOW, name="low"), Teacher.from_probs(HIGH)]
+    split = kdjax.Split(np.arange(1, len(Y)))
+    result = kdjax.sweep(X, y, teachers=teachers, splits={"a": split}, steps=300)
+    trust, rows = result.report()
+    assert (trust.loc["low", :5] > 0.7).all() and (trust.loc["low", 6:] == 0).all()
+    assert len(set(rows)) == 20 and pd.isna(y[rows]).all()
+    right = result.best.predict(X) == Y
+    assert right.mean() > 0.87 and right[rows].mean() < 0.7

@@ -1,0 +1,100 @@
+"""Bad input is refused before any teacher is asked; splits and scaling follow their rules."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax import Split
+from kdjax.rows import as_rows, fit_scaling
+from kdjax.splits import hold_out
+
+X, Y = np.ones((12, 3)), np.arange(12) % 3
+
+
+def never(rows):
+    raise AssertionError("The teacher was asked.")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": np.where(np.eye(12, 3, -4), np.nan, X)}, r"NaN.* row 4, at \[0\]"),
+        ({"x": X * 1e300}, "too large"),
+        ({"x": pd.DataFrame({"age": Y, "town": "Lund"})}, "column 'town'"),
+        ({"x": X[:, 0]}, "must be"),
+        ({"x": X[:0]}, "no rows"),
+        ({"x": [np.ones(n + 1) for n in range(12)], "model": "mlp"}, "differ in length"),
+        ({"model": "cnn"}, "takes images"),
+        ({"model": "transformer"}, "Unknown model"),
+        ({"model": "lstm", "implementation": "cudnn"}, "auto, scan or fused"),
+        ({"hidden": 0}, "1 or more"),
+        ({"method": "magic"}, "Unknown method"),
+        ({"method": "tc"}, "two or more teachers.*can use that: auto.*dkdhtl"),
+        ({"method": "dkdhtl", "y": None}, "labels.*can use that: auto, uhc"),
+        ({"teachers": [], "y": None}, "nothing to learn from"),
+        ({"teachers": [X]}, "must be callable"),
+        ({"lam": 0.1}, "Unknown setting 'lam'"),
+        ({"method": "dkdhtl", "lam": 0.5, "delta": 0.9}, "more than 1"),
+        ({"method": "dkdhtl", "temperature": 0}, "temperature must be positive"),
+        ({"method": "dkdhtl", "lam": "0.1"}, "must be a number"),
+        ({"grid": {"epochs": 3}}, "list of values"),
+        ({"grid": {"epochs": [3, 3]}}, "twice"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"batch_size": 2.5}, "batch_size must be"),
+        ({"learning_rate": -1}, "learning_rate must be"),
+        ({"seeds": [1, 1]}, "distinct"),
+        ({"seeds": range(10**23)}, "limit"),
+        ({"devices": 99}, "JAX has"),
+        ({"metric": "f1"}, "Unknown metric"),
+        ({"metric": "auroc", "validation": (X, Y * 0)}, "two or more classes"),
+        ({"validation": (X[:, :2], Y)}, "shape"),
+        ({"validation": (X, Y + 1)}, "class 3"),
+        ({"classes": [0, 1]}, "class 2"),
+        ({"splits": {"a": Split([0, 1], validation=[1])}}, "both train and validation"),
+        ({"splits": {"a": Split([0, 1], [2])}}, "not in train"),
+        ({"splits": {"a": Split([0, 12])}}, "outside"),
+        ({"splits": {"a": Split(Y > 0)}}, "flatnonzero"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises(kdjax.InputError, match=message):
+        kdjax.sweep(**{"x": X, "y": Y, "teachers": [never], **change})
+
+
+def test_a_method_that_needs_no_teacher_asks_none():
+    teacher = kdjax.Teacher(never, [0, 7])
+    student = kdjax.fit(X, Y, teachers=[teacher], method="supervised", steps=1)
+    assert student.classes == (0, 1, 2, 7)
+
+
+def test_ruled_out_grid_points_are_skipped_with_a_message(blobs, blob_teacher):
+    grid = {"lam": [0.1, 0.7], "delta": [0.3, 0.9]}
+    with pytest.warns(UserWarning, match="Skipped 1 of 4"):
+        result = kdjax.sweep(
+            *blobs, teachers=blob_teacher([0, 1]), method="dkdhtl", grid=grid, steps=1, devices=1
+        )
+    assert result.table[["lam", "delta"]].values.tolist() == [[0.1, 0.3], [0.1, 0.9], [0.7, 0.3]]
+
+
+def test_the_held_out_fifth_is_stratified():
+    labels = np.repeat([0, 1, 2], [70, 30, 1])
+    split = hold_out(Split(np.arange(101), np.arange(101), []), labels, None)
+    assert np.bincount(labels[split.validation]).tolist() == [14, 6]
+    assert sorted([*split.train, *split.validation]) == list(range(101))
+
+
+def test_held_out_groups_take_their_unlabelled_rows_with_them():
+    groups = np.arange(120) // 4
+    split = hold_out(Split(np.arange(120), np.arange(0, 120, 2), []), groups % 2, groups)
+    assert len(split.validation) == 12
+    assert not set(groups[split.train]) & set(groups[split.validation])
+
+
+def test_scaling_is_by_feature_and_ignores_padding():
+    rng = np.random.default_rng(0)
+    sequences = [np.c_[rng.normal(1e4, 2, n), np.full(n, 0.1)].astype("f4") for n in (3, 9, 5)]
+    mean, deviation = fit_scaling(as_rows(sequences), np.array([0, 1]), per_feature=True)
+    steps = np.concatenate(sequences[:2]).astype(float)
+    np.testing.assert_allclose(mean, steps.mean(0), rtol=1e-6)
+    np.testing.assert_allclose(deviation, [steps[:, 0].std(), 1], rtol=1e-6)

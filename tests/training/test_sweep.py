@@ -1,0 +1,199 @@
+import jax
+import numpy as np
+import optax
+import pytest
+from scipy.special import softmax
+from sklearn import metrics
+
+import kdjax
+from kdjax import Split
+from kdjax.models import CNN, LSTM, MLP
+from kdjax.training import engine
+
+SMALL = {"model": MLP(8), "method": "supervised", "devices": 1}
+
+
+def assert_alike(first, second, atol=1e-5):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=atol), first.variables, second.variables
+    )
+
+
+@pytest.mark.parametrize(("model", "devices"), [(MLP(8), 3), (LSTM(4), 1)])
+def test_a_run_in_a_sweep_matches_the_same_run_alone(blobs, blob_teacher, model, devices):
+    x, y = blobs
+    shared = {
+        "teachers": [blob_teacher([0, 1, 2])],
+        "model": model,
+        "method": "dkdhtl",
+        "epochs": 7,
+    }
+    splits = {
+        "large": Split(np.arange(100), validation=np.arange(100, 120)),
+        "small": Split(np.arange(20, 90), np.arange(20, 60), np.arange(20)),
+    }
+    result = kdjax.sweep(
+        x,
+        y,
+        grid={"lam": [0, 0.1]},
+        seeds=[4, 9],
+        splits=splits,
+        devices=jax.devices("cpu")[:devices],
+        metric="log_loss",
+        **shared,
+    )
+    assert result.table["steps"].tolist() == [28, 28, 14, 14] * 2
+    (row,) = result.table.query("lam == 0.1 and seed == 9 and split == 'small'").index
+    alone = kdjax.fit(x[20:90], np.where(np.arange(70) < 40, y[20:90], None), seed=9, **shared)
+    assert_alike(result.student(row), alone, atol=1e-4)
+
+
+def test_the_engine_is_gradient_descent_with_the_tail_of_the_epoch_kept(blobs):
+    x, y = blobs
+    options = {**SMALL, "model": MLP(layers=0), "optimizer": optax.sgd, "batch_size": 32}
+    start = kdjax.fit(x[:33], y[:33], steps=2, learning_rate=0, **options)
+    end = kdjax.fit(x[:33], y[:33], epochs=1, learning_rate=0.5, **options)
+
+    scaled, head = (x[:33] - x[:33].mean(0)) / x[:33].std(0), start.variables["params"]["head"]
+    outcomes = []
+    for tail in range(33):
+        kernel, bias = head["kernel"].astype(float), head["bias"].astype(float)
+        for rows, rate in ((np.arange(33) != tail, 0.5), (np.arange(33) == tail, 0.25)):
+            error = softmax(scaled[rows] @ kernel + bias, 1) - np.eye(4)[y[:33][rows]]
+            kernel, bias = (
+                kernel - rate * scaled[rows].T @ error / rows.sum(),
+                bias - rate * error.mean(0),
+            )
+        outcomes.append(abs(kernel - end.variables["params"]["head"]["kernel"]).max())
+    assert min(outcomes) < 1e-5
+
+
+@pytest.mark.parametrize("loop", ["fixed", "host"])
+def test_every_kind_of_loop_takes_the_same_steps(blobs, monkeypatch, loop):
+    options = {**SMALL, "steps": 61, "validation": blobs, "metric": "log_loss"}
+    expected, plan = kdjax.fit(*blobs, **options), engine.plan
+    monkeypatch.setattr(engine, "plan", lambda *args: plan(*args)._replace(loop=loop))
+    assert_alike(kdjax.fit(*blobs, **options), expected)
+
+
+def test_numbers_and_seeds_cause_no_new_compilation(blobs, blob_teacher, caplog):
+    options = {
+        **SMALL,
+        "teachers": [blob_teacher([0, 1, 2])],
+        "method": "dkdhtl",
+        "validation": blobs,
+    }
+    with jax.log_compiles():
+        kdjax.sweep(*blobs, grid={"temperature": [1, 2.5]}, seeds=[0, 1], epochs=2, **options)
+        assert caplog.text.count("XLA compilation of jit(_advance)") == 1
+        caplog.clear()
+        grid = {"learning_rate": [0.1, 0.2], "scale_by_t2": [False, True]}
+        kdjax.sweep(*blobs, grid=grid, seeds=[7], epochs=3, delta=0.5, **options)
+        assert "XLA compilation" not in caplog.text
+
+
+def test_a_diverged_run_is_marked_and_harms_no_other(blobs):
+    options = {**SMALL, "validation": blobs, "steps": 20}
+    result = kdjax.sweep(*blobs, grid={"learning_rate": [1e30, 0.01]}, **options)
+    assert result.table["diverged"].tolist() == [True, False]
+    assert np.isnan(result.table["val_accuracy"][0])
+    assert_alike(result.best, kdjax.fit(*blobs, learning_rate=0.01, **options))
+    with pytest.raises(kdjax.DivergedError):
+        result.student(0)
+    with pytest.raises(kdjax.DivergedError):
+        kdjax.fit(*blobs, learning_rate=1e30, **options)
+
+
+@pytest.mark.parametrize("metric", ["log_loss", "auroc", "auprc"])
+def test_the_kept_epoch_is_the_best_by_scikit_learns_metric(blobs, metric):
+    x, y = blobs[0], np.random.default_rng(0).integers(2, size=120)  # so later epochs overfit
+    result = kdjax.sweep(
+        x[:60],
+        y[:60],
+        validation=(x[60:], y[60:]),
+        metric=metric,
+        epochs=15,
+        learning_rate=0.1,
+        **SMALL,
+    )
+    probs, row = result.best.predict_proba(x[60:])[:, 1], result.table.iloc[0]
+    reference = {
+        "log_loss": metrics.log_loss,
+        "auroc": metrics.roc_auc_score,
+        "auprc": metrics.average_precision_score,
+    }[metric]
+    curve = result.history[f"val_{metric}"]
+    assert row[f"val_{metric}"] == pytest.approx(reference(y[60:], probs), abs=1e-5)
+    assert row[f"val_{metric}"] == (curve.min() if metric == "log_loss" else curve.max())
+    assert row["val_accuracy"] == metrics.accuracy_score(y[60:], probs > 0.5)
+    assert result.history["step"].tolist() == list(range(2, 31, 2))
+
+
+def test_best_is_the_first_seed_of_the_setting_with_the_best_mean(blobs):
+    grid = {"learning_rate": [0, 0.05, 1e-4], "hidden": [8]}
+    result = kdjax.sweep(*blobs, grid=grid, seeds=[5, 6], steps=20, metric="log_loss", **SMALL)
+    assert result.best_row == 2
+    assert_alike(result.best, result.student(result.table.iloc[2]), atol=0)
+
+
+def test_settings_that_change_shapes_train_in_groups_of_their_own(blobs):
+    result = kdjax.sweep(*blobs, grid={"hidden": [8, 3]}, steps=2, validation=blobs, **SMALL)
+    kernels = [result.student(row).variables["params"]["head"]["kernel"] for row in (0, 1)]
+    assert [kernel.shape for kernel in kernels] == [(8, 4), (3, 4)]
+
+
+def test_too_few_labels_to_choose_by(blobs):
+    x, y = blobs
+    result = kdjax.sweep(x[:8], y[:8], grid={"learning_rate": [0.1, 0.01]}, steps=2, **SMALL)
+    with pytest.raises(kdjax.InputError, match="too few labels"):
+        _ = result.best
+
+
+def test_rows_and_labels_outside_a_split_are_never_read(blobs):
+    x, y = blobs[0].copy(), blobs[1].astype(object)
+    options = {"splits": {"a": Split(np.arange(80), np.arange(40))}, "steps": 5, **SMALL}
+    expected = kdjax.sweep(x, y, **options).best
+    x[80:], y[40:] = np.nan, "never read"
+    assert_alike(kdjax.sweep(x, y, **options).best, expected, atol=0)
+
+
+def test_a_split_may_depend_on_the_seed(blobs):
+    splits = {"drawn": lambda seed: Split(np.arange(seed, seed + 40))}
+    result = kdjax.sweep(*blobs, splits=splits, seeds=[0, 50], steps=1, **SMALL)
+    np.testing.assert_allclose(result.student(1).scaling.mean, blobs[0][50:90].mean(0), rtol=1e-5)
+
+
+def test_streamed_batches_train_as_resident_ones_and_teachers_see_them(blobs, blob_teacher):
+    x, y = blobs
+    seen, teacher = [], blob_teacher([0, 1, 2])
+
+    def predict(rows):
+        seen.append(rows)
+        return teacher._predict(rows)
+
+    options = {**SMALL, "method": "dkdhtl", "teachers": kdjax.Teacher(predict, [0, 1, 2])}
+    options |= {"grid": {"lam": [0, 0.1]}, "validation": blobs, "epochs": 2}
+    streamed = kdjax.sweep(x, y, augment=lambda rows, rng: rows, **options)
+    assert [len(rows) for rows in seen] == [120] + [32] * 8  # once for both runs
+    assert_alike(streamed.student(1), kdjax.sweep(x, y, **options).student(1))
+
+    kdjax.sweep(x, y, augment=lambda rows, rng: rows + 100, **options)
+    assert seen[-1].min() > 90
+
+
+def test_initial_variables_fill_what_fits(blobs):
+    x, y = blobs
+    first = kdjax.fit(x, y, steps=5, **SMALL).variables["params"]
+    options = {"initial_variables": {"params": first}, "learning_rate": 0, "steps": 1}
+    second = kdjax.fit(x, y % 2, **options, **SMALL).variables["params"]
+    np.testing.assert_array_equal(second["dense0"]["kernel"], first["dense0"]["kernel"])
+    assert second["head"]["kernel"].shape == (8, 2)
+
+
+def test_the_cnn_learns_images_of_bytes():
+    y = np.arange(40) % 2
+    x = np.random.default_rng(0).integers(100, size=(40, 7, 7), dtype=np.uint8)
+    x[y == 1, 2:4] += 150
+    student = kdjax.fit(x, y, model=CNN((4,)), method="supervised", steps=60, learning_rate=0.02)
+    assert (student.predict(x) == y).all()
+    assert student.scaling.mean == pytest.approx([x.mean()])
