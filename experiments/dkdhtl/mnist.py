@@ -1,6 +1,7 @@
 """Tables 1 and 2: a teacher that never saw some digits, with and without the T² factor."""
 
 import argparse
+import dataclasses
 import functools
 
 import numpy as np
@@ -10,7 +11,7 @@ from experiments import mmnist
 from experiments import options as command_line
 from experiments.dkdhtl.page import publish
 from experiments.dkdhtl.task import Task, accuracy, compare
-from kdjax.methods import DKDHTL, SKDHTL, Supervised
+from kdjax.methods import DKDHTL, SKDHTL, Auto, Supervised
 from kdjax.models import CNN, MLP, Model
 
 METHODS = {
@@ -19,6 +20,7 @@ METHODS = {
     "dkdHTL": DKDHTL(lam=0.1, delta=0.9, temperature=2),
     "skdHTL T2": SKDHTL(lam=0.5, temperature=2, scale_by_t2=True),
     "dkdHTL T2": DKDHTL(lam=0.1, delta=0.9, temperature=2, scale_by_t2=True),
+    "auto": Auto(),
 }
 
 
@@ -59,6 +61,19 @@ def table_1(options: argparse.Namespace) -> pd.DataFrame:
     return pd.concat(tables)
 
 
+def few_labels(options: argparse.Namespace) -> pd.DataFrame:
+    """Table 1's second setting with 5% of the labels, which the paper does not have."""
+    all_labelled = task((3, 7), MLP(), 30, range(3), options)
+    # Thirty epochs of so few rows would starve the methods that train on labelled rows alone.
+    training = all_labelled.training | {"epochs": None, "steps": 10 if options.quick else 2580}
+    recipe = (all_labelled.recipe, training["steps"])
+    scarce = dataclasses.replace(all_labelled, labelled=0.05, training=training, recipe=recipe)
+    methods = {name: METHODS[name] for name in ("TD", "dkdHTL", "auto")}
+    return compare(
+        scarce, methods, table=1, setting="omit=3+7 student=mlp labels=5%", variant="MLP 128"
+    )
+
+
 def table_2(options: argparse.Namespace) -> pd.DataFrame:
     model, seeds = (CNN(), range(3)) if options.full else (CNN((8, 16)), range(1))
     grid = mmnist.GRID | {"scale_by_t2": (False, True)}
@@ -74,7 +89,8 @@ def table_2(options: argparse.Namespace) -> pd.DataFrame:
 def main() -> None:
     parser = command_line.parser(__doc__, full="the teacher's CNN as the student, and three seeds")
     with command_line.running(parser) as options:
-        publish(pd.concat([table_1(options), table_2(options)]).assign(dataset="m-MNIST"), options)
+        tables = [table_1(options), few_labels(options), table_2(options)]
+        publish(pd.concat(tables).assign(dataset="m-MNIST"), options)
 
 
 if __name__ == "__main__":

@@ -14,18 +14,19 @@ from experiments import options as command_line
 from experiments.datasets import Rows, Stays, load_mimic, load_physionet2012
 from experiments.dkdhtl.page import publish
 from experiments.dkdhtl.task import Task, accuracy
-from kdjax.methods import DKDHTL, SKDHTL, Method, Supervised
+from kdjax.methods import DKDHTL, SKDHTL, Auto, Method, Supervised
 from kdjax.models import LSTM
 
 SHARES = (70, 15, 15)
 _RATES = {"learning_rate": (1e-3, 3e-3, 1e-2)}
 _WEIGHTS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
-#: dkdHTL chooses from the paper's grid, and the baselines choose their learning rate.
+#: dkdHTL chooses from the paper's grid, and the others choose their learning rate.
 METHODS: dict[str, tuple[Method, dict[str, Any]]] = {
     "TD": (Supervised(), _RATES),
     "skdHTL": (SKDHTL(lam=0.5, temperature=2), _RATES),
     "dkdHTL": (DKDHTL(), {"lam": _WEIGHTS, "delta": _WEIGHTS, "temperature": (2, 3, 4)}),
+    "auto": (Auto(), _RATES),
 }
 
 

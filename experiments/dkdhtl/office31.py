@@ -18,7 +18,7 @@ from experiments import options as command_line
 from experiments.datasets import DOMAINS, Office31, Rows, load_office31, office31_features
 from experiments.dkdhtl.page import publish
 from experiments.dkdhtl.task import Task, compare
-from kdjax.methods import DKDHTL, SKDHTL, Supervised
+from kdjax.methods import DKDHTL, SKDHTL, Auto, Supervised
 from kdjax.models import MLP, ResNet, load_resnet
 
 PARTITIONS = {3: (8, 1, 1), 4: (5, 1, 4)}
@@ -27,6 +27,7 @@ METHODS = {
     "skdHTL": SKDHTL(lam=0.5, temperature=2),
     "dkdHTL1": DKDHTL(lam=0.5, delta=0.5, temperature=2),
     "dkdHTL2": DKDHTL(lam=0.7, delta=0.3, temperature=4),
+    "auto": Auto(),
 }
 
 _MOMENTUM = functools.partial(optax.sgd, momentum=0.9, nesterov=True)

@@ -8,7 +8,7 @@ import pandas as pd
 import kdjax
 from experiments import options as command_line
 from experiments.datasets import SERIES, load_series
-from experiments.ska import contenders, design
+from experiments.ska import contenders, design, results
 
 
 def measure(cells: list[design.Cell], budget: design.Budget, devices: int | None) -> pd.DataFrame:
@@ -21,6 +21,7 @@ def measure(cells: list[design.Cell], budget: design.Budget, devices: int | None
                 scores.append(
                     contenders.scores(name, cell, cells, budget, devices).assign(method=name)
                 )
+        scores.append(contenders.labels_alone_scores(cell, budget))
         keys = {"table": cell.table, "dataset": cell.dataset, "setting": cell.setting}
         tables.append(pd.concat(scores).assign(**keys))
     return pd.concat(tables)
@@ -46,7 +47,7 @@ def main() -> None:
             runs.append(measure(cells, budget(dataset), options.devices))
         if not runs:
             raise kdjax.InputError("No data set was found.")
-        pd.concat(runs).to_csv(options.results / "runs.csv")
+        results.publish(pd.concat(runs), options)
 
 
 if __name__ == "__main__":

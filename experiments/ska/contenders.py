@@ -8,6 +8,7 @@ import pandas as pd
 
 from experiments import cells
 from experiments.datasets import Rows, load_series
+from experiments.references import PerfectTrust, labels_alone
 from experiments.ska import protocol, teachers
 from experiments.ska.design import RATIOS, Budget, Cell
 from experiments.ska.white_box import CFL, KD, SupKD
@@ -24,6 +25,7 @@ class Contender(NamedTuple):
     tuned: dict[str, tuple[Any, ...]]
     reads_teachers: bool = True
     reads_labels: bool = True
+    tunes: bool = True
 
 
 _TEMPERATURES = {"temperature": (1.0, 4.0)}
@@ -39,6 +41,9 @@ CONTENDERS = {
     "SupUHC": Contender(methods.SupUHC(), _TEMPERATURES),
     "TC": Contender(methods.TC(), _TRUST_STEPS),
     "TC (hard)": Contender(methods.TC(hard_targets=True), _TRUST_STEPS),
+    # These two see no validation label.
+    "auto": Contender(methods.Auto(), {}, tunes=False),
+    "perfect trust": Contender(PerfectTrust(), {}, reads_labels=False, tunes=False),
 }
 
 
@@ -63,6 +68,8 @@ def scores(
         )
         if isinstance(method, KD):
             method = method.replace(opened=tuple(trained))
+        if isinstance(method, PerfectTrust):
+            method = method.replace(truth=tuple(data.y.tolist()))
         if isinstance(method, methods.TC) and budget.trust_epochs:
             method = method.replace(trust_epochs=budget.trust_epochs)
         boxes = teachers.black_boxes(trained)
@@ -72,6 +79,7 @@ def scores(
 
     recipe = (contender.method, grid, ratios, budget)
     table = cells.cell(f"{name} on {cell.dataset} {spans or ''}".strip(), recipe, compute)
+    table["sweep"] = f"{name} {cell.dataset} {spans}"
     return table[table["ratio"] == (cell.ratio if contender.reads_labels else RATIOS[0])]
 
 
@@ -87,8 +95,27 @@ def teacher_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
     )
 
 
+def labels_alone_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
+    x, y = _test_file(cell.dataset)
+
+    def score(seed: int) -> float:
+        cut = protocol.parts(y, cell.ratio, seed)
+        return (labels_alone(x, y, cut.pool, cut.labelled, seed) == y)[cut.test].mean()
+
+    table = cells.cell(
+        f"labels alone on {cell.dataset} at {cell.ratio:.0%}",
+        budget.seeds,
+        lambda: pd.DataFrame({"seed": seed, "accuracy": score(seed)} for seed in budget.seeds),
+    )
+    return table.assign(
+        method="labels alone", sweep=f"labels alone {cell.dataset}", ratio=cell.ratio
+    )
+
+
 def _grid(contender: Contender, budget: Budget) -> dict[str, tuple[Any, ...]]:
     """As many points for every method: one with no setting of its own tries more rates."""
+    if not contender.tunes:
+        return {"learning_rate": budget.rates[-1:]}
     if budget.trust_epochs and isinstance(contender.method, methods.TC):
         return {"learning_rate": budget.rates}
     if not contender.tuned:

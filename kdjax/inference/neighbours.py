@@ -5,7 +5,7 @@ from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
 _NEIGHBOURS = 10
-_HOPS = 40
+_HOPS = 25
 _KEPT_A_HOP = 0.99
 
 

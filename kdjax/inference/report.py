@@ -9,7 +9,6 @@ from sklearn.cluster import kmeans_plusplus
 from kdjax.teachers import Answers
 
 _SUGGESTIONS = 20
-_CANDIDATES = 10 * _SUGGESTIONS
 
 
 class Report(NamedTuple):
@@ -37,7 +36,8 @@ def mean_trust(teachers: Answers, beliefs: np.ndarray) -> np.ndarray:
 
 def worth_labelling(points: np.ndarray, beliefs: np.ndarray) -> np.ndarray:
     doubt = 1 - beliefs.max(1)
-    rows = np.argsort(-doubt, kind="stable")[: min(_CANDIDATES, np.count_nonzero(doubt > 0))]
+    candidates = min(max(2 * _SUGGESTIONS, len(doubt) // 20), np.count_nonzero(doubt > 0))
+    rows = np.argsort(-doubt, kind="stable")[:candidates]
     if len(rows) <= _SUGGESTIONS:
         return rows
     _, spread_out = kmeans_plusplus(

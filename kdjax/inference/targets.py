@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
+from scipy.stats import entropy
 
 from kdjax.inference import embedding, posterior, reliability, report
 from kdjax.rows import Rows
@@ -39,6 +40,16 @@ def build(problem: Problem) -> Targets:
         pd.DataFrame(trust, list(problem.teacher_names), list(problem.classes)),
         problem.rows[report.worth_labelling(np.hstack([*views, beliefs]), beliefs)],
     )
-    # A label is one draw from a row's probabilities, so a good teacher has something to add to it.
-    soft = np.float32(_SOFT_SHARE * reliable.max(initial=0))
-    return Targets(beliefs + soft * (probs - beliefs), where, report=found)
+    soft = _SOFT_SHARE * reliable.max() * _unexplained(probs, labels) ** 2 if teachers else 0
+    return Targets(beliefs + np.float32(soft) * (probs - beliefs), where, report=found)
+
+
+def _unexplained(probs: np.ndarray, labels: np.ndarray) -> float:
+    """The share of the labels' entropy that `probs` leaves.
+
+    Where it is large, as with a risk, a label is one noisy draw, and a good teacher adds to it.
+    """
+    rows = np.flatnonzero(labels >= 0)
+    if not (whole := entropy(np.bincount(labels[rows])) if len(rows) else 0):
+        return 0
+    return min(1, -np.log(probs[rows, labels[rows]] + 1e-9).mean() / whole)

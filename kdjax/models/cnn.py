@@ -3,10 +3,13 @@
 from typing import ClassVar
 
 import flax.linen as nn
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from kdjax.errors import InputError
 from kdjax.models.base import Model, Outputs
+
+_FEW_CHANNELS = 0
 
 
 class CNN(Model):
@@ -34,13 +37,50 @@ class CNN(Model):
             )
         x = x[..., None] if x.ndim == 3 else x
         for layer, channels in enumerate(self.channels):
-            x = nn.Conv(channels, (3, 3), padding="VALID", name=f"conv{layer}")(x)
-            x = nn.relu(_max_pool(x))
+            x = nn.relu(_PooledConv(channels, name=f"conv{layer}")(x))
         return self.head(x.reshape(x.shape[0], -1))
 
 
-def _max_pool(x: Array) -> Array:
+class _PooledConv(nn.Module):
+    """`nn.Conv` and `nn.max_pool`, with the same parameters, arranged to be quick in a sweep."""
+
+    channels: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (3, 3, x.shape[-1], self.channels)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.channels,), jnp.float32)
+        pool = _pool_patches if x.shape[-1] <= _FEW_CHANNELS else _pool_convolution
+        return pool(x.astype(kernel.dtype), kernel) + bias.reshape(1, 1, 1, -1)
+
+
+def _pool_convolution(x: Array, kernel: Array) -> Array:
     # The gradient of `nn.max_pool` is a select-and-scatter, which is slow on a CPU.
-    rows, height, width = x.shape[0], x.shape[1] // 2, x.shape[2] // 2
-    x = x[:, : 2 * height, : 2 * width]
-    return x.reshape(rows, height, 2, width, 2, x.shape[-1]).max((2, 4))
+    height, width = (x.shape[1] - 2) // 2, (x.shape[2] - 2) // 2
+    x = x[:, : 2 * height + 2, : 2 * width + 2]
+    x = lax.conv_general_dilated(
+        x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return x.reshape(x.shape[0], height, 2, width, 2, -1).max((2, 4))
+
+
+def _pool_patches(x: Array, kernel: Array) -> Array:
+    """As a matrix product for each corner of the pooling window.
+
+    Under `vmap` a convolution becomes a grouped one, which is slow; a product is only batched.
+    """
+    height, width = (x.shape[1] - 2) // 2, (x.shape[2] - 2) // 2
+
+    def patches(top: int, left: int) -> Array:
+        taps = [(top + i, left + j) for i in range(3) for j in range(3)]
+        return jnp.concatenate([x[:, i::2, j::2][:, :height, :width] for i, j in taps], -1)
+
+    corners = jnp.stack([patches(top, left) for top in (0, 1) for left in (0, 1)])
+    a, b, c, d = jnp.dot(corners, kernel.reshape(-1, kernel.shape[-1]))
+    return _larger(_larger(a, b), _larger(c, d))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    # Its gradient keeps one bit, where that of `jnp.maximum` shares a tie. NaN must still show.
+    return jnp.where((a >= b) | jnp.isnan(a), a, b)

@@ -146,5 +146,5 @@ def test_the_result_reports_trust_and_rows_to_label():
     trust, rows = result.report()
     assert (trust.loc["low", :5] > 0.7).all() and (trust.loc["low", 6:] == 0).all()
     assert len(set(rows)) == 20 and pd.isna(y[rows]).all()
-    right = result.best.predict(X) == Y
-    assert right.mean() > 0.87 and right[rows].mean() < 0.7
+    wrong = result.best.predict(X) != Y
+    assert wrong.mean() < 0.13 and wrong[rows].mean() > 3 * wrong.mean()
