@@ -12,23 +12,21 @@ from typing import Any
 import pandas as pd
 
 from benchmarks.cases import AGREEMENT, Case, serve
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GRID_RUNS, WORKLOADS
 
 _LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
 
 
 def cases(workloads: Sequence[str], run_counts: Sequence[int], *, gpu: bool) -> Iterator[Case]:
-    for name in workloads:
-        yield Case(name, AGREEMENT, 4)
-    for name in workloads:
-        # One after another, PyTorch's runs each take the time of the first.
-        yield Case(name, "PyTorch eager", 1)
-        if gpu:
-            yield Case(name, "PyTorch graph", 1)
-        for runs in [*run_counts, *[81] * (gpu and WORKLOADS[name].kind != "lstm")]:
-            yield from (Case(name, "kdjax", runs), Case(name, "Flax", runs))
-            if gpu and runs > 1:
-                yield Case(name, "PyTorch streams", runs)
+    """Ordered so that cases compiled side by side are of different workloads, and fit in memory."""
+    # One after another, PyTorch's runs each take the time of the first.
+    for contender in ["PyTorch eager", *["PyTorch graph"] * gpu]:
+        yield from (Case(name, contender, 1) for name in workloads)
+    yield from (Case(name, AGREEMENT, 4) for name in workloads)
+    for runs in [*[GRID_RUNS] * gpu, *run_counts]:
+        names = [n for n in workloads if runs in run_counts or WORKLOADS[n].kind != "lstm"]
+        for contender in ["kdjax", "Flax", *["PyTorch streams"] * (gpu and runs > 1)]:
+            yield from (Case(name, contender, runs) for name in names)
 
 
 def measure(batch: Sequence[Case], timeout: float) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 
 AGREEMENT = "agreement"
 _CHECKED_STEPS = 10
-_LEAST_SECONDS = 0.4
+_LEAST_SECONDS = 0.3
 _REPEATS = 3
 
 
@@ -48,7 +48,7 @@ def _timing(case: Case) -> Callable[[], dict[str, Any]]:
         # The difference between a long and a short call leaves out what a call costs once.
         short = 50 if _on_gpu(case) and case.contender == "kdjax" else 10 if _on_gpu(case) else 1
         base = statistics.median(seconds(short) for _ in range(_REPEATS))
-        least = max(_LEAST_SECONDS, min(base, 1.5))
+        least = max(_LEAST_SECONDS, min(base, 1.0))
         extra = short
         while (took := seconds(short + extra) - base) < least:
             extra *= max(2, min(10, round(1.3 * least / max(took, 1e-3))))

@@ -37,4 +37,5 @@ WORKLOADS = {
     "MLP": Workload("mlp", (784,), 128, 10, hidden=128),
     "CNN": Workload("cnn", (28, 28, 1), 128, 10),
 }
+GRID_RUNS = 81  # dkdHTL's 27 settings with three seeds
 LEARNING_RATE = 1e-3

@@ -1,0 +1,52 @@
+"""Fills a Markdown template with tables and figures that are computed from results."""
+
+import string
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from experiments import records
+from experiments.options import CHECKOUT
+
+NOT_RUN = "Not run."
+
+
+def render(template: Path, page: Path, **values: Any) -> None:
+    source = template.resolve().relative_to(CHECKOUT.resolve()).as_posix()
+    text = string.Template(template.read_text(encoding="utf-8")).substitute(values)
+    page.write_text(f"<!-- Generated from {source}: edit that. -->\n{text}", encoding="utf-8")
+
+
+def markdown(table: pd.DataFrame, *, index: bool = True) -> str:
+    if table.empty:
+        return NOT_RUN
+    return table.fillna("").to_markdown(index=index, disable_numparse=True)
+
+
+def save(figure: Figure, docs: Path, name: str, description: str) -> str:
+    """Saves a figure, and returns the Markdown that shows it."""
+    figure.savefig(docs / "figures" / f"{name}.png", dpi=110)
+    return f"![{description}](figures/{name}.png)"
+
+
+def read(results: Path, paper: str) -> pd.DataFrame:
+    """Our rows with the paper's figure beside each, and both as `text`, in percent."""
+    table = pd.read_csv(results).merge(records.published(paper), how="left", on=records.KEYS)
+    return table.assign(text=[describe(row) for row in table.itertuples()])
+
+
+def describe(row: Any) -> str:
+    scale, digits = (1, 3) if row.metric == "log_loss" else (100, 1)
+    text = f"{scale * row.mean:.{digits}f}"
+    if pd.notna(row.sd):
+        text += f" ± {scale * row.sd:.{digits}f}"
+    published = getattr(row, "published", None)
+    return text if pd.isna(published) else f"{text} ({100 * published:.4g})"
+
+
+def wide(rows: pd.DataFrame, index: Any, columns: Any, values: str = "text") -> pd.DataFrame:
+    """A pivot that keeps the order in which rows and columns first appear."""
+    table = rows.pivot_table(values, index, columns, aggfunc="first", sort=False)
+    return table.reindex(columns=rows[columns].unique()).rename_axis(columns=None)

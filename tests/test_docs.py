@@ -1,0 +1,39 @@
+"""The manual's Python examples run as written, a page at a time, in an empty folder."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+OPTIONAL = ("torch", "onnx", "onnxruntime")
+# The command line's own tests run that page, together with its shell commands.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/command-line.md"})]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch, request):
+    code = "\n".join(examples(page))
+    assert "assert " in code, "An example should show what it gives."
+    for name in OPTIONAL:
+        if re.search(rf"^(import|from) {name}\b", code, re.M) and not importlib.util.find_spec(
+            name
+        ):
+            pytest.skip(f"needs {name}")
+    if "experiments.datasets" in code:
+        request.getfixturevalue("data_dir")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, page.name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
