@@ -1,4 +1,4 @@
-"""Times a training step of kdjax, PyTorch and stock Flax, and rewrites docs/speed.md."""
+"""Times a training step of kdjax, PyTorch and stock Flax."""
 
 import argparse
 import multiprocessing

@@ -16,7 +16,12 @@ def sweep(work: Workload, rows: int) -> Callable[..., kdjax.SweepResult]:
         "mlp": kdjax.models.MLP(work.hidden),
         "cnn": kdjax.models.CNN(),
     }[work.kind]
-    fixed = {"model": model, "method": "uhc", "batch_size": work.batch_size, "progress": False}
+    fixed: dict[str, Any] = {
+        "model": model,
+        "method": "uhc",
+        "batch_size": work.batch_size,
+        "progress": False,
+    }
     teachers = [kdjax.Teacher.from_probs(probs)]
 
     def run(**options: Any) -> kdjax.SweepResult:

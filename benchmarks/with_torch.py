@@ -79,7 +79,9 @@ def _stepper(network: Network, x: Any, probs: Any, *, graph: bool) -> Callable[[
     return step
 
 
-def _graphed(step: Callable[[], torch.Tensor], stream: Any, pool: Any = None) -> Callable[[], torch.Tensor]:
+def _graphed(
+    step: Callable[[], torch.Tensor], stream: Any, pool: Any = None
+) -> Callable[[], torch.Tensor]:
     """`step` as a CUDA graph. Capturing needs a warm step first, which is a real one."""
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -103,7 +105,10 @@ def trainer(work: Workload, runs: int, *, graph: bool) -> Callable[[int], object
     data = work.data(work.batch_size)
     steppers = [_stepper(Network(work), *data, graph=graph) for _ in range(runs)]
     if graph:
-        streams = [(torch.cuda.Stream(), torch.cuda.graph_pool_handle()) for _ in range(min(runs, _STREAMS))]
+        streams = [
+            (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
+            for _ in range(min(runs, _STREAMS))
+        ]
         steppers = [_graphed(step, *streams[k % _STREAMS]) for k, step in enumerate(steppers)]
 
     def train(steps: int) -> None:

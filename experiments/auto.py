@@ -27,7 +27,8 @@ def _useless(first: kdjax.Student, x: np.ndarray) -> dict[str, list[kdjax.Teache
     probs = first.predict_proba(x)
     noise = np.random.default_rng(0).dirichlet(np.full(probs.shape[1], 0.3), len(x))
     answers = {"random": noise, "constant": noise[[0] * len(x)], "shuffled": np.roll(probs, 1, 1)}
-    return {kind: [kdjax.Teacher.from_probs(p, first.classes)] for kind, p in answers.items()}
+    useless = {kind: [kdjax.Teacher.from_probs(p, first.classes)] for kind, p in answers.items()}
+    return {"none": [], **useless}
 
 
 def with_useless_teachers(cell: design.Cell, options: argparse.Namespace) -> pd.DataFrame:
@@ -43,7 +44,7 @@ def with_useless_teachers(cell: design.Cell, options: argparse.Namespace) -> pd.
 
     return pd.concat(
         _cell(f"auto on {cell}, {kind}", budget, score, added).assign(method=kind)
-        for kind, added in ({"none": []} | _useless(trained[0], data.x)).items()
+        for kind, added in _useless(trained[0], data.x).items()
     ).assign(table="useless", dataset=cell.dataset, setting=cell.setting)
 
 

@@ -78,7 +78,8 @@ class SourceCNN:
     def _train(self, steps: int, devices: Sequence[Any]) -> dict[str, np.ndarray]:
         x, y = parts()[0]
         known, labels = np.flatnonzero(np.isin(y, self.classes)), np.searchsorted(self.classes, y)
-        rng, batches = np.random.default_rng(0), []
+        rng = np.random.default_rng(0)
+        batches: list[np.ndarray] = []
         while len(batches) < steps:
             batches += np.split(rng.permutation(known), range(_BATCH_SIZE, len(known), _BATCH_SIZE))
 

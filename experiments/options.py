@@ -28,7 +28,7 @@ def parser(description: str | None, *, full: str | None = None) -> argparse.Argu
     parser.add_argument(
         "--out",
         type=Path,
-        help="where experiments/results/ and docs/ go (default: the checkout; the cache for --quick)",
+        help="where experiments/results/ and docs/ go (default: the checkout, or a quick cache)",
     )
     return parser
 

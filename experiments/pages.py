@@ -42,7 +42,7 @@ def describe(row: Any) -> str:
     text = f"{scale * row.mean:.{digits}f}"
     if pd.notna(row.sd):
         text += f" ± {scale * row.sd:.{digits}f}"
-    published = getattr(row, "published", None)
+    published = getattr(row, "published", float("nan"))
     return text if pd.isna(published) else f"{text} ({100 * published:.4g})"
 
 

@@ -1,4 +1,4 @@
-"""TC with `fit`'s defaults and the authors' own two teachers, on SyntheticControl with 2% labels."""
+"""TC with `fit`'s defaults and the authors' own teachers, on SyntheticControl with 2% labels."""
 
 import numpy as np
 import pandas as pd

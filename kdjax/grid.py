@@ -69,7 +69,7 @@ def _setting(point: dict[str, Any], values: dict[str, Any]) -> Setting:
     rate = values.pop("learning_rate")
     if rate is None:
         rate = model.default_learning_rate
-    if not isinstance(rate, numbers.Real) or not rate >= 0:
+    if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
         raise InputError(f"learning_rate must be a number, 0 or more, not {rate!r}.")
     counts = [_count(name, values.pop(name)) for name in _COUNTS]
 

@@ -44,7 +44,7 @@ class Mode(NamedTuple):
 
 def frozen(*, quick: bool = False) -> Mode:
     """A linear head on the pooled features of a backbone that never changes."""
-    backbone = {"backbone": tiny_resnet(), "per_class": 12} if quick else {}
+    backbone: dict[str, Any] = {"backbone": tiny_resnet(), "per_class": 12} if quick else {}
     steps = 10 if quick else 1500
     training = {"model": MLP(layers=0), "steps": steps, "batch_size": 32, "learning_rate": 1e-3}
     load = functools.cache(functools.partial(office31_features, **backbone))

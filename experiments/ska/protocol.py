@@ -53,8 +53,10 @@ def evaluate(
 
     scores = []
     for setting in dict.fromkeys(chosen.values()):
-        splits = {ratio: pooled(ratio) for ratio in ratios if chosen[ratio] == setting}
-        result = kdjax.sweep(*data, splits=splits, seeds=budget.seeds, **dict(setting), **options)
+        splits: Any = {ratio: pooled(ratio) for ratio in ratios if chosen[ratio] == setting}
+        result = kdjax.sweep(
+            data.x, data.y, splits=splits, seeds=budget.seeds, **dict(setting), **options
+        )
         for run in result.table.itertuples():
             score = accuracy(result.student(run), data, parts(data.y, run.split, run.seed).test)
             scores.append((run.split, run.seed, score, " ".join(f"{k}={v}" for k, v in setting)))
@@ -67,8 +69,10 @@ def _choose(
     if all(len(values) == 1 for values in grid.values()):
         return dict.fromkeys(ratios, tuple((name, values[0]) for name, values in grid.items()))
     cuts = {ratio: parts(data.y, ratio, seed) for ratio in ratios}
-    splits = {ratio: kdjax.Split(c.train, c.labelled, c.validation) for ratio, c in cuts.items()}
-    result = kdjax.sweep(*data, splits=splits, seeds=[seed], grid=grid, **options)
+    splits: Any = {
+        ratio: kdjax.Split(c.train, c.labelled, c.validation) for ratio, c in cuts.items()
+    }
+    result = kdjax.sweep(data.x, data.y, splits=splits, seeds=[seed], grid=grid, **options)
     # Retraining has no validation rows to stop on, so a setting is judged at its last step.
     last = result.history.groupby("run")[["val_accuracy", "val_log_loss"]].last()
     runs = result.table[["split", *grid]].join(last)[~result.table["diverged"]]

@@ -90,7 +90,7 @@ class CFL(KD):
 
     def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
         features = batch.targets["features"]
-        student, teachers, decoded = CommonSpace().apply(extra, outputs.features, features)
+        student, teachers, decoded = CommonSpace().bind(extra)(outputs.features, features)
         distance = jax.vmap(squared_mmd, (None, 1, None))(student, teachers, batch.mask).sum()
         reconstruction = ((decoded - features) ** 2).mean(-1).sum(-1)
         return super().loss(outputs, extra, batch) + self.weight * (distance + reconstruction)

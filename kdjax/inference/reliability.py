@@ -18,7 +18,11 @@ def reliabilities(teachers: Answers, labels: np.ndarray) -> np.ndarray:
         return np.full(len(teachers.columns), _UNJUDGED)
     expected = []
     for probs, classes in zip(teachers.own(), teachers.columns, strict=True):
-        rows = np.flatnonzero(np.isin(labels, classes) & probs.any(1))
+        answered = probs.any(1)
+        if not answered.any() or np.ptp(probs[answered], axis=0).max() < 1e-6:
+            expected.append(0.0)  # an answer that never changes says nothing about any row
+            continue
+        rows = np.flatnonzero(np.isin(labels, classes) & answered)
         lift = probs[rows, np.searchsorted(classes, labels[rows])] * len(classes)
         fit = np.log(_LEVELS * lift[:, None] + 1 - _LEVELS).sum(0)
         expected.append(softmax(np.log(_PRIOR) + fit) @ _LEVELS)

@@ -44,7 +44,7 @@ def decoupled_kd_loss(
     The second term is 0 with two classes, and is taken as 0 where the teacher gives the other
     classes nothing. Of a row of class weights, the heaviest class is the label.
 
-    >>> round(decoupled_kd_loss(jnp.zeros(4), jnp.array([1.0, 0, 0, 0]), 0, temperature=1).item(), 4)
+    >>> round(decoupled_kd_loss(jnp.zeros(4), jnp.eye(4)[0], 0, temperature=1).item(), 4)
     1.3863
     """
     logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)

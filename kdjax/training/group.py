@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,14 @@ _MOST_CHECKS = 100
 _STEPS_BETWEEN_REPORTS = 200
 
 
+class _Check(NamedTuple):
+    """Where a group stood, and each chunk's summed losses since the check before."""
+
+    step: int
+    losses: list[Any]
+    scores: dict[str, np.ndarray]
+
+
 def train_group(
     jobs: Sequence[Job], program: Program, feeder: Feeder, states: State, metric: str, bar: Progress
 ) -> None:
@@ -25,30 +33,25 @@ def train_group(
     steps = np.array([job.steps for job in jobs])
     held = [job.validation for job in jobs] + [None] * (program.layout.group_size - len(jobs))
     row_shape = jobs[0].run.problem._data.rows.values.shape[1:]
-    best, done = None, 0
-    for job in jobs:
-        job.outcome.history = []
+    best, done, previous, checks = None, 0, None, []
 
     for check in _checks(jobs):
-        losses, before = [], done
+        losses = []
         while done < check:
             count = min(program.chunk, check - done)
             states, loss = feeder.advance(states, count)
-            losses.append(loss)
             # Staying one chunk ahead keeps the device busy, and the bar and Ctrl-C prompt.
-            jax.block_until_ready(losses[-2:-1])
+            jax.block_until_ready(previous)
+            losses.append(previous := loss)
             bar.advance(np.clip(steps - done, 0, count).sum())
             done += count
         scores = validation.score(feeder, states.variables, held, row_shape, metric)
         latest = validation.Best((states.variables, states.extra), np.full(len(held), done), scores)
         best = validation.keep_best(best, latest, metric) if any(held) else latest
-        totals = np.sum(jax.device_get(losses), axis=0)
-        for lane in np.flatnonzero(steps > before):
-            step = min(done, int(steps[lane]))
-            record = {"step": step, "train_loss": float(totals[lane]) / (step - before)}
-            jobs[lane].outcome.history.append(record | _scores(scores, lane))
+        checks.append(_Check(done, losses, scores))
 
     assert best is not None
+    _record_history(jobs, checks)
     _finish(jobs, program, best)
 
 
@@ -60,6 +63,18 @@ def _checks(jobs: Sequence[Job]) -> list[int]:
     return [*range(interval, longest.steps, interval), longest.steps]
 
 
+def _record_history(jobs: Sequence[Job], checks: Sequence[_Check]) -> None:
+    totals = [np.sum(jax.device_get(check.losses), axis=0).tolist() for check in checks]
+    for lane, job in enumerate(jobs):
+        history, before, steps = [], 0, job.steps
+        for check, total in zip(checks, totals, strict=True):
+            if (step := min(check.step, steps)) > before:
+                record = {"step": step, "train_loss": total[lane] / (step - before)}
+                history.append(record | _scores(check.scores, lane))
+            before = step
+        job.outcome.history = history
+
+
 def _finish(jobs: Sequence[Job], program: Program, best: validation.Best) -> None:
     leaves, structure = jax.tree.flatten(jax.device_get(best.weights))
     for lane, job in enumerate(jobs):
@@ -69,9 +84,9 @@ def _finish(jobs: Sequence[Job], program: Program, best: validation.Best) -> Non
         outcome.best_step = min(int(best.step[lane]), outcome.history[-1]["step"])
         outcome.scores = _scores(best.scores, lane)
         outcome.report = job.targets.report
-        losses = [record["train_loss"] for record in outcome.history]
+        losses = np.array([record["train_loss"] for record in outcome.history])
         outcome.diverged = not all(np.isfinite(values).all() for values in (losses, *weights))
 
 
-def _scores(scores: dict[str, np.ndarray], lane: Any) -> dict[str, float]:
+def _scores(scores: dict[str, np.ndarray], lane: int) -> dict[str, float]:
     return {f"val_{name}": float(values[lane]) for name, values in scores.items()}

@@ -35,6 +35,9 @@ class Layout(NamedTuple):
         return self.mesh.size * self.width
 
     def shared(self, tree: Any) -> Any:
+        if (device := self.mesh.devices[0]).platform == "cpu":
+            # CPU devices copy a NumPy array each, but share memory that JAX itself has aligned.
+            tree = jax.tree.map(np.asarray, jax.device_put(tree, device))
         return jax.device_put(tree, NamedSharding(self.mesh, PartitionSpec()))
 
     def per_run(self, tree: Any) -> Any:

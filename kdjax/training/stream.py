@@ -52,7 +52,9 @@ class Stream:
     def _batches(self, step: int) -> Batch:
         lanes = self._host_lanes
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            drawn = _draw(self._seeds, np.int32([step]), lanes.num_rows, self._program.batch_size)
+            drawn = _draw(
+                self._seeds, np.array([step], np.int32), lanes.num_rows, self._program.batch_size
+            )
         positions, masks = (np.asarray(array)[:, 0] for array in drawn)
         batches, changed = [], {}
         for run, (table, seed) in enumerate(zip(lanes.table, self._seeds, strict=True)):

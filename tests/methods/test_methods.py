@@ -85,7 +85,7 @@ class Parity(Stage):
 
 
 class Hinted(Method):
-    """Learns the labels, while a probe of its own reads the first stage's answer off its features."""
+    """Learns the labels, while its own probe reads the first stage's answer off the features."""
 
     hint: float = 1.0
 

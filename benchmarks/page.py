@@ -1,0 +1,145 @@
+"""Writes docs/speed.md from the files in benchmarks/results."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from benchmarks.cases import AGREEMENT
+from benchmarks.workloads import GRID_RUNS, WORKLOADS
+from experiments import pages
+from experiments.options import CHECKOUT
+
+RESULTS = Path(__file__).parent / "results"
+_UNMEASURED = "Unmeasured."
+_PAPERS = ("SYN", "PED", "HAR", "ELEC")
+_PEAK_FLOPS = 67e12  # an H100's or H200's float32 rate, from the datasheet
+
+#: Platform, workload, runs, the rival and its runs, and the ratio to reach.
+TARGETS = [
+    *(("gpu", name, 256, "PyTorch graph", 1, 100) for name in _PAPERS),
+    *(("gpu", name, 256, "Flax", 256, 15) for name in _PAPERS),
+    *(("gpu", name, 1, "PyTorch graph", 1, 1) for name in _PAPERS),
+    ("gpu", "MLP", GRID_RUNS, "PyTorch graph", 1, 30),
+    ("gpu", "CNN", GRID_RUNS, "PyTorch graph", 1, 3),
+    *(("cpu", n, 32, "PyTorch eager", 1, x) for n, x in zip(_PAPERS, (6, 8, 2, 3), strict=True)),
+    ("cpu", "CNN", 1, "PyTorch eager", 1, 0.8),
+]
+
+
+def _read(name: str) -> pd.DataFrame | None:
+    return pd.read_csv(path) if (path := RESULTS / f"{name}.csv").exists() else None
+
+
+def _number(value: float) -> str:
+    return "" if pd.isna(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(steps: pd.DataFrame | None, column: str) -> str:
+    if steps is None:
+        return _UNMEASURED
+    timed = steps[steps["contender"] != AGREEMENT]
+    table = timed.pivot(index=["contender", "runs"], columns="workload", values=column)
+    table = table.reindex(columns=list(WORKLOADS)).dropna(how="all").map(_number)
+    return pages.markdown(table.reset_index(), index=False)
+
+
+def _setup(steps: pd.DataFrame | None) -> str:
+    if steps is None:
+        return ""
+    checks = steps[steps["contender"] == AGREEMENT]
+    return (
+        f"{checks['hardware'].dropna().iloc[0]}. From the same weights, the contenders' mean "
+        f"losses over ten steps differ by at most {checks['loss_gap'].max():.0e}, relatively."
+    )
+
+
+def _times(steps: pd.DataFrame) -> pd.Series:
+    return steps.set_index(["workload", "contender", "runs"])["microseconds"]
+
+
+def _targets(platforms: dict[str, pd.DataFrame | None]) -> str:
+    rows: dict[tuple[str, int, str], list[str]] = {}
+    for platform, name, runs, rival, rival_runs, goal in TARGETS:
+        steps = platforms[platform]
+        times = pd.Series() if steps is None else _times(steps)
+        ratio = times.get((name, rival, rival_runs), np.nan) / times.get(
+            (name, "kdjax", runs), np.nan
+        )
+        verdict = "unmeasured" if np.isnan(ratio) else f"{_number(ratio)}×"
+        text = f"{name} {verdict} ({'**missed** ' * int(ratio < goal)}{goal}×)"
+        rows.setdefault((platform.upper(), runs, rival), []).append(text)
+    columns = ["", "runs", "against", "speed-up (target)"]
+    table = pd.DataFrame([(*key, ", ".join(texts)) for key, texts in rows.items()], columns=columns)
+    return pages.markdown(table, index=False)
+
+
+def _floor(steps: pd.DataFrame | None) -> str:
+    if steps is None:
+        return _UNMEASURED
+    table = {}
+    for name in (*_PAPERS, "ICU"):
+        floor = 1e6 * WORKLOADS[name].lstm_flops() / _PEAK_FLOPS
+        ours = _times(steps).get((name, "kdjax", 256), np.nan)
+        table[name] = {"floor, µs": _number(floor), "kdjax over it": f"{_number(ours / floor)}×"}
+    return pages.markdown(pd.DataFrame(table))
+
+
+def _plot(platforms: dict[str, pd.DataFrame | None]) -> str:
+    measured = {name: steps for name, steps in platforms.items() if steps is not None}
+    figure = Figure(figsize=(8, 2.8 * len(measured)), layout="constrained")
+    panels = figure.subplots(len(measured), squeeze=False)[:, 0]
+    colours = {"kdjax": "C0", "Flax": "C2", "PyTorch eager": "C1", "PyTorch graph": "C3"}
+    for axes, (platform, steps) in zip(panels, measured.items(), strict=True):
+        runs = 256 if platform == "gpu" else 32
+        shown = steps[(steps["runs"] == runs) | steps["contender"].str.endswith(("eager", "graph"))]
+        times = shown.pivot(index="workload", columns="contender", values="microseconds")
+        times = times.reindex(list(WORKLOADS))
+        palette = [colours.get(contender, "C4") for contender in times]
+        times.plot.bar(ax=axes, logy=True, rot=0, width=0.8, color=palette, xlabel="")
+        hardware = steps["hardware"].dropna().iloc[0]
+        axes.set(title=f"{runs} runs on {hardware}", ylabel="µs a run and step")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return pages.save(
+        figure, CHECKOUT / "docs", "speed", "Time for one step of one run; lower is faster"
+    )
+
+
+def _sweeps(table: pd.DataFrame | None) -> str:
+    if table is None:
+        return _UNMEASURED
+    shown = table[["sweep", "hardware", "runs"]].copy()
+    shown["PyTorch eager, s"] = table["torch_seconds"].map(_number)
+    for state in ("cold", "warm"):
+        ours = table[f"kdjax_{state}_seconds"]
+        ratio = (table["torch_seconds"] / ours).map("{:.1f}×".format)
+        shown[f"kdjax {state}, s"] = ours.map(_number) + " (" + ratio + ")"
+    shown["PyTorch runs timed"] = table["torch_runs_timed"]
+    accuracies = table[["torch_accuracy", "kdjax_accuracy"]].map("{:.3f}".format)
+    shown["accuracy, PyTorch / kdjax"] = accuracies.agg(" / ".join, axis=1)
+    return pages.markdown(shown, index=False)
+
+
+def write() -> None:
+    platforms = {platform: _read(f"steps-{platform}") for platform in ("gpu", "cpu")}
+    values = {}
+    for platform, steps in platforms.items():
+        values[f"{platform}_setup"] = _setup(steps)
+        for column in ("microseconds", "compile_seconds", "peak_megabytes"):
+            values[f"{platform}_{column}"] = _table(steps, column)
+    cold = _read("cold-start")
+    pages.render(
+        Path(__file__).with_name("page.md"),
+        CHECKOUT / "docs" / "speed.md",
+        **values,
+        targets=_targets(platforms),
+        plot=_plot(platforms),
+        floor=_floor(platforms["gpu"]),
+        sweeps=_sweeps(_read("sweeps")),
+        cold_start=_UNMEASURED if cold is None else pages.markdown(cold, index=False),
+    )
+
+
+if __name__ == "__main__":
+    write()

@@ -1,0 +1,138 @@
+"""The parts of the experiments that decide whether their figures can be trusted."""
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.preprocessing import normalize
+
+import kdjax
+from experiments import cells, mmnist, records, sampling, tc_authors
+from experiments.dkdhtl import office31
+from experiments.ska import design, protocol, white_box
+from kdjax.models import CNN, MLP
+
+
+def test_tc_reaches_the_authors_level_with_their_teachers(data_dir):
+    assert tc_authors.run()["accuracy"].mean() >= 0.85
+
+
+def test_m_mnist_has_the_papers_sizes(data_dir):
+    assert [np.sum(part.y != 3) for part in mmnist.parts()] == [49362, 4507, 8990]
+    assert list(map(len, mmnist.target([0])[1][0])) == [5500, 500, 1000]
+
+
+def test_the_mnist_teachers_pmap_gradient_is_one_devices():
+    rng = np.random.default_rng(0)
+    x, labels, rows = (
+        rng.integers(256, size=(70, 6, 6, 1), dtype="u1"),
+        np.arange(70) % 3,
+        np.arange(70),
+    )
+    model, sgd, devices = CNN((2,), outputs=3), optax.sgd(1.0), jax.devices("cpu")[:3]
+    whole = kdjax.Batch(x / np.float32(255), np.ones(70, bool), labels)
+    state = jax.jit(lambda: kdjax.init(whole, model=model, optimizer=sgd, key=jax.random.key(0)))()
+
+    def loss(variables):
+        logits = model.apply(variables, whole.x).logits
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    expected = jax.tree.map(np.subtract, state.variables, jax.jit(jax.grad(loss))(state.variables))
+    replicas = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 3), state)
+    after, _ = mmnist.parallel_step(model, sgd, devices)(replicas, mmnist.shard(x, labels, rows, 3))
+    jax.tree.map(
+        lambda ours, one: np.testing.assert_allclose(ours, [one] * 3, atol=1e-6),
+        after.variables,
+        expected,
+    )
+
+
+def test_no_row_that_chooses_a_setting_is_ever_a_test_row():
+    y = np.arange(300) % 6
+    cuts = [protocol.parts(y, 0.02, seed) for seed in range(3)]
+    for cut in cuts:
+        assert (len(cut.train), len(cut.validation), len(cut.test)) == (210, 30, 60)
+        assert not set(cut.test) & {*cut.train, *cuts[0].validation}
+        assert set(cut.labelled) <= set(cut.train) and sorted(y[cut.labelled]) == list(range(6))
+    assert set(cuts[0].test) != set(cuts[1].test)
+
+
+def test_few_labels_follow_the_classes_shares():
+    y = np.repeat([0, 1, 2], [700, 290, 10])
+    assert np.bincount(y[sampling.few_labels(np.arange(1000), y, 21, 0)]).tolist() == [14, 6, 1]
+
+
+def test_copies_stay_on_one_side_of_a_cut():
+    groups = np.arange(200) // 2
+    parts = [set(groups[rows]) for rows in sampling.cut(groups % 2, groups, (8, 1, 1), 0)]
+    assert list(map(len, parts)) == [80, 10, 10] and len(set.union(*parts)) == 100
+
+
+def test_the_design_has_every_published_cell():
+    published = records.published("ska")[["table", "dataset", "setting"]]
+    ours = {cell[:3] for cell in design.CELLS if isinstance(cell.table, int)}
+    assert ours == set(published.itertuples(index=False, name=None))
+
+
+def test_a_finished_cell_is_not_computed_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("KDJAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    values = iter([1, 2])
+
+    def compute():
+        return pd.DataFrame({"value": [next(values)]})
+
+    assert [cells.cell("a", recipe, compute)["value"][0] for recipe in (5, 5, 6, 5)] == [1, 1, 2, 1]
+
+
+def test_the_mmd_is_the_biased_estimate_over_unmasked_rows():
+    a, b = np.random.default_rng(0).normal(size=(2, 9, 3)).astype("f4")
+
+    def kernel(u, v):
+        u, v = normalize(u[:7].astype(float)), normalize(v[:7].astype(float))
+        widths = (0.001, 0.01, 0.05, 0.1, 0.2, 1, 2)
+        return sum(rbf_kernel(u, v, gamma=0.5 / width**2) for width in widths).mean()
+
+    ours = jax.jit(white_box.squared_mmd)(a, b, np.arange(9) < 7)
+    assert ours == pytest.approx(kernel(a, a) + kernel(b, b) - 2 * kernel(a, b), rel=1e-4)
+
+
+def test_cfl_learns_from_opened_teachers(blobs):
+    x, y = blobs
+    quick = {"model": MLP(8), "steps": 150, "learning_rate": 0.03}
+    teachers = tuple(
+        kdjax.fit(x[own], y[own], method="supervised", **quick) for own in (y < 3, y > 0)
+    )
+    student = kdjax.fit(x, y, method=white_box.CFL(teachers), **quick)
+    assert np.mean(student.predict(x) == y) > 0.85
+
+
+def test_a_tiny_resnet_is_fine_tuned_end_to_end(tmp_path):
+    y = np.arange(32) % 3
+    x = np.random.default_rng(0).integers(128, size=(32, 16, 16, 3), dtype="u1")
+    x[np.arange(32), :, :, y] += 120  # the class is the brightest colour
+    asked = []
+
+    def teacher(images):
+        asked.append(images)
+        return np.eye(3)[images.mean((1, 2)).argmax(1)]
+
+    model, variables = office31.tiny_resnet()
+    options = {"augment": office31.crop_and_flip, "initial_variables": variables}
+    student = kdjax.fit(
+        x,
+        y,
+        teachers=teacher,
+        model=model,
+        method="dkdhtl",
+        steps=60,
+        learning_rate=0.02,
+        **options,
+    )
+    assert (student.predict(x) == y).all()
+    assert len(asked) > 60 and not (asked[-1][:, None] == x).all((2, 3, 4)).any(1).all()
+    assert (student.variables["batch_stats"]["stem"]["norm"]["var"] != 1).all()
+    student.save(tmp_path)
+    np.testing.assert_array_equal(kdjax.load(tmp_path).predict_proba(x), student.predict_proba(x))
