@@ -15,8 +15,10 @@ import numpy as np
 import pandas as pd
 
 import kdjax
+from experiments import mmnist
 from experiments.datasets import load_series
 from experiments.hardware import describe
+from experiments.sampling import few_labels
 from experiments.ska import design, protocol, teachers
 from kdjax.inference import embedding, posterior, reliability
 from kdjax.methods import Auto, Problem, Targets, Trained
@@ -36,9 +38,9 @@ class _Catch(Auto):
         raise _Caught(problem)
 
 
-def _problem(x: Any, y: Any, **options: Any) -> Problem:
+def _problem(x: Any, y: Any, model: str = "lstm", **options: Any) -> Problem:
     try:
-        kdjax.sweep(x, y, model="lstm", method=_Catch(), **options)
+        kdjax.sweep(x, y, model=model, method=_Catch(), **options)
     except _Caught as caught:
         return caught.args[0]
     raise AssertionError("The method was not prepared.")
@@ -68,7 +70,7 @@ def _silent(opinions: list[np.ndarray], expert: int) -> list[np.ndarray]:
 
 
 def _trials() -> Iterator[tuple[str, Problem, np.ndarray]]:
-    """Table 3's problems, and PED's made harder in three ways; each with its true classes."""
+    """Table 3's problems, three variants of PED's, and m-MNIST; each with its true classes."""
     for cell in (c for c in design.CELLS if c.table == 3 and c.dataset != "HAR"):
         x, y = load_series(cell.dataset)[1]
         trained = teachers.train(cell.dataset, cell.teachers, 2000)
@@ -91,6 +93,13 @@ def _trials() -> Iterator[tuple[str, Problem, np.ndarray]]:
                     x, y, teachers=panel, splits={name: kdjax.Split(cut.pool, labelled)}
                 )
                 yield name, problem, y[problem.rows] - 1
+
+    (x, y), cuts = mmnist.target(DEVELOPMENT_SEEDS[:1])
+    source, train = mmnist.SourceCNN((3, 7), devices=1), cuts[DEVELOPMENT_SEEDS[0]].train
+    boxes = [kdjax.Teacher(source.predict_proba, source.classes)]
+    splits = {"5%": kdjax.Split(train, few_labels(train, y, len(train) // 20, seed=0))}
+    problem = _problem(x, y, teachers=boxes, splits=splits, model="mlp")
+    yield "m-MNIST, 5% labels", problem, y[problem.rows]
 
 
 def ablation() -> pd.DataFrame:

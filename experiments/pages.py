@@ -1,5 +1,6 @@
 """Fills a Markdown template with tables and figures that are computed from results."""
 
+import re
 import string
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ def render(template: Path, page: Path, **values: Any) -> None:
 def markdown(table: pd.DataFrame, *, index: bool = True) -> str:
     if table.empty:
         return NOT_RUN
-    return table.fillna("").to_markdown(index=index, disable_numparse=True)
+    text = table.fillna("").to_markdown(index=index, disable_numparse=True)
+    return re.sub(r"-{4,}", "---", re.sub(r" {2,}", " ", text))  # unpadded, so diffs stay small
 
 
 def save(figure: Figure, docs: Path, name: str, description: str) -> str:

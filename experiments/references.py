@@ -1,4 +1,4 @@
-"""Two yardsticks for `auto`: the labels with no teacher, and teachers trusted perfectly."""
+"""Yardsticks for `auto`: the labels with no teacher, perfect trust, and every true label."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,14 +21,23 @@ class PerfectTrust(Method):
 
     truth: tuple[Any, ...] = struct.field(pytree_node=False, default=(), repr=False)
 
+    def true_classes(self, problem: Problem) -> np.ndarray:
+        return np.array([problem.classes.index(self.truth[row]) for row in problem.rows], np.int32)
+
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
-        true = [problem.classes.index(self.truth[row]) for row in problem.rows]
-        knows = problem.teachers.class_mask.T[true]
+        knows = problem.teachers.class_mask.T[self.true_classes(problem)]
         trust = knows / knows.sum(1, keepdims=True)
         return Targets(np.asarray(losses.amalgamate(problem.teachers.dense(), trust)))
 
     def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
         return losses.label_loss(outputs.logits, batch.targets)
+
+
+class AllLabels(PerfectTrust):
+    """Trains on every row's true class: the most that this student can get from any targets."""
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        return Targets(self.true_classes(problem))
 
 
 def labels_alone(x: Any, y: np.ndarray, pool: np.ndarray, labelled: np.ndarray, seed: int) -> Any:

@@ -74,7 +74,7 @@ def gains_over_td(results: Path, *methods: str) -> str:
             if (gain := scale * (own[method] - own["TD"]).dropna()).empty:
                 continue
             margin = gain.sem() * stats.t.ppf(0.975, len(gain) - 1)
-            better = (gain.mean() > 0) != (metric == "log_loss")
+            better = bool(gain.mean() > 0) != (metric == "log_loss")
             verdict = ("worse", "better")[better] if abs(gain.mean()) > margin else "within noise"
             text = f"{gain.mean():+.{digits}f} ± {margin:.{digits}f}"
             rows.append((f"{dataset}, {setting}", method, metric, text, verdict))

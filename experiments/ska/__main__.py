@@ -7,8 +7,9 @@ import pandas as pd
 
 import kdjax
 from experiments import options as command_line
+from experiments import records
 from experiments.datasets import SERIES, load_series
-from experiments.ska import contenders, design, results
+from experiments.ska import causes, contenders, design, results
 
 
 def measure(cells: list[design.Cell], budget: design.Budget, devices: int | None) -> pd.DataFrame:
@@ -45,6 +46,9 @@ def main() -> None:
                 print(f"{dataset} is not run: {error}", file=sys.stderr)
                 continue
             runs.append(measure(cells, budget(dataset), options.devices))
+            if dataset in ("SYN", "PED") and not (options.quick or options.full):
+                path = options.results / "ska_causes.csv"
+                records.update(causes.measure(dataset, options.devices), path, ["dataset"])
         if not runs:
             raise kdjax.InputError("No data set was found.")
         results.publish(pd.concat(runs), options)

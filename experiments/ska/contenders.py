@@ -8,7 +8,7 @@ import pandas as pd
 
 from experiments import cells
 from experiments.datasets import Rows, load_series
-from experiments.references import PerfectTrust, labels_alone
+from experiments.references import AllLabels, PerfectTrust, labels_alone
 from experiments.ska import protocol, teachers
 from experiments.ska.design import RATIOS, Budget, Cell
 from experiments.ska.white_box import CFL, KD, SupKD
@@ -41,9 +41,10 @@ CONTENDERS = {
     "SupUHC": Contender(methods.SupUHC(), _TEMPERATURES),
     "TC": Contender(methods.TC(), _TRUST_STEPS),
     "TC (hard)": Contender(methods.TC(hard_targets=True), _TRUST_STEPS),
-    # These two see no validation label.
+    # These see no validation label.
     "auto": Contender(methods.Auto(), {}, tunes=False),
     "perfect trust": Contender(PerfectTrust(), {}, reads_labels=False, tunes=False),
+    "all labels": Contender(AllLabels(), {}, reads_teachers=False, reads_labels=False, tunes=False),
 }
 
 

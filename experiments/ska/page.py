@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from experiments import pages
 
 BASELINES = ["SupLSTM", "SelfTrain", "KD", "CFL", "UHC", "SupKD", "SupUHC"]
-_OURS = ["auto", "labels alone", "perfect trust"]
+_OURS = ["auto", "labels alone", "perfect trust", "all labels"]
 
 
 def write(results: Path, docs: Path, name: str) -> None:
@@ -30,7 +30,7 @@ def write(results: Path, docs: Path, name: str) -> None:
         not_run=", ".join(sorted({"SYN", "PED", "HAR", "ELEC"} - set(rows["dataset"]))) or "none",
         tc=f"{100 * ours['TC'].mean():.1f}",
         published_tc=f"{100 * theirs['TC'].mean():.1f}",
-        auto=f"{100 * ours['auto'].mean():.1f}",
+        causes=_causes(results / "ska_causes.csv"),
         claims=_claims(ours, theirs),
         gaps=_gaps(paper),
         hard=_table(rows[rows["method"].str.startswith("TC") & (rows["table"] == 2)]),
@@ -54,6 +54,13 @@ def _table(rows: pd.DataFrame) -> str:
     return "\n\n".join(pages.markdown(pages.wide(part, "method", "cell")) for part in parts)
 
 
+def _causes(path: Path) -> str:
+    if not path.exists():
+        return pages.NOT_RUN
+    table = 100 * pd.read_csv(path, index_col=["dataset", "change"])
+    return pages.markdown(table.map("{:.1f}".format).reset_index(), index=False)
+
+
 def _claims(ours: pd.DataFrame, theirs: pd.DataFrame) -> str:
     """TC's lead over the best baseline of each cell, for each kind of cell."""
     kinds = {
@@ -74,18 +81,18 @@ def _claims(ours: pd.DataFrame, theirs: pd.DataFrame) -> str:
 
 
 def _gaps(rows: pd.DataFrame) -> str:
-    """For each method, the cells that are over 5 points from the paper's."""
-    rows = rows[rows["setting"] != "overlapping"].assign(
-        gap=100 * (rows["mean"] - rows["published"])
+    """For each method and data set, the mean gap to the paper and the cells over 5 points off."""
+    gaps = 100 * (rows["mean"] - rows["published"])
+    methods = rows["method"].str.replace(r" \d", "s", regex=True)
+
+    def describe(gap: pd.Series) -> str:
+        return (
+            f"{gap.mean():+.1f} ({(gap > 5).sum()} above, {(gap < -5).sum()} below, of {len(gap)})"
+        )
+
+    return pages.markdown(
+        gaps.groupby([methods, rows["dataset"]], sort=False).agg(describe).unstack(sort=False)
     )
-    table = {}
-    for method, own in rows.groupby(
-        rows["method"].str.replace(r" \d", "s", regex=True), sort=False
-    ):
-        far = own[own["gap"].abs() > 5]
-        cells = (f"{row.cell.replace('labels=', '')} {row.gap:+.0f}" for row in far.itertuples())
-        table[method] = {"mean gap": f"{own['gap'].mean():+.1f}", "over 5 points": ", ".join(cells)}
-    return pages.markdown(pd.DataFrame(table).T)
 
 
 def _figure(rows: pd.DataFrame, docs: Path, name: str, number: int, label: str) -> str:

@@ -54,6 +54,8 @@ def of_teachers(
     """
     blocks = []
     for probs, weight in zip(answers, weights, strict=True):
+        if not weight:
+            continue
         logs, answered = np.log(probs + _LEAST_PROBABILITY), probs.any(1)
         logs -= logs.mean(1, keepdims=True)
         if row_views and 0 < answered.sum() < len(answered):
@@ -62,6 +64,8 @@ def of_teachers(
             model = Ridge().fit(points[answered], logs[answered])
             logs[~answered] = model.predict(points[~answered]).reshape(-1, logs.shape[1])
         blocks.append(np.float32(weight) * unit_variance(logs))
+    if not blocks:
+        return []
     joined = np.concatenate(blocks, axis=1)
     return [np.float32(weights.max()) * _reduce(joined.__getitem__, len(joined), _sample(joined))]
 

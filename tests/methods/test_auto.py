@@ -71,7 +71,7 @@ def test_a_useless_teacher_costs_little_and_earns_little_trust(useless):
 def test_a_constant_teacher_changes_nothing_however_few_the_labels():
     constant = Teacher.from_probs(np.tile([0.9, 0.1], (len(Y), 1)), [0, 1])
     with_it, without = (targets(labels(1), LOW, HIGH, *more) for more in ([constant], []))
-    np.testing.assert_allclose(with_it.arrays, without.arrays, atol=0.02)
+    np.testing.assert_array_equal(with_it.arrays, without.arrays)
 
 
 def test_a_class_with_no_label_keeps_its_recall():
