@@ -11,13 +11,14 @@ from kdjax import rows as row_arrays
 from kdjax.classes import UNLABELLED, Classes, as_labels, class_names, distinct
 from kdjax.errors import InputError
 from kdjax.splits import Split, checked, hold_out
-from kdjax.teachers import Answers, Teacher
+from kdjax.teachers import Answers, Teacher, asking
 from kdjax.training import Batch
 from kdjax.training.stage import Data
 from kdjax.training.stream import Transform
 from kdjax.training.validation import Validation
 
 MOST_CLASSES = 100_000
+MOST_ANSWERS = 2**32  # rows times all teachers' columns: 16 GiB of float32
 
 Splits = Mapping[Hashable, Split | Callable[[int], Split]]
 Augment = Callable[[Any, np.random.Generator], Any]
@@ -42,16 +43,19 @@ class Inputs:
         validation: tuple[Any, Any] | None,
         splits: Splits | None,
         seeds: Sequence[int],
+        fill: str | None = None,
+        progress: bool | None = None,
     ):
+        self._fill, self._progress = fill, progress
         self._x, count = x, row_arrays.count_rows(x)
         if not count:
             raise InputError("x has no rows.")
         self.feature_names = row_arrays.feature_names(x)
         self.teachers = _named(teachers)
         for name, teacher in self.teachers.items():
-            teacher._check_length(count, name)
+            asking.check_saved(teacher, name, x)
 
-        y = as_labels(y, count)
+        y = _labels_for(x, y, "y")
         given = _resolve(splits, seeds, ~pd.isna(y))
         unique = {id(split): split for split in given.values()}.values()
         self._used = np.unique(np.concatenate([part for split in unique for part in split]))
@@ -66,7 +70,7 @@ class Inputs:
         for name, teacher in self.teachers.items():
             self.classes.indices(teacher.classes or (), f"Teacher {name!r}")
         self.labels = self.classes.encode(y, "y")
-        self.rows = row_arrays.as_rows(x, "x", self._used)
+        self.rows = row_arrays.as_rows(x, "x", self._used, fill)
         self.row_shape = self.rows.values.shape[1:]
         self.splits = _map(given, lambda s: Split(*(np.searchsorted(self._used, p) for p in s)))
         self._validation = None if validation is None else self._read_validation(validation)
@@ -82,10 +86,10 @@ class Inputs:
             raise InputError("validation must be a pair, (x, y).")
         name = "The validation data"
         x = row_arrays.by_name(validation[0], self.feature_names, name)
-        y = as_labels(validation[1], row_arrays.count_rows(x, name), "The validation y")
+        y = _labels_for(x, validation[1], "The validation y", name)
         if not len(labelled := np.flatnonzero(~pd.isna(y))):
             raise InputError(f"{name} has no labelled row.")
-        rows = row_arrays.as_rows(x, name, labelled)
+        rows = row_arrays.as_rows(x, name, labelled, self._fill)
         ragged = rows.lengths is not None or self.rows.lengths is not None
         if (shape := rows.values.shape[1:])[ragged:] != self.row_shape[ragged:]:
             raise InputError(f"{name} has rows of shape {shape}, and x of {self.row_shape}.")
@@ -94,7 +98,7 @@ class Inputs:
     def hold_out(self, groups: Any) -> None:
         """Gives each split that has no validation rows a fifth of its labelled ones."""
         if groups is not None:
-            groups = as_labels(groups, len(self._x), "groups")[self._used]
+            groups = _labels_for(self._x, groups, "groups")[self._used]
             if pd.isna(groups).any():
                 raise InputError("groups must name a group for every row.")
             groups = pd.factorize(groups)[0]
@@ -125,11 +129,17 @@ class Inputs:
         return Data(rows, answers, self.classes.names, tuple(self.teachers), self._used)
 
     def _answers(self, count: int) -> Answers:
+        columns = sum(len(t.classes or self.classes.names) for t in self.teachers.values())
+        if count * columns > MOST_ANSWERS:
+            raise InputError(
+                f"The teachers' answers would be {count:,} rows of {columns:,} numbers, over the "
+                f"limit of {MOST_ANSWERS:,} in all. Use fewer rows or teachers."
+            )
         asked = np.unique(np.concatenate([split.train for split in self.splits.values()]))
         answers = []
         for name, teacher in self.teachers.items():
             classes = teacher.classes or self.classes.names or None
-            probs = teacher._ask(self._x, self._used[asked], name, classes)
+            probs = asking.ask(teacher, name, classes, self._x, self._used[asked], self._progress)
             if classes is None:
                 self.classes = Classes(range(probs.shape[1]), ())
             answers.append(np.zeros((count, probs.shape[1]), np.float32))
@@ -146,25 +156,30 @@ class Inputs:
         if self.ragged or self.feature_names:
             raise InputError("augment needs x to be an array.")
         for name, teacher in self.teachers.items():
-            if teachers_too and teacher._saved_rows is not None:
+            if teachers_too and teacher._saved is not None:
                 raise InputError(f"Teacher {name!r} is saved, so it cannot see augmented rows.")
 
         def transform(batch: Batch, index: np.ndarray, rng: np.random.Generator) -> Batch:
             rows = self._used[index]
             x = augment(row_arrays.select(self._x, rows), rng)
-            if (
-                values := row_arrays.as_rows(x, "An augmented batch").values
-            ).shape != batch.x.shape:
+            values = row_arrays.as_rows(x, "An augmented batch", fill=self._fill).values
+            if values.shape != batch.x.shape:
                 raise InputError(f"augment turned the shape {batch.x.shape} into {values.shape}.")
             if batch.teachers is None:
                 return batch._replace(x=values)
             answers = [
-                teacher._ask_once(x, rows, name, teacher.classes or self.classes.names)
+                asking.ask_once(teacher, name, teacher.classes or self.classes.names, x, rows)
                 for name, teacher in self.teachers.items()
             ]
             return batch._replace(x=values, teachers=self._align(answers))
 
         return transform
+
+
+def _labels_for(x: Any, y: Any, name: str, x_name: str = "x") -> np.ndarray:
+    labels = as_labels(y, row_arrays.count_rows(x, x_name), name)
+    row_arrays.check_index(row_arrays.index_of(y), x, name)
+    return labels
 
 
 def _named(teachers: Any) -> dict[str, Teacher]:

@@ -1,5 +1,6 @@
 """The user's rows as checked arrays, and their scaling."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import pandas as pd
 
 from kdjax.errors import InputError
 
+MOST_ROWS = 100_000_000
+MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
 _BLOCK_BYTES = 2**26  # passes over the data take this much at a time, to bound their memory
 
 
@@ -36,7 +39,28 @@ def select(x: Any, index: np.ndarray) -> Any:
 def count_rows(x: Any, name: str = "x") -> int:
     if isinstance(x, str | dict) or not hasattr(x, "__len__") or hasattr(x, "toarray"):
         raise InputError(f"{name} must be a dense array, a DataFrame or a list of rows.")
+    if len(x) > MOST_ROWS:
+        raise InputError(f"{name} has {len(x):,} rows, and the limit is {MOST_ROWS:,}.")
     return len(x)
+
+
+def index_of(x: Any) -> pd.Index | None:
+    return x.index if isinstance(x, pd.DataFrame | pd.Series) else None
+
+
+def check_index(index: pd.Index | None, x: Any, name: str, teacher: str | None = None) -> None:
+    """Rows pair by position, so two pandas indexes that disagree mean wrongly paired rows."""
+    expected = index_of(x)
+    if index is None or expected is None or index.equals(expected):
+        return
+    for row, (ours, theirs) in enumerate(zip(index, expected, strict=True)):
+        if repr(ours) != repr(theirs):
+            raise InputError(
+                f"{name} has another index than the data: {ours!r} in row {row}, not {theirs!r}. "
+                "Align it with .loc[x.index], or with .set_axis(x.index) if the order is right.",
+                teacher=teacher,
+                row=row,
+            )
 
 
 def feature_names(x: Any) -> tuple[str, ...] | None:
@@ -59,13 +83,22 @@ def by_name(x: Any, names: tuple[str, ...] | None, name: str = "x") -> Any:
     return x.iloc[:, [position[column] for column in names]]
 
 
-def as_rows(x: Any, name: str = "x", index: np.ndarray | None = None) -> Rows:
-    """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are."""
+def as_rows(
+    x: Any, name: str = "x", index: np.ndarray | None = None, fill: str | None = None
+) -> Rows:
+    """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are.
+
+    `fill="interpolate"` closes the gaps (NaN) along each row's first axis.
+    """
+    if fill not in (None, "interpolate"):
+        raise InputError(f"fill must be 'interpolate' or None, not {fill!r}.")
     if index is not None and len(index) < count_rows(x, name):
         x = select(x, index)
     try:
         with np.errstate(over="ignore"):
             rows = _convert(x)
+    except InputError:
+        raise
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must hold only numbers, in rows of one shape or sequences of one width: "
@@ -75,6 +108,9 @@ def as_rows(x: Any, name: str = "x", index: np.ndarray | None = None) -> Rows:
         raise InputError(f"{name} has shape {rows.values.shape}; it must be [rows, features, ...].")
     if rows.lengths is not None and not rows.lengths.all():
         raise InputError(f"{name} holds an empty sequence.")
+    if fill:
+        rows = _interpolated(rows)
+    remedy = "Interpolating fills only NaN, in a series that has a value." if fill else None
     for block in _blocks(np.arange(len(rows.values)), rows.values):
         if not (finite := np.isfinite(rows.values[block])).all():
             first, *place = np.argwhere(~finite)[0].tolist()
@@ -82,10 +118,24 @@ def as_rows(x: Any, name: str = "x", index: np.ndarray | None = None) -> Rows:
             column = repr(x.columns[place[0]]) if isinstance(x, pd.DataFrame) else place
             raise InputError(
                 f"{name} holds NaN, infinity or a value too large for float32 in row {row}, at "
-                f"{column}. Fill or drop it first.",
+                f"{column}. {remedy or 'Fill or drop it first.'}",
                 row=row,
             )
     return rows
+
+
+def _interpolated(rows: Rows) -> Rows:
+    """Draws a line across each gap, and holds the nearest value at either end."""
+    gaps = np.argwhere(np.isnan(rows.values).any(1))
+    if not len(gaps):
+        return rows
+    values, lengths = rows.values.copy(), rows.filled_lengths()  # it may be the user's array
+    for row, *channel in gaps:
+        series = values[row, : lengths[row], *channel]
+        known, missing = np.flatnonzero(np.isfinite(series)), np.flatnonzero(np.isnan(series))
+        if len(known):
+            series[missing] = np.interp(missing, known, series[known])
+    return rows._replace(values=values)
 
 
 def _convert(x: Any) -> Rows:
@@ -108,7 +158,13 @@ def _pad(sequences: list[np.ndarray]) -> Rows:
     if len(shapes := {sequence.shape[1:] for sequence in sequences}) > 1:
         raise ValueError(f"steps have the shapes {sorted(shapes)}")
     lengths = np.array([len(sequence) for sequence in sequences], np.int32)
-    values = np.zeros((len(sequences), lengths.max(), *shapes.pop()), np.float32)
+    shape = (len(sequences), int(lengths.max()), *shapes.pop())
+    if math.prod(shape) > MOST_PADDED_VALUES:
+        raise InputError(
+            f"Padded to the longest, the sequences have shape {shape}, over the limit of "
+            f"{MOST_PADDED_VALUES:,} values. Cut the longest ones."
+        )
+    values = np.zeros(shape, np.float32)
     values[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
     return Rows(values, lengths)
 

@@ -26,7 +26,7 @@ def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool)
     probs = np.where(unanswered[:, None], 0, probs)
     with np.errstate(invalid="ignore"):
         total = probs.sum(1)
-    logits = "If these are logits, apply a softmax first."
+    logits = "If these are logits, apply a softmax first, or pass outputs='logits'."
     refuse(np.isnan(probs).any(1), "NaN", "Only a row of all NaN, with missing='skip', may pass.")
     refuse((probs < 0).any(1), "a negative probability", logits)
     refuse(np.isinf(total), "an infinite value", logits)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from kdjax.classes import ClassName, class_names
 
@@ -58,6 +58,16 @@ def _scatter(rows: list[Mapping[Any, float]], classes: Names) -> np.ndarray:
                 raise ValueError(f"{name!r} is not among its classes")
             row[column[str(name)]] = value
     return probs
+
+
+def two_columns(answer: Any, *, positive: int, logits: bool) -> np.ndarray:
+    """Both classes' probabilities, from one number a row for the class at `positive`."""
+    column = np.asarray(answer, np.float64)
+    if column.shape[1:] not in ((), (1,)):
+        raise ValueError(f"with positive= it must be one column, but its shape is {column.shape}")
+    column = column.reshape(-1)
+    pair = (expit(-column), expit(column)) if logits else (1 - column, column)
+    return np.stack(pair if positive else pair[::-1], axis=1)
 
 
 DECODERS = {"probabilities": _probabilities, "logits": _logits, "top_k": _top_k, "labels": _labels}

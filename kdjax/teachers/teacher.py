@@ -1,14 +1,14 @@
 """A black box that gives probabilities over its own classes."""
 
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal, Self
-
-import numpy as np
 
 from kdjax.classes import ClassName, class_names
 from kdjax.errors import InputError
 from kdjax.rows import select
-from kdjax.teachers.checks import normalised
+from kdjax.teachers import onnx_file, pytorch, scikit
 from kdjax.teachers.outputs import DECODERS, has_named_columns
 
 OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
@@ -17,18 +17,24 @@ OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
 class Teacher:
     """Any callable from a batch of rows to their probabilities.
 
-    It is called on the host, once for each training row, with the rows as the user gave them.
+    It is called on the host, about the training rows, with the rows as the user gave them.
 
     Args:
         predict: Takes some rows, and returns `[rows, classes]`.
         classes: The name of each column; a repeated name sums its columns. By default, all of
             the student's classes in order.
-        name: What messages call this teacher.
+        name: What messages and the cache call this teacher.
         outputs: What `predict` returns. "top_k" is probabilities for some of the classes, as a
             dict a row or with 0 or NaN for the rest, which share what is left. "labels" is a
             class name a row.
+        positive: For a teacher of two `classes` that returns one probability or logit a row,
+            the class that it is for.
+        preprocess: Turns a batch of rows into what `predict` takes.
         missing: With "skip", a row of all NaN means "no answer" rather than an error.
         batch_size: The most rows in one call.
+        cache: A folder that keeps the answers, by `name` and the content of each row. Change
+            the name when the teacher or its `preprocess` changes.
+        check_repeatable: Whether to ask again about a few rows, and warn if the answers differ.
     """
 
     def __init__(
@@ -38,8 +44,12 @@ class Teacher:
         *,
         name: str | None = None,
         outputs: OutputKind = "probabilities",
+        positive: ClassName | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
         missing: Literal["error", "skip"] = "error",
         batch_size: int = 1024,
+        cache: str | os.PathLike[str] | None = None,
+        check_repeatable: bool = True,
     ):
         if not callable(predict):
             raise InputError(
@@ -48,15 +58,32 @@ class Teacher:
             )
         if outputs not in DECODERS:
             raise InputError(f"outputs must be one of {list(DECODERS)}, not {outputs!r}.")
+        if preprocess is not None and not callable(preprocess):
+            raise InputError(f"preprocess must be a function of some rows, not {preprocess!r}.")
         if missing not in ("error", "skip"):
             raise InputError(f"missing must be 'error' or 'skip', not {missing!r}.")
-        if batch_size < 1:
-            raise InputError(f"A teacher's batch_size must be at least 1, not {batch_size}.")
+        if not hasattr(batch_size, "__index__") or batch_size < 1:
+            raise InputError(f"A teacher's batch_size must be at least 1, not {batch_size!r}.")
+        if cache is not None and not (name and isinstance(cache, str | os.PathLike)):
+            raise InputError("cache= takes a folder, and needs a name= to file the answers under.")
         self.classes = None if classes is None else class_names(classes)
         self.name = name
-        self._predict, self._decode = predict, DECODERS[outputs]
+        self._predict, self._preprocess, self._outputs = predict, preprocess, outputs
+        self._positive = None if positive is None else self._column_of(positive)
         self._skip, self._batch_size = missing == "skip", batch_size
-        self._saved_rows: int | None = None
+        self._cache = None if cache is None else Path(cache).expanduser()
+        self._check_repeatable = check_repeatable
+        self._saved: Any = None
+
+    def _column_of(self, positive: ClassName) -> int:
+        names, (wanted,) = list(map(str, self.classes or ())), map(str, class_names([positive]))
+        if len(names) != 2 or names.count(wanted) != 1:
+            raise InputError(
+                f"positive={positive!r} needs classes= to list it and one other class, not {names}."
+            )
+        if self._outputs not in ("probabilities", "logits"):
+            raise InputError(f"positive= does not go with outputs={self._outputs!r}.")
+        return names.index(wanted)
 
     @classmethod
     def from_probs(cls, probs: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
@@ -64,51 +91,73 @@ class Teacher:
 
         A DataFrame's columns name the classes, unless `classes` does.
         """
+        if isinstance(probs, str) or not hasattr(probs, "__len__"):
+            raise InputError(f"Saved answers must be an array or a DataFrame, not {probs!r}.")
+        if options.get("preprocess") or options.get("cache"):
+            raise InputError("Saved answers take neither preprocess= nor cache=.")
         if classes is None and has_named_columns(probs):
             classes = probs.columns
         teacher = cls(lambda rows: select(probs, rows), classes, **options)
-        teacher._saved_rows = len(probs)
+        teacher._saved = probs
         return teacher
 
-    def _check_length(self, rows: int, name: str) -> None:
-        if self._saved_rows not in (None, rows):
-            raise InputError(
-                f"Teacher {name!r} has {self._saved_rows} saved rows, but the data has {rows}. "
-                "It needs one for each, in the same order.",
-                teacher=name,
-            )
+    @classmethod
+    def from_sklearn(cls, model: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
+        """A fitted scikit-learn classifier or pipeline, with `Teacher`'s options.
 
-    def _ask(
-        self, x: Any, rows: np.ndarray, name: str, classes: tuple[ClassName, ...] | None
-    ) -> np.ndarray:
-        """Checked probabilities for the rows `rows` of `x`. `classes` is None if unknown so far."""
-        answers = []
-        for start in range(0, len(rows), self._batch_size):
-            batch = rows[start : start + self._batch_size]
-            question = select(x, batch) if self._saved_rows is None else batch
-            answers.append(self._ask_once(question, batch, name, classes))
-            classes = classes or tuple(range(answers[0].shape[1]))
-        return np.concatenate(answers)
+        `outputs="logits"` calls `decision_function`, and "labels" `predict`, in place of
+        `predict_proba`. `classes` renames `model.classes_`, in their order.
+        """
+        outputs = options.pop("outputs", "probabilities")
+        predict = scikit.predictor(model, outputs)
+        names = class_names(model.classes_ if classes is None else classes)
+        if len(names) != len(model.classes_):
+            raise InputError(f"classes= must have a name for each of {model.classes_}.")
+        return cls(predict, names, **options)
 
-    def _ask_once(
-        self, question: Any, rows: np.ndarray, name: str, classes: tuple[ClassName, ...] | None
-    ) -> np.ndarray:
-        place = f"rows {rows.min()} to {rows.max()}"
-        try:
-            answer = self._predict(question)
-        except Exception as error:
-            error.add_note(f"Raised by teacher {name!r} on {place}.")
-            raise
-        try:
-            probs = self._decode(answer, classes)
-            expected = (len(rows), len(classes) if classes else max(probs.shape[1:2], default=2))
-            if probs.shape != expected:
-                raise ValueError(
-                    f"its shape is {probs.shape}, not {expected}. Return a column for each class, "
-                    "and name the columns with classes="
-                )
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
-            ) from None
-        return normalised(probs, rows, name, skip=self._skip)
+    @classmethod
+    def from_torch(cls, module: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
+        """A PyTorch module, with `Teacher`'s options. Most need `outputs="logits"`.
+
+        It runs in evaluation mode without gradients, on its own device and in its own dtype.
+        `preprocess` may return a tuple or a dict, for a module that takes several tensors.
+        """
+        return cls(pytorch.predictor(module), classes, **options)
+
+    @classmethod
+    def from_onnx(
+        cls,
+        path: str | os.PathLike[str],
+        classes: Iterable[Any] | None = None,
+        *,
+        output_name: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """An ONNX file, run by ONNX Runtime (the `onnx` extra), with `Teacher`'s options.
+
+        `output_name` chooses among several outputs. For several inputs, `preprocess` returns a
+        dict of arrays by name.
+        """
+        labels = options.get("outputs") == "labels"
+        return cls(onnx_file.Predictor(Path(path), output_name, labels=labels), classes, **options)
+
+    @classmethod
+    def from_student(
+        cls, student: Any, classes: Iterable[Any] | None = None, **options: Any
+    ) -> Self:
+        """A `Student`, or the folder of a saved one, with `Teacher`'s options.
+
+        `classes` renames the student's classes, in their order.
+        """
+        from kdjax.export import Student, load  # which imports the teachers in its turn
+
+        if isinstance(student, str | os.PathLike):
+            student = load(student)
+        if not isinstance(student, Student):
+            raise InputError(f"Expected a Student or its folder, not {type(student).__name__}.")
+        if options.get("outputs", "probabilities") != "probabilities":
+            raise InputError("A student gives probabilities. Leave outputs= out.")
+        names = student.classes if classes is None else class_names(classes)
+        if len(names) != len(student.classes):
+            raise InputError(f"classes= must have a name for each of {student.classes}.")
+        return cls(student.predict_proba, names, **options)

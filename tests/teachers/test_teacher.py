@@ -44,7 +44,12 @@ def test_it_is_asked_once_in_batches_about_the_training_rows_as_given():
 
     frame = pd.DataFrame(X, columns=["u", "v"], index=list("abcdef"))
     splits = {"one": kdjax.Split([0, 1, 2], validation=[5]), "two": kdjax.Split([2, 3, 4])}
-    ask(Teacher(predict, batch_size=2), x=frame, y=[0, 1, 2] * 2, splits=splits)
+    ask(
+        Teacher(predict, batch_size=2, check_repeatable=False),
+        x=frame,
+        y=[0, 1, 2] * 2,
+        splits=splits,
+    )
     assert [len(rows) for rows in seen] == [2, 2, 1]
     pd.testing.assert_frame_equal(pd.concat(seen), frame[:5])
 
