@@ -57,6 +57,7 @@ def sweep(
     validation: tuple[Any, Any] | None = None,
     metric: str = "accuracy",
     groups: Any = None,
+    fill: str | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -86,6 +87,8 @@ def sweep(
             settings holds out a stratified fifth of the labels.
         metric: What chooses: "accuracy", "log_loss", "auroc" or "auprc".
         groups: A name for each row. Rows of one group are held out together.
+        fill: "interpolate" closes gaps (NaN) in sequences with straight lines, and the student
+            does the same when it predicts. Only for a model of sequences.
         epochs: Passes over the rows that the method trains on.
         steps: Optimiser steps. With `epochs` too, whichever ends first; with neither, 20 epochs
             or 1,500 steps, whichever is more.
@@ -107,7 +110,15 @@ def sweep(
     runtime.use_every_core()
     seeds, metric, devices = _seeds(seeds), metric_name(metric), _devices(devices)
     inputs = Inputs(
-        x, y, teachers=teachers, classes=classes, validation=validation, splits=splits, seeds=seeds
+        x,
+        y,
+        teachers=teachers,
+        classes=classes,
+        validation=validation,
+        splits=splits,
+        seeds=seeds,
+        fill=fill,
+        progress=progress,
     )
     if model is None:
         model = default_model(inputs.row_shape, ragged=inputs.ragged)
@@ -119,6 +130,12 @@ def sweep(
     for point in points:
         check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
         check_reads(point.model, inputs.row_shape, ragged=inputs.ragged)
+        if fill and not point.model.reads_lengths:
+            raise InputError(
+                f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', "
+                "or a module with a `lengths` argument. For other rows, impute first, with "
+                "scikit-learn for example."
+            )
     if len(points) > 1:
         inputs.hold_out(groups)
     if inputs.classes.names:
@@ -137,6 +154,7 @@ def sweep(
         classes=data.classes,
         input_shape=(None, *inputs.row_shape[1:]) if inputs.ragged else inputs.row_shape,
         feature_names=inputs.feature_names,
+        fill=fill,
     )
     return SweepResult(labels, outcomes, metric, student)
 

@@ -1,6 +1,7 @@
 """Everything about a student but its weights, as versioned JSON."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from kdjax.rows import Scaling
 
 FORMAT = "kdjax-student"
 VERSION = 1
+KEY = "description"  # what an export calls it
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
 _UNSAVED_FIELDS = ("name", "parent", "implementation")
@@ -26,9 +28,19 @@ class Description(NamedTuple):
     classes: tuple[ClassName, ...]
     input_shape: tuple[int | None, ...]
     feature_names: tuple[str, ...] | None
+    fill: str | None
+
+    @property
+    def ragged(self) -> bool:
+        return self.input_shape[0] is None
 
 
-def to_json(student: Description) -> dict[str, Any]:
+def dumps(student: Description, **more: Any) -> str:
+    document = _to_json(student) | more
+    return json.dumps(document, indent=1, ensure_ascii=False, default=lambda x: x.tolist())
+
+
+def _to_json(student: Description) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -36,6 +48,7 @@ def to_json(student: Description) -> dict[str, Any]:
         "classes": student.classes,
         "input_shape": student.input_shape,
         "feature_names": student.feature_names,
+        "fill": student.fill,
         "scaling": student.scaling._asdict(),
     }
 
@@ -55,6 +68,8 @@ def from_json(document: Any, module: nn.Module | None, source: Path) -> Descript
                 f"{source} is {document['format']} version {document['version']}, and this kdjax "
                 f"reads {FORMAT} version {VERSION}. Upgrade kdjax."
             )
+        if (fill := document.get("fill")) not in (None, "interpolate"):
+            raise ValueError(f"unknown fill {fill!r}")
         classes, names = tuple(document["classes"]), document["feature_names"]
         return Description(
             _rebuild(document["model"], module, source).sized(len(classes)),
@@ -62,6 +77,7 @@ def from_json(document: Any, module: nn.Module | None, source: Path) -> Descript
             classes,
             tuple(document["input_shape"]),
             names and tuple(names),
+            fill,
         )
     except InputError:
         raise

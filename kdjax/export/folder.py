@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from kdjax.errors import InputError
+from kdjax.export import description
 
 _DESCRIPTION = "student.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{8}")
@@ -33,15 +34,14 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise InputError(f"{path} holds other files and no student. Choose a new or empty folder.")
 
 
-def write(path: Path, document: dict[str, Any], variables: Any) -> None:
+def write(path: Path, student: description.Description, variables: Any) -> None:
     import orbax.checkpoint as ocp
 
     check_destination(path)
     weights = path.resolve() / f"weights-{uuid.uuid4().hex[:8]}"
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(weights, jax.tree.map(np.asarray, variables))
-    document = {**document, "weights": weights.name}
-    text = json.dumps(document, indent=1, ensure_ascii=False, default=lambda x: x.tolist())
+    text = description.dumps(student, weights=weights.name)
     draft = weights.with_suffix(".json")
     with draft.open("w", encoding="utf-8") as file:
         print(text, file=file, flush=True)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import flax.linen as nn
@@ -12,7 +13,8 @@ from scipy.special import softmax
 from kdjax import rows as row_arrays
 from kdjax.classes import ClassName
 from kdjax.errors import InputError
-from kdjax.export import description, folder
+from kdjax.export import checks, description, folder, stablehlo, tensors
+from kdjax.models.catalogue import MODELS
 from kdjax.training import Trained
 
 
@@ -23,6 +25,7 @@ class Student:
         classes: The class of each column of `predict_proba`.
         input_shape: A row's shape. Its first size is None if sequences may have any length.
         feature_names: If it was trained on a DataFrame, the columns that it reads, by name.
+        fill: "interpolate" if it closes gaps (NaN) in sequences, and otherwise None.
         model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student.
         variables: Its parameters and batch statistics, as NumPy arrays.
         scaling: Its input's `mean` and `deviation`.
@@ -35,9 +38,11 @@ class Student:
         classes: tuple[ClassName, ...],
         input_shape: tuple[int | None, ...],
         feature_names: tuple[str, ...] | None,
+        fill: str | None = None,
     ):
         self.model, self.variables, self.scaling = trained.model, trained.variables, trained.scaling
         self.classes, self.input_shape, self.feature_names = classes, input_shape, feature_names
+        self.fill = fill
 
     def __repr__(self) -> str:
         model = type(self.model).__name__
@@ -47,7 +52,7 @@ class Student:
         """`[rows, classes]`."""
         if not row_arrays.count_rows(x):
             return np.empty((0, len(self.classes)), np.float32)
-        rows = row_arrays.as_rows(row_arrays.by_name(x, self.feature_names))
+        rows = row_arrays.as_rows(row_arrays.by_name(x, self.feature_names), fill=self.fill)
         shape = rows.values.shape[1:]
         any_length = self.input_shape[0] is None or (
             rows.lengths is not None and self.model.reads_lengths
@@ -64,27 +69,70 @@ class Student:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder. A student already there is replaced whole or not at all."""
-        described = description.Description(
-            self.model, self.scaling, self.classes, self.input_shape, self.feature_names
+        folder.write(Path(path), self._description(), self.variables)
+
+    def export(self, path: str | os.PathLike[str], format: str) -> None:
+        """Writes one file that runs without kdjax, with the input scaling and the class names.
+
+        The file takes the place of `path` only once it has been run, and has given the student's
+        probabilities to within 1e-4.
+
+        Args:
+            path: The file to write.
+            format: "safetensors", which `load` also reads; "stablehlo"; or, for the MLP, CNN
+                and LSTM, "onnx".
+        """
+        writer, described = _writer(format), self._description()
+        rows, inputs = checks.trial_rows(described)
+        with checks.draft_of(Path(path)) as draft:
+            writer.write(draft, described, self.variables)
+            if writer is tensors:
+                module = None if type(self.model) in MODELS.values() else self.model
+                exported = load(draft, module).predict_proba(rows)
+            else:
+                exported = writer.run(draft, inputs)
+            checks.check_same(exported, self.predict_proba(rows))
+
+    def _description(self) -> description.Description:
+        return description.Description(
+            self.model, self.scaling, self.classes, self.input_shape, self.feature_names, self.fill
         )
-        folder.write(Path(path), description.to_json(described), self.variables)
+
+
+def _writer(format: str) -> ModuleType:
+    if format == "safetensors":
+        return tensors
+    if format == "stablehlo":
+        return stablehlo
+    if format != "onnx":
+        raise InputError(f"Unknown format {format!r}. Use safetensors, stablehlo or onnx.")
+    try:
+        from kdjax.export import onnx_file
+    except ImportError as error:
+        raise InputError(f"ONNX export needs {error.name}: pip install 'kdjax[onnx]'.") from error
+    return onnx_file
 
 
 def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Student:
-    """Reads a saved student. One that was made from your own `module` needs it again.
+    """Reads a student's folder or safetensors file. Nothing in it is unpickled or run.
 
-    Nothing in the folder is unpickled or run.
+    A student that was made from your own `module` needs it again.
     """
     path = Path(path)
-    document = folder.read_description(path)
+    document = (tensors if path.is_file() else folder).read_description(path)
     saved = description.from_json(document, module, source=path)
     shape = (1, *(size or 1 for size in saved.input_shape))
     target = jax.eval_shape(
         lambda x: saved.model.init(jax.random.key(0), x), jax.ShapeDtypeStruct(shape, np.float32)
     )
+    if path.is_file():
+        variables = tensors.read_variables(path, target)
+    else:
+        variables = folder.read_variables(path, document, target)
     return Student(
-        Trained(saved.model, folder.read_variables(path, document, target), saved.scaling),
+        Trained(saved.model, variables, saved.scaling),
         classes=saved.classes,
         input_shape=saved.input_shape,
         feature_names=saved.feature_names,
+        fill=saved.fill,
     )

@@ -1,0 +1,61 @@
+"""A student as an ONNX model, from raw rows to probabilities."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper
+
+from kdjax.errors import InputError
+from kdjax.export import description
+from kdjax.export import onnx_layers as layers
+from kdjax.export.onnx_graph import Graph
+
+# Old enough for runtimes from 2022 on.
+_OPSET = 17
+_IR_VERSION = 8
+
+
+def write(path: Path, student: description.Description, variables: Any) -> None:
+    if type(student.model) not in layers.BODIES:
+        raise InputError(
+            "Only the MLP, CNN and LSTM export to ONNX. Export this student as stablehlo or "
+            "safetensors."
+        )
+    graph = _graph(student, jax.tree.map(np.asarray, variables["params"]))
+    value = helper.make_tensor_value_info
+    inputs = [value("x", TensorProto.FLOAT, ["rows", *(n or "steps" for n in student.input_shape)])]
+    if student.ragged:
+        inputs.append(value("lengths", TensorProto.INT32, ["rows"]))
+    outputs = [value("probabilities", TensorProto.FLOAT, ["rows", len(student.classes)])]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "student", inputs, outputs, graph.constants),
+        producer_name="kdjax",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    helper.set_model_props(model, {description.KEY: description.dumps(student)})
+    onnx.checker.check_model(model, full_check=True)
+    path.write_bytes(model.SerializeToString())
+
+
+def _graph(student: description.Description, params: Any) -> Graph:
+    graph, model = Graph(), student.model
+    x, lengths = "x", "lengths" if student.ragged else ""
+    if not model.has_feature_axis(student.input_shape):  # type: ignore[arg-type]
+        x = graph("Unsqueeze", x, [-1])
+    if student.fill:
+        x = layers.interpolate(graph, x, lengths)
+    x = graph("Div", graph("Sub", x, student.scaling.mean), student.scaling.deviation)
+    features = layers.BODIES[type(model)](graph, model, params, x, lengths)
+    logits = layers.dense(graph, features, params["head"])
+    graph.nodes.append(helper.make_node("Softmax", [logits], ["probabilities"]))
+    return graph
+
+
+def run(path: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(["probabilities"], inputs)[0]

@@ -1,0 +1,69 @@
+"""A student as a serialised `jax.export.Exported`, from raw rows to probabilities."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kdjax.errors import InputError
+from kdjax.export import description
+from kdjax.models import LSTM
+
+_PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def write(path: Path, student: description.Description, variables: Any) -> None:
+    model = student.model
+    if isinstance(model, LSTM):
+        model = model.clone(implementation="scan")
+    # The format has no place for metadata, so the description is a constant output.
+    text = np.frombuffer(description.dumps(student).encode(), np.uint8)
+
+    def predict(x: Array, lengths: Array | None = None) -> dict[str, Any]:
+        x = _interpolate(x, lengths) if student.fill else x
+        if lengths is not None:
+            x = jnp.where(_live(x, lengths), x, 0)
+        with jax.default_matmul_precision("highest"):
+            weights = jax.tree.map(jnp.asarray, variables)
+            logits = model.apply(weights, student.scaling(x), lengths).logits  # type: ignore[union-attr]
+        return {"probabilities": jax.nn.softmax(logits.astype(np.float32)), description.KEY: text}
+
+    rows, steps = jax.export.symbolic_shape("rows, steps")
+    inputs = [jax.ShapeDtypeStruct((rows, *(n or steps for n in student.input_shape)), np.float32)]
+    if student.ragged:
+        inputs.append(jax.ShapeDtypeStruct((rows,), np.int32))
+    try:
+        exported = jax.export.export(jax.jit(predict), platforms=_PLATFORMS)(*inputs)
+        serialised = exported.serialize()
+    except Exception as error:  # the user's module may fail on symbolic sizes in any way
+        raise InputError(
+            f"JAX cannot export this model with a free batch size: "
+            f"{' '.join(str(error).split())[:200]} Export it as safetensors."
+        ) from error
+    path.write_bytes(serialised)
+
+
+def run(path: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    exported = jax.export.deserialize(bytearray(path.read_bytes()))
+    return np.asarray(exported.call(*inputs.values())["probabilities"])
+
+
+def _live(x: Array, lengths: Array) -> Array:
+    step = lax.broadcasted_iota(np.int32, x.shape, 1)
+    return step < jnp.expand_dims(lengths, range(1, x.ndim))
+
+
+def _interpolate(x: Array, lengths: Array | None) -> Array:
+    """Replaces each NaN by the line between its known neighbours, or by its only one."""
+    step = lax.broadcasted_iota(np.int32, x.shape, 1)
+    known = ~jnp.isnan(x) if lengths is None else ~jnp.isnan(x) & _live(x, lengths)
+    beyond = np.iinfo(np.int32).max
+    before = lax.cummax(jnp.where(known, step, -1), axis=1)
+    after = lax.cummin(jnp.where(known, step, beyond), axis=1, reverse=True)
+    before, after = jnp.where(before < 0, after, before), jnp.where(after == beyond, before, after)
+    first, last = (jnp.take_along_axis(x, index, axis=1) for index in (before, after))
+    share = (step - before).astype(x.dtype) / jnp.maximum(after - before, 1).astype(x.dtype)
+    return jnp.where(known, x, first + share * (last - first))
