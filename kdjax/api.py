@@ -18,7 +18,8 @@ from kdjax.inputs import Augment, Inputs, Splits
 from kdjax.methods import Method
 from kdjax.methods.catalogue import check_suits
 from kdjax.models.catalogue import check_reads, default_model
-from kdjax.result import Label, SweepResult
+from kdjax.report.record import Label, Plan
+from kdjax.result import SweepResult
 from kdjax.rows import fit_scaling
 from kdjax.training import Problem
 from kdjax.training.engine import Engine
@@ -156,7 +157,16 @@ def sweep(
         feature_names=inputs.feature_names,
         fill=fill,
     )
-    return SweepResult(labels, outcomes, metric, student)
+    options = {
+        "seeds": seeds,
+        "fill": fill,
+        "grouped": groups is not None,
+        "optimizer": optimizer,
+        "augment": augment,
+        "pretrained": initial_variables is not None,
+        "devices": [device.device_kind for device in devices],
+    }
+    return SweepResult(Plan(data, points, runs, labels, metric, options), outcomes, student)
 
 
 def _runs(

@@ -2,27 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kdjax.errors import DivergedError, InputError
 from kdjax.export import Student
+from kdjax.report import folder as folders
+from kdjax.report.record import Label, Plan, Record
 from kdjax.training import Trained
 from kdjax.training.metrics import METRICS
 from kdjax.training.runs import Outcome
 from kdjax.training.validation import metric_names
-
-
-class Label(NamedTuple):
-    """How the table names a run."""
-
-    setting: int
-    values: dict[str, Any]
-    split: Hashable
-    seed: int
 
 
 class SweepResult:
@@ -35,18 +30,16 @@ class SweepResult:
     """
 
     def __init__(
-        self,
-        labels: Sequence[Label],
-        outcomes: Sequence[Outcome],
-        metric: str,
-        make_student: Callable[[Trained], Student],
+        self, plan: Plan, outcomes: Sequence[Outcome], make_student: Callable[[Trained], Student]
     ):
-        self._labels, self._outcomes = labels, outcomes
-        self._metric, self._make_student = metric, make_student
-        self.table = pd.DataFrame(map(self._row, labels, outcomes))
+        self._plan, self._outcomes, self._make_student = plan, outcomes, make_student
+        self.table = self._table()
+
+    def _table(self) -> pd.DataFrame:
+        return pd.DataFrame(map(self._row, self._plan.labels, self._outcomes))
 
     def _row(self, label: Label, outcome: Outcome) -> dict[str, Any]:
-        scores = (f"val_{name}" for name in metric_names(self._metric))
+        scores = (f"val_{name}" for name in metric_names(self._plan.metric))
         return {
             **{name: _cell(value) for name, value in label.values.items()},
             **({} if label.split is None else {"split": label.split}),
@@ -75,20 +68,20 @@ class SweepResult:
 
         A setting with a diverged run is chosen only if every setting has one.
         """
-        runs = self.table.assign(setting=[label.setting for label in self._labels])
+        runs = self.table.assign(setting=[label.setting for label in self._plan.labels])
         if runs["diverged"].all():
             raise DivergedError("Every run diverged. Try a lower learning rate.")
         unstable = runs.groupby("setting")["diverged"].transform("any")
         runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
         if runs["setting"].nunique() > 1:
-            means = runs.groupby("setting")[f"val_{self._metric}"].mean()
+            means = runs.groupby("setting")[f"val_{self._plan.metric}"].mean()
             if means.isna().all():
                 raise InputError(
                     "There are too few labels to hold some out and choose a setting: that takes "
                     "five a class, in five or more groups. Give validation data, or choose a run "
                     "from the table yourself."
                 )
-            runs = runs[runs["setting"] == (METRICS[self._metric].sign * means).idxmax()]
+            runs = runs[runs["setting"] == (METRICS[self._plan.metric].sign * means).idxmax()]
         return int(runs.index[0])
 
     def student(self, row: Any) -> Student:
@@ -104,6 +97,20 @@ class SweepResult:
     def report(self, row: Any = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""
         return self._outcome(self.best_row if row is None else row).report
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `runs.csv`, `settings.json`, `report.html` and the best student, in `student/`.
+
+        The folder must be new, empty or that of an earlier sweep. Where `best` raises, so does
+        this, after it has written the three files.
+        """
+        record = Record(self._plan, self._outcomes, self._table(), best=None)
+        try:
+            row = self.best_row
+        except (InputError, DivergedError) as error:
+            folders.write(Path(folder), record._replace(fault=str(error)), None)
+            raise
+        folders.write(Path(folder), record._replace(best=row), self.student(row))
 
     def _outcome(self, row: Any) -> Outcome:
         return self._outcomes[

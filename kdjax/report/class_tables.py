@@ -1,0 +1,86 @@
+"""Accuracy and trust, as tables with a row a class."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from kdjax.report import by_class
+from kdjax.report.markup import Html, join, shaded, table, tag
+from kdjax.report.record import Record
+
+_MOST_CLASSES = 1000
+
+
+def accuracy(record: Record) -> Html:
+    row, data = record.best or 0, record.plan.data
+    run, columns, notes = record.plan.runs[row], [], []
+    if record.best is not None and (run.validation or run.problem.labelled.any()):
+        student = by_class.student_accuracy(record.outcomes[row].stages[-1], run, data)
+        columns.append(student.rename(columns={"accuracy": "student"}))
+        notes.append(
+            "The student is scored on the validation rows, which also chose it."
+            if run.validation
+            else "The student is scored on the labelled training rows, which flatters it."
+        )
+    if data.answers is not None and run.problem.labelled.any():
+        columns += [_labelled_rows(record), by_class.teacher_accuracy(run, data)]
+        notes.append(
+            "Each teacher is scored on the labelled training rows that it answered. A dash marks "
+            "a class that it does not know, or that has no such row."
+        )
+    elif data.teacher_names and data.answers is None:
+        notes.append("The teachers were not asked.")
+    content = _table(columns, record) if columns else tag("p", "There is nothing to score.")
+    return join([tag("h2", "Accuracy by class"), tag("p", " ".join(notes)), content])
+
+
+def trust(record: Record) -> Html:
+    from kdjax.inference.report import Report  # scikit-learn is slow to import
+
+    row, data = record.best or 0, record.plan.data
+    run, found, parts = record.plan.runs[row], record.outcomes[row].report, []
+    if data.answers is not None:
+        parts.append(tag("h2", "Trust by class"))
+        note = "The mean probability that a teacher gives a class, on "
+        if isinstance(found, Report):
+            inferred = found.trust.where(data.answers.class_mask).T.reset_index(drop=True)
+            parts += [tag("p", note + "rows believed to be of it."), _table([inferred], record)]
+        elif run.problem.labelled.any():
+            columns = [_labelled_rows(record), by_class.probability_on_label(run, data)]
+            parts += [tag("p", note + "training rows labelled so."), _table(columns, record)]
+        else:
+            parts.append(tag("p", "This takes labelled training rows, or the method auto."))
+    if isinstance(found, Report) and len(found.label_next):
+        parts += [
+            tag("h2", "Rows to label next"),
+            tag("p", "In doubt and unlike one another, the most doubtful first. Counted from 0."),
+            tag("div", ", ".join(map(str, found.label_next))),
+        ]
+    return join(parts)
+
+
+def _labelled_rows(record: Record) -> pd.DataFrame:
+    problem = record.plan.runs[record.best or 0].problem
+    counts = np.bincount(problem.labels[problem.labelled], minlength=len(problem.classes))
+    return pd.DataFrame({"labelled rows": counts})
+
+
+def _table(columns: Sequence[pd.DataFrame], record: Record) -> Html:
+    """Whole numbers are counts, and the other columns are shares, which are shaded."""
+    frame, classes = pd.concat(columns, axis="columns"), record.plan.data.classes
+    note = Html()
+    if len(frame) > _MOST_CLASSES:
+        scores = frame.select_dtypes("floating").mean(axis="columns").fillna(np.inf)
+        frame = frame.loc[scores.nsmallest(_MOST_CLASSES).index]
+        note = tag("p", f"Shown are the worst {len(frame):,} of {len(classes):,} classes.")
+    head = [tag("th", "class", class_="name"), *(tag("th", name) for name in frame.columns)]
+    rows = frame.itertuples(name=None)
+    body = ([tag("th", classes[index]), *map(_cell, values)] for index, *values in rows)
+    return join([note, table([head], body)])
+
+
+def _cell(value: float) -> Html:
+    if isinstance(value, int):
+        return tag("td", f"{value:,}")
+    return tag("td", "–", class_="blank") if np.isnan(value) else shaded(value, f"{value:.2f}")
