@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from kdjax.errors import InputError
 
@@ -50,11 +49,11 @@ def _copy(rows: Any) -> np.ndarray:
     """A copy, since a module may work in place and the student reads the same rows."""
     try:
         values = np.array(rows, order="C")
+        return np.array(values.tolist(), float) if values.dtype == object else values
     except ValueError:
-        raise InputError("Rows of unequal length need a preprocess= that pads them.") from None
-    if values.dtype == object:
-        return _copy(pd.DataFrame(rows).astype(float) if values.ndim == 2 else values.tolist())
-    return values
+        raise InputError(
+            "The rows are no array of numbers: pad or encode with preprocess=."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,14 @@
+import pytest
+
+from kdjax.inputs import Inputs
+
+
+@pytest.fixture
+def ask():
+    """The probabilities that the student would be given, in the order of its classes."""
+
+    def ask(teacher, x, y=None, **options):
+        options = {"classes": None, "validation": None, "splits": None, "seeds": [0]} | options
+        return Inputs(x, y, teachers=[teacher], **options).ask(teachers_too=True).answers.probs
+
+    return ask
