@@ -1,6 +1,9 @@
 """Models by name."""
 
 import functools
+import sys
+import types
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,7 +12,7 @@ import numpy as np
 from kdjax.errors import InputError
 from kdjax.models.base import Model
 from kdjax.models.cnn import CNN
-from kdjax.models.custom import Custom
+from kdjax.models.custom import RESIZING, Custom
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
 from kdjax.models.resnet import ResNet
@@ -17,15 +20,36 @@ from kdjax.models.resnet import ResNet
 MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM, "resnet": ResNet}
 
 
-def as_model(model: str | nn.Module) -> Model:
+def as_model(model: Any) -> Model:
     """The model that a name, one of our models or the user's own module stands for."""
     if isinstance(model, Model):
         return model
     if isinstance(model, nn.Module):
+        try:
+            hash(model)
+        except TypeError as error:
+            raise InputError(
+                f"The fields of {type(model).__name__} must be hashable, for jit: use a tuple for "
+                f"a list. {error}"
+            ) from None
         return Custom(model)
+    if _is_nnx(model):
+        from kdjax.models.nnx_module import CustomNNX
+
+        return CustomNNX.of(model)
     if isinstance(model, str) and model.lower() in MODELS:
         return MODELS[model.lower()]()
     raise InputError(f"Unknown model {model!r}. Use {', '.join(MODELS)} or a Flax module.")
+
+
+def _is_nnx(model: Any) -> bool:
+    """Whether it is an NNX module, or may make one."""
+    nnx = sys.modules.get("flax.nnx")  # whoever has such a module has imported it
+    if nnx is None:
+        return False
+    if isinstance(model, type):
+        return issubclass(model, nnx.Module)
+    return isinstance(model, nnx.Module | types.FunctionType | functools.partial)
 
 
 def default_model(row_shape: tuple[int, ...], *, ragged: bool) -> str:
@@ -35,8 +59,14 @@ def default_model(row_shape: tuple[int, ...], *, ragged: bool) -> str:
 
 
 @functools.lru_cache
-def check_reads(model: Model, row_shape: tuple[int, ...], *, ragged: bool) -> None:
-    """Refuses rows that `model` cannot take, before any teacher is asked about them."""
+def check_reads(
+    model: Model, row_shape: tuple[int, ...], *, ragged: bool, classes: int = 0, trusted: int = 0
+) -> None:
+    """Refuses rows that `model` cannot take, before any teacher is asked about them.
+
+    `classes` is their number, if known. `trusted` is the number of teachers, if the method first
+    trains a model with a logit for each.
+    """
     if ragged and not model.reads_lengths:
         raise InputError(
             "The rows differ in length, which only the LSTM, or a module with a `lengths` "
@@ -47,6 +77,38 @@ def check_reads(model: Model, row_shape: tuple[int, ...], *, ragged: bool) -> No
         least = 0 if isinstance(model, MLP) and name == "layers" else 1
         if not isinstance(size, int | np.integer) or size < least:
             raise InputError(f"{name} must be a whole number, {least} or more, not {size!r}.")
-    if not isinstance(model, Custom):
+    if isinstance(model, Custom):
+        _check_custom(model, row_shape, ragged, classes, trusted)
+    else:
         rows = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
         jax.eval_shape(lambda x: model.sized(2).init(jax.random.key(0), x), rows)
+
+
+def _check_custom(
+    model: Custom, row_shape: tuple[int, ...], ragged: bool, classes: int, trusted: int
+) -> None:
+    """Traces a training step of the user's module."""
+    name = model.module_class.__name__
+    if classes > 1 or model.resizable:
+        model = model.sized(max(classes, 2))
+
+    def trace(x: jax.Array) -> jax.Array:
+        key, lengths = jax.random.key(0), np.ones(len(x), np.int32) if ragged else None
+        variables = model.init(key, x, lengths)
+        if not variables.get("params"):
+            raise InputError(f"{name} has no parameters to train.")
+        outputs, _ = model.apply(variables, x, lengths, train=True, rngs=key, mutable=True)
+        return outputs.logits  # type: ignore[union-attr]
+
+    try:
+        logits = jax.eval_shape(trace, jax.ShapeDtypeStruct((3, *row_shape), np.float32))
+    except InputError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"{name} cannot train on rows of shape {row_shape}: {reason}") from error
+    if trusted not in (0, logits.shape[1]) and not model.resizable:
+        raise InputError(
+            f"This method first trains a model with a logit for each of the {trusted} teachers, "
+            f"and {name} always returns {logits.shape[1]}. {RESIZING}"
+        )

@@ -5,6 +5,7 @@ import inspect
 from typing import Any, Self
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
 from kdjax.errors import InputError
@@ -18,33 +19,58 @@ class Custom(Model):
     `__call__` names. The variables are the module's own, so they drop into its `apply`.
     """
 
-    module: nn.Module
+    module: Any
     outputs: int | None = None
 
     @property
+    def module_class(self) -> type:
+        return type(self.module)
+
+    @property
+    def resizable(self) -> bool:
+        """Whether kdjax can set the number of logits."""
+        return "outputs" in {field.name for field in dataclasses.fields(self.module)}
+
+    @property
     def reads_lengths(self) -> bool:  # type: ignore[override]
-        return "lengths" in inspect.signature(self.module.__call__).parameters
+        return "lengths" in inspect.signature(self.module_class.__call__).parameters
 
     @nn.nowrap
     def sized(self, outputs: int) -> Self:
-        resizable = "outputs" in {field.name for field in dataclasses.fields(self.module)}
-        module = self.module.clone(outputs=outputs) if resizable else self.module
+        module = self.module.clone(outputs=outputs) if self.resizable else self.module
         return self.clone(module=module, outputs=outputs)
 
     def setup(self) -> None:
         nn.share_scope(self, self.module)
 
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        return self._run(self.module, x, lengths, train)
+
+    @nn.nowrap
+    def _run(self, module: Any, x: Array, lengths: Array | None, train: bool) -> Outputs:
+        named, kind = inspect.signature(module.__call__).parameters, type(module).__name__
         offered: dict[str, Any] = {"train": train, "training": train, "deterministic": not train}
         if lengths is not None:
             offered["lengths"] = lengths
-        named = inspect.signature(self.module.__call__).parameters
-        result = self.module(x, **{name: offered[name] for name in offered if name in named})
+        elif "lengths" in named and named["lengths"].default is inspect.Parameter.empty:
+            offered["lengths"] = jnp.full(x.shape[:1], x.shape[1], jnp.int32)
+        result = module(x, **{name: offered[name] for name in offered if name in named})
         outputs = Outputs(*result) if isinstance(result, tuple) else Outputs(result, result)
-        if self.outputs is not None and outputs.logits.shape[1:] != (self.outputs,):
+        shape = getattr(outputs.logits, "shape", None)
+        if shape is None or len(shape) != 2 or shape[0] != x.shape[0]:
+            found = type(result).__name__ if shape is None else f"the shape {shape}"
             raise InputError(
-                f"{type(self.module).__name__} returns logits of shape {outputs.logits.shape[1:]} "
-                f"a row, but {self.outputs} are needed. Give it a field `outputs` for its last "
-                "layer's size, and kdjax will set it."
+                f"{kind} must return logits, [rows, classes], but from rows of shape {x.shape} it "
+                f"returns {found}."
+            )
+        if self.outputs not in (None, shape[1]):
+            raise InputError(
+                f"{kind} returns {shape[1]} logits a row, but {self.outputs} are needed. {RESIZING}"
             )
         return outputs
+
+
+RESIZING = (
+    "For kdjax to size the last layer, give a Linen module a field `outputs`, or pass an NNX "
+    "class or function that takes `outputs` and `rngs`."
+)

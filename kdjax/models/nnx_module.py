@@ -1,0 +1,129 @@
+"""The user's own NNX module as a student.
+
+Import this file only on meeting such a module: NNX does not load on every supported JAX.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+from flax import nnx, traverse_util
+from jax import Array
+
+from kdjax.errors import InputError
+from kdjax.models.base import Outputs
+from kdjax.models.custom import Custom
+
+_COLLECTIONS = {"params": nnx.Param, "batch_stats": nnx.Not(nnx.Any(nnx.Param, nnx.RngState))}
+
+
+class Snapshot:
+    """Makes copies of a module as it stood, whatever becomes of the original.
+
+    Two snapshots of an unchanged module are equal, so that their runs share a compilation.
+    """
+
+    def __init__(self, module: nnx.Module):
+        self._graph, state = nnx.split(module)
+        self._arrays, self._structure = jax.tree.flatten(state)
+
+    def __call__(self, *, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, self._arrays), copy=True)
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self._arrays)))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Snapshot)
+            and list(map(id, self._arrays)) == list(map(id, other._arrays))
+            and self._graph == other._graph
+        )
+
+
+class CustomNNX(Custom):
+    """Runs the NNX module that `module(outputs=, rngs=)` makes, on Linen variables.
+
+    "params" holds its `nnx.Param`s by attribute path, and "batch_stats" its other state. Its random
+    streams are no part of them: every training step draws new ones from the run's seed.
+    """
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        """From a module, or from a class or function that makes one."""
+        return cls(Snapshot(module) if isinstance(module, nnx.Module) else module)
+
+    @property
+    def module_class(self) -> type:
+        return _class_made_by(self.module)
+
+    @property
+    def resizable(self) -> bool:
+        return not isinstance(self.module, Snapshot)
+
+    @nn.nowrap
+    def sized(self, outputs: int) -> Self:
+        return self.clone(outputs=outputs)
+
+    @nn.nowrap
+    def to_nnx(self, variables: Any) -> Any:
+        """A new NNX module that holds `variables`, in evaluation mode. It reads scaled rows."""
+        module = self._make(jax.random.key(0))
+        for collection, kind in _COLLECTIONS.items():
+            stored = traverse_util.flatten_dict(variables.get(collection, {}))
+            leaves, structure = jax.tree.flatten_with_path(nnx.state(module, kind))
+            arrays = [jax.numpy.asarray(stored[_names(path)]) for path, _ in leaves]
+            nnx.update(module, jax.tree.unflatten(structure, arrays))
+        module.eval()
+        return module
+
+    def setup(self) -> None:
+        """There is no Linen module to share a scope with."""
+
+    def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        if self.is_initializing():
+            self._store(self._make(self.make_rng("params")))
+        module = self.to_nnx(self.variables)
+        if train:
+            module.train()
+            keys = nnx.state(module, nnx.RngKey)
+            fresh = jax.tree.map(
+                lambda k: jax.random.split(self.make_rng("dropout"), k.shape), keys
+            )
+            nnx.update(module, fresh)
+        outputs = self._run(module, x, lengths, train)
+        if train:
+            self._store(module)
+        return outputs
+
+    @nn.nowrap
+    def _make(self, key: Array) -> nnx.Module:
+        return self.module(outputs=self.outputs, rngs=nnx.Rngs(key))
+
+    @nn.nowrap
+    def _store(self, module: nnx.Module) -> None:
+        for collection in filter(self.is_mutable_collection, _COLLECTIONS):
+            leaves = jax.tree.leaves_with_path(nnx.state(module, _COLLECTIONS[collection]))
+            tree = traverse_util.unflatten_dict({_names(path): array for path, array in leaves})
+            for name, value in tree.items():
+                self.put_variable(collection, name, value)
+
+
+def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
+    """Text, since a list of layers is indexed by integers and a saved student's keys are not."""
+    return tuple(str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
+
+
+@functools.lru_cache
+def _class_made_by(make: Callable[..., Any]) -> type:
+    made = []
+    advice = "A class or function as the model must make an NNX module from `outputs` and `rngs`"
+    try:
+        jax.eval_shape(lambda: made.append(type(make(outputs=2, rngs=nnx.Rngs(0)))))
+    except TypeError as error:
+        raise InputError(f"{advice}: {error}.") from error
+    if not issubclass(made[0], nnx.Module):
+        raise InputError(f"{advice}, not {made[0].__name__}.")
+    return made[0]

@@ -1,0 +1,97 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import kdjax
+from kdjax import InputError
+from kdjax.models.catalogue import as_model, check_reads
+
+try:
+    from flax import nnx
+except (ImportError, AttributeError):
+    pytest.skip("this Flax's NNX does not load on this JAX", allow_module_level=True)
+
+
+class Net(nnx.Module):
+    def __init__(self, outputs, rngs, features=5):
+        self.layers = nnx.List(
+            [nnx.Linear(features, 8, rngs=rngs), nnx.Linear(8, outputs, rngs=rngs)]
+        )
+        self.norm = nnx.BatchNorm(8, momentum=0.5, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.layers[1](self.dropout(nnx.relu(self.norm(self.layers[0](x) + 3))))
+
+
+def first_kernel(student):
+    return student.variables["params"]["layers"]["0"]["kernel"]
+
+
+def test_a_module_trains_from_its_own_weights_saves_and_comes_back_plain(blobs, tmp_path):
+    (x, y), module = blobs, Net(4, nnx.Rngs(0))
+    before = np.array(module.layers[0].kernel[...])
+    grid = {"learning_rate": [0, 0.05]}
+    result = kdjax.sweep(x, y, model=module, method="supervised", grid=grid, steps=80, devices=1)
+    student = result.student(1)
+    np.testing.assert_array_equal(first_kernel(result.student(0)), before)
+    np.testing.assert_array_equal(module.layers[0].kernel[...], before)
+    assert not module.norm.mean[...].any()
+    assert np.mean(student.predict(x) == y) > 0.95
+
+    plain = student.model.to_nnx(student.variables)
+    assert type(plain) is Net and plain.norm.mean[...].mean() > 2
+    probs = jax.nn.softmax(plain(student.scaling(x)))
+    np.testing.assert_allclose(student.predict_proba(x), probs, atol=1e-5)
+
+    student.save(tmp_path)
+    for again in (Net(4, nnx.Rngs(1)), Net):
+        np.testing.assert_allclose(kdjax.load(tmp_path, again).predict_proba(x), probs, atol=1e-5)
+
+
+def test_a_class_is_sized_for_each_stage_and_initialised_for_each_seed(blobs, blob_teacher):
+    options = {"method": "tc", "trust_steps": 2, "trust_epochs": 1, "steps": 1, "devices": 1}
+    teachers = [blob_teacher([0, 1]), blob_teacher([2, 3])]
+    result = kdjax.sweep(*blobs, teachers=teachers, model=Net, seeds=2, learning_rate=0, **options)
+    assert abs(first_kernel(result.student(0)) - first_kernel(result.student(1))).max() > 0.1
+    assert result.student(0).predict_proba(blobs[0]).shape == (120, 4)
+
+
+def test_dropout_follows_the_steps_key_and_only_in_training(blobs):
+    model, x = as_model(Net(4, nnx.Rngs(0))), blobs[0]
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def logits(seed, train):
+        key = jax.random.key(seed)
+        return model.apply(variables, x, train=train, rngs=key, mutable="batch_stats")[0].logits
+
+    np.testing.assert_array_equal(logits(0, True), logits(0, True))
+    np.testing.assert_array_equal(logits(0, False), logits(1, False))
+    assert abs(logits(0, True) - logits(1, True)).max() > 0.1
+
+
+def test_runs_share_a_compilation_until_the_module_changes():
+    module = Net(4, nnx.Rngs(0))
+    before = as_model(module)
+    assert len({before, as_model(module)}) == 1
+    module.layers[0].kernel[...] += 1
+    assert as_model(module) != before
+
+
+@pytest.mark.parametrize(
+    ("make", "needs", "message"),
+    [
+        (lambda: functools.partial(Net, features=6), {}, r"cannot train on rows of shape \(5,\)"),
+        (lambda: Net(3, nnx.Rngs(0)), {"classes": 4}, "3 logits a row, but 4 are needed"),
+        (lambda: Net(4, nnx.Rngs(0)), {"classes": 4, "trusted": 2}, "each of the 2 teachers"),
+        (lambda: nnx.Linear, {}, "from `outputs` and `rngs`"),
+        (lambda: lambda outputs, rngs: 3, {}, "not int"),
+        (lambda: nnx.Dropout(0.1), {}, "no parameters"),
+    ],
+)
+def test_an_unfit_module_is_refused(make, needs, message):
+    with pytest.raises(InputError, match=message):
+        check_reads(as_model(make()), (5,), ragged=False, **needs)
