@@ -1,17 +1,12 @@
 """MNIST, from its IDX files or through tensorflow-datasets."""
 
-import gzip
-import math
-import os
-import struct
-import zlib
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from experiments.datasets.lookup import find
 from experiments.datasets.rows import Rows
+from kdjax.data import read_idx, read_tfds
 from kdjax.errors import InputError
 
 MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist"
@@ -22,7 +17,6 @@ SHA256 = {
     "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
 _TFDS_VERSION = "3.0.1"
-_UNSIGNED_BYTES = b"\x00\x00\x08"
 
 
 def load_mnist(source: Literal["idx", "tfds"] = "idx") -> tuple[Rows, Rows]:
@@ -48,29 +42,12 @@ def _from_idx(part: str) -> Rows:
 
 def _read_idx(name: str, rank: int) -> np.ndarray:
     path = find(f"mnist/{name}.gz", url=f"{MNIST_URL}/{name}.gz", sha256=SHA256[name])
-    header = struct.Struct(f">3sB{rank}I")
-    try:
-        content = gzip.decompress(path.read_bytes())
-        kind, dimensions, *shape = header.unpack_from(content)
-    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
-        raise InputError(f"{path} is damaged: delete it and get it again.") from error
-    values = np.frombuffer(content, np.uint8, offset=header.size)
-    if (kind, dimensions, math.prod(shape)) != (_UNSIGNED_BYTES, rank, values.size):
-        raise InputError(f"{path} is not a whole IDX file of bytes in {rank} dimensions.")
-    return values.reshape(shape).copy()
+    values = read_idx(path)
+    if (values.dtype, values.ndim) != (np.uint8, rank):
+        raise InputError(f"{path} is not an IDX file of bytes in {rank} dimensions.")
+    return values
 
 
 def _from_tfds(part: str) -> Rows:
-    root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-    folder = root / "mnist" / _TFDS_VERSION
-    if not (folder / "dataset_info.json").exists():
-        raise InputError(
-            f"{folder} holds no prepared MNIST. Run `tfds build mnist --file_format=array_record`,"
-            " or set TFDS_DATA_DIR to where you did."
-        )
-    import tensorflow_datasets as tfds
-
-    # Unlike `tfds.data_source`, this needs no TensorFlow and never looks in TFDS's cloud bucket.
-    examples = list(tfds.builder_from_directory(folder).as_data_source(split=part))
-    images = np.stack([example["image"] for example in examples])
-    return Rows(images, np.array([example["label"] for example in examples], np.int64))
+    images, labels, _ = read_tfds(f"mnist/{_TFDS_VERSION}", part)
+    return Rows(images, labels)

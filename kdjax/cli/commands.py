@@ -1,16 +1,15 @@
 """The commands and their flags. Each imports the library late, so that `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from kdjax.cli import options
 from kdjax.cli.console import say
-from kdjax.cli.folders import RUNS, STUDENT, check_sweep_folder, find_student
+from kdjax.cli.folders import RUNS, STUDENT, find_student
 from kdjax.cli.settings import parse_grid, parse_settings
-from kdjax.errors import DivergedError, InputError
 
 app = typer.Typer(
     help="Train a student model from black-box teachers.",
@@ -32,10 +31,11 @@ def demo(
     out: options.Out = Path("demo-student"), seed: options.Seed = 0, steps: options.Steps = None
 ) -> None:
     """Merge two teachers of handwritten digits into one student."""
-    from kdjax import export, runtime
+    from kdjax import runtime
     from kdjax.cli.demo import run_demo
+    from kdjax.export import check_destination
 
-    export.check_destination(out)
+    check_destination(out)
     runtime.cache_compilations()
     run_demo(out, seed=seed, steps=steps)
 
@@ -45,8 +45,15 @@ def fit(
     data: options.Data,
     out: options.Out,
     teachers: options.Teachers = None,
+    class_map: options.ClassMap = None,
+    labels: options.Labels = None,
     label_column: options.LabelColumn = None,
+    id_column: options.IdColumn = None,
+    group_column: options.GroupColumn = None,
+    fill: options.Fill = None,
+    image_size: options.ImageSize = None,
     validation: options.Validation = None,
+    validation_labels: options.ValidationLabels = None,
     model: options.Model = None,
     method: options.Method = "auto",
     settings: options.Settings = None,
@@ -58,13 +65,26 @@ def fit(
     seed: options.Seed = 0,
 ) -> None:
     """Train one student."""
-    from kdjax import export
     from kdjax.cli.problem import read_problem
-    from kdjax.cli.results import print_summary
+    from kdjax.cli.results import print_findings, print_summary
+    from kdjax.export import check_destination
 
-    export.check_destination(out)
+    check_destination(out)
     fixed = parse_settings(settings or [])
-    result = read_problem(data, teachers or [], validation, label_column).train(
+    problem = read_problem(
+        data,
+        teachers=teachers,
+        class_map=class_map,
+        labels=labels,
+        validation=validation,
+        validation_labels=validation_labels,
+        label_column=label_column,
+        id_column=id_column,
+        group_column=group_column,
+        fill=fill,
+        image_size=image_size,
+    )
+    result = problem.train(
         fixed,
         model=model,
         method=method,
@@ -77,6 +97,7 @@ def fit(
     )
     result.student(0).save(out)
     print_summary(result.table, [], metric)
+    print_findings(result.report(0), problem.data)
     say(f"Saved the student in {out}")
 
 
@@ -84,7 +105,7 @@ def fit(
 def sweep(
     data: options.Data,
     out: Annotated[
-        Path, Option(metavar="DIR", help=f"The folder for {RUNS} and the best student.")
+        Path, Option(metavar="DIR", help="The folder for the runs, a report and the best student.")
     ],
     teachers: options.Teachers = None,
     grid: Annotated[
@@ -94,8 +115,15 @@ def sweep(
     seeds: Annotated[
         int, Option(min=1, max=10**6, metavar="N", help="Runs of each setting, from --seed up.")
     ] = 1,
+    class_map: options.ClassMap = None,
+    labels: options.Labels = None,
     label_column: options.LabelColumn = None,
+    id_column: options.IdColumn = None,
+    group_column: options.GroupColumn = None,
+    fill: options.Fill = None,
+    image_size: options.ImageSize = None,
     validation: options.Validation = None,
+    validation_labels: options.ValidationLabels = None,
     model: options.Model = None,
     method: options.Method = "auto",
     settings: options.Settings = None,
@@ -108,12 +136,25 @@ def sweep(
 ) -> None:
     """Train a grid of settings together, and keep the best student."""
     from kdjax.cli.problem import read_problem
-    from kdjax.cli.results import print_summary
-    from kdjax.data.writing import write_csv
+    from kdjax.cli.results import print_findings, print_summary
+    from kdjax.report import check_folder
 
-    check_sweep_folder(out)
+    check_folder(out)
     fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
-    result = read_problem(data, teachers or [], validation, label_column).train(
+    problem = read_problem(
+        data,
+        teachers=teachers,
+        class_map=class_map,
+        labels=labels,
+        validation=validation,
+        validation_labels=validation_labels,
+        label_column=label_column,
+        id_column=id_column,
+        group_column=group_column,
+        fill=fill,
+        image_size=image_size,
+    )
+    result = problem.train(
         fixed,
         model=model,
         method=method,
@@ -125,24 +166,20 @@ def sweep(
         seeds=range(seed, seed + seeds),
         grid=axes,
     )
-    out.mkdir(parents=True, exist_ok=True)
-    write_csv(result.table, out / RUNS)
     print_summary(result.table, list(axes), metric)
-    say(f"Wrote a row a run to {out / RUNS}")
-    try:
-        best = result.best
-    except (InputError, DivergedError):
-        if (out / STUDENT).exists():
-            say(f"warning: {out / STUDENT} is still that of an earlier sweep.")
-        raise
-    best.save(out / STUDENT)
+    result.save(out)
+    print_findings(result.report(), problem.data)
+    say(f"Wrote a row a run to {out / RUNS}, and a report to {out / 'report.html'}")
     say(f"Saved the best student, run {result.best_row + 1} of that table, in {out / STUDENT}")
 
 
 @app.command()
 def predict(
-    folder: Annotated[Path, Argument(metavar="DIR", help="What `fit` or `sweep` wrote.")],
+    folder: options.Student,
     data: options.Data,
+    id_column: Annotated[
+        str | None, Option(metavar="NAME", help="A column of DATA to print before each row.")
+    ] = None,
 ) -> None:
     """Print each row's class and probabilities, as CSV."""
     from kdjax import load, runtime
@@ -151,8 +188,24 @@ def predict(
 
     runtime.cache_compilations()
     student = load(find_student(folder))
-    shape = [size for size in student.input_shape if size is not None]
-    if len(shape) < len(student.input_shape):
-        raise InputError(f"The student in {folder} reads rows of unequal length: use kdjax.load.")
-    rows = read_rows_like(data, student.feature_names, shape)
-    print_predictions(student.predict_proba(rows.x), student.classes)
+    rows = read_rows_like(
+        data,
+        student.feature_names,
+        student.input_shape,
+        id_column=id_column,
+        keep_gaps=student.fill is not None,
+    )
+    print_predictions(student.predict_proba(rows.x), student.classes, rows.ids)
+
+
+@app.command()
+def export(
+    folder: options.Student,
+    format: Annotated[Literal["safetensors", "stablehlo", "onnx"], Option(help="The file's form.")],
+    out: Annotated[Path, Option(metavar="PATH", help="The file to write.")],
+) -> None:
+    """Write a student as one file that runs without kdjax."""
+    from kdjax import load
+
+    load(find_student(folder)).export(out, format)
+    say(f"Wrote {out}, and checked it against the student")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 def say(message: str) -> None:
     """Prints one line on standard error."""
-    print(_printable(" ".join(message.splitlines())), file=sys.stderr)
+    print(printable(" ".join(message.splitlines())), file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -17,9 +17,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in header:
-        table.add_column(_printable(name), overflow="fold")
+        table.add_column(printable(name), overflow="fold")
     for row in rows:
-        table.add_row(*map(_printable, row))
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
@@ -32,5 +32,8 @@ def listing(names: Sequence[object], most: int = 20) -> str:
     return ", ".join(map(str, names[:most])) + more
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+def printable(text: str) -> str:
+    """`text`, with escapes for control characters and for those that the output cannot encode."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

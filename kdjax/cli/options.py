@@ -1,22 +1,53 @@
 """The arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 Data = Annotated[
-    Path, Argument(metavar="DATA", help="A CSV or TSV file with a header, or a UCR .tsv file.")
+    Path,
+    Argument(
+        metavar="DATA",
+        help="A CSV, TSV or Parquet table; a UCR .tsv, .txt or .ts file; a .npy, .npz or IDX "
+        "array; a folder of images; or tfds:NAME.",
+    ),
 ]
+Student = Annotated[Path, Argument(metavar="DIR", help="What `fit` or `sweep` wrote.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to save the student in.")]
 Teachers = Annotated[
-    list[Path] | None,
+    list[str] | None,
     Option(
         "--teacher",
-        metavar="FILE",
-        help="A teacher's probabilities: a header of class names, then a row for each row of "
-        "DATA. Repeat it for each teacher.",
+        metavar="SOURCE",
+        help="Saved probabilities (CSV, Parquet or .npy), an .onnx file, a student's folder or "
+        "module:function. Add any of :classes=cat,dog :outputs=logits :positive=dog "
+        ":batch_size=64 :cache=DIR, with no blanks between. Repeat it for each teacher.",
     ),
+]
+ClassMap = Annotated[
+    list[str] | None,
+    Option(metavar="OLD=NEW", help="Renames a class in the labels and the teachers. Repeatable."),
+]
+Labels = Annotated[
+    Path | None, Option(metavar="FILE", help="The labels of an array: .npy, IDX or one a line.")
+]
+ValidationLabels = Annotated[
+    Path | None, Option(metavar="FILE", help="As --labels, for --validation.")
+]
+IdColumn = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The column that names each row, here and in teachers' files."),
+]
+GroupColumn = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Rows with one value in this column are held out together."),
+]
+Fill = Annotated[
+    Literal["interpolate"] | None, Option(help="Closes gaps in series with straight lines.")
+]
+ImageSize = Annotated[
+    int | None, Option(min=1, metavar="N", help="Resizes a folder's images to N by N pixels.")
 ]
 LabelColumn = Annotated[
     str | None,
@@ -34,8 +65,8 @@ Model = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The student: mlp, cnn or lstm.",
-        show_default="lstm for a UCR file, else mlp",
+        help="The student: mlp, cnn, resnet or lstm.",
+        show_default="lstm for series, cnn for images, else mlp",
     ),
 ]
 Method = Annotated[

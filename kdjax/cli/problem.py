@@ -11,9 +11,12 @@ from typing import Any
 import kdjax
 from kdjax import runtime
 from kdjax.cli.console import listing, say
-from kdjax.data.classes import ClassName, resolve_classes
+from kdjax.cli.settings import parse_class_map
+from kdjax.cli.teachers import Source, read_teacher
+from kdjax.data.classes import ClassName, rename_classes
 from kdjax.data.files import read_rows, read_rows_like
-from kdjax.data.predictions import Predictions, read_predictions
+from kdjax.data.header import fold
+from kdjax.data.places import place
 from kdjax.data.rows import Rows
 from kdjax.errors import InputError
 
@@ -25,9 +28,10 @@ class Problem:
     """The data, teachers and validation rows of one command, with their classes matched up."""
 
     data: Rows
-    teachers: Sequence[Predictions]
+    teachers: Sequence[Source]
     validation: Rows | None
     classes: Mapping[str, ClassName]
+    fill: str | None
 
     def train(
         self, settings: Mapping[str, Any], *, model: str | None, **options: Any
@@ -40,17 +44,16 @@ class Problem:
             )
         self._describe()
         runtime.cache_compilations()
-        held = self.validation
-        with self._lines_in_errors():
+        data, held = self.data, self.validation
+        with self._places_in_errors():
             return kdjax.sweep(
-                self.data.x,
-                self.data.y(self.classes),
-                teachers=[
-                    kdjax.Teacher.from_probs(file.probs, self._known(file), name=str(file.path))
-                    for file in self.teachers
-                ],
+                data.x,
+                data.y(self.classes),
+                teachers=[source.teacher(self.classes) for source in self.teachers],
                 validation=None if held is None else (held.x, held.y(self.classes)),
-                model=model or ("lstm" if self.data.is_series else None),
+                groups=None if data.groups is None else data.groups.to_numpy(object),
+                fill=self.fill,
+                model=model or ("lstm" if data.is_series else None),
                 **options,
                 **settings,
             )
@@ -58,80 +61,130 @@ class Problem:
     def _describe(self) -> None:
         """Shows what was read, and which teacher knows which class."""
         for rows in filter(None, [self.data, self.validation]):
-            count, width = rows.values.shape
-            kind = f"series of length {width:,}" if rows.is_series else f"rows, {width:,} features"
-            say(f"{rows.path}: {count:,} {kind}, {rows.labels.count():,} labelled")
-        for file in self.teachers:
-            say(f"{file.path} knows {listing(sorted(set(self._known(file))))}")
-        if self.data.labels.isna().all() and not self.data.is_series:
+            say(
+                f"{rows.path}: {len(rows.values):,} {_kind(rows)}, {rows.labels.count():,} labelled"
+            )
+        for source in self.teachers:
+            say(f"{source.name} knows {listing(sorted(set(self._known(source))))}")
+        features = self.data.feature_names or ()
+        if features and self.data.labels.isna().all():
             warnings.warn(
                 f"{self.data.path} has no labels. If a column holds them, name it with "
                 "--label-column, or the student will take it for a feature.",
                 stacklevel=1,
             )
+        for name in features:
+            if fold(name) == "id" or name.lower().endswith(("_id", " id")):
+                warnings.warn(
+                    f"{self.data.path}: the column {name!r} is a feature. If it is an identifier, "
+                    "name it with --id-column or --group-column.",
+                    stacklevel=1,
+                )
         if untaught := self._untaught():
             if self.teachers:
                 say(f"No teacher knows {listing(sorted(untaught))}")
             _question_placeholders(untaught)
 
     @contextmanager
-    def _lines_in_errors(self) -> Iterator[None]:
-        """Adds the file's line to an error about a teacher's row."""
+    def _places_in_errors(self) -> Iterator[None]:
+        """Adds the place in its file to an error about a teacher's row."""
         try:
             yield
         except InputError as error:
-            lines = {str(file.path): file.lines for file in self.teachers}
-            if error.row is None or error.teacher not in lines:
+            source = next((s for s in self.teachers if s.name == error.teacher), None)
+            if source is None or error.row is None:
                 raise
-            line = lines[error.teacher][error.row]
-            raise InputError(f"{error.teacher}, line {line}: {error}") from error
+            if source.lines is None:
+                where = self.data.place(error.row)
+            else:
+                where = place(Path(source.name), source.lines, error.row)
+            as_flag = f"write --teacher {source.name}:outputs=logits"
+            message = str(error).replace("pass outputs='logits'", as_flag)
+            raise InputError(f"{where}: {message}") from error
 
-    def _known(self, teacher: Predictions) -> list[ClassName]:
+    def _known(self, teacher: Source) -> list[ClassName]:
         return [self.classes[name] for name in teacher.names]
 
     def _untaught(self) -> dict[ClassName, str]:
         """The classes that only the labels name, each with its first place."""
-        taught = {name for file in self.teachers for name in self._known(file)}
-        places = {self.classes[name]: place for name, place in self.data.spellings.items()}
-        return {name: place for name, place in places.items() if name not in taught}
+        taught = {name for source in self.teachers for name in self._known(source)}
+        places = {self.classes[name]: at for name, at in self.data.spellings.items()}
+        return {name: at for name, at in places.items() if name not in taught}
 
 
 def read_problem(
-    data: Path, teachers: Sequence[Path], validation: Path | None, label_column: str | None
+    data: Path,
+    *,
+    teachers: Sequence[str] | None,
+    class_map: Sequence[str] | None,
+    labels: Path | None,
+    validation: Path | None,
+    validation_labels: Path | None,
+    label_column: str | None,
+    id_column: str | None,
+    group_column: str | None,
+    fill: str | None,
+    image_size: int | None,
 ) -> Problem:
     """Reads and checks every file."""
-    rows = read_rows(data, label_column=label_column)
+    renames = parse_class_map(class_map or [])
+    if validation_labels and not validation:
+        raise InputError("--validation-labels needs --validation.")
+    alike: dict[str, Any] = {"label_column": label_column, "keep_gaps": fill is not None}
+    rows = read_rows(
+        data,
+        labels=labels,
+        id_column=id_column,
+        group_column=group_column,
+        image_size=image_size,
+        **alike,
+    )
     if not teachers and rows.labels.isna().all():
         raise InputError(
             f"{data} has no labels, and there is no teacher. "
-            "Give --teacher FILE, or name the column of labels with --label-column."
+            "Give --teacher, or give the labels with --label-column or --labels."
         )
-    predictions = [read_predictions(path, rows) for path in teachers]
-    spellings = [rows.spellings, *(file.spellings for file in predictions)]
+    sources = [read_teacher(option, rows, id_column) for option in teachers or []]
+    # A fault in saved answers then shows before any teacher has been paid to answer.
+    sources.sort(key=lambda source: source.lines is None)
+    spellings = [rows.spellings, *(source.spellings for source in sources)]
     if validation is None:
-        return Problem(rows, predictions, None, resolve_classes(spellings))
+        return Problem(rows, sources, None, rename_classes(spellings, renames), fill)
 
-    shape = rows.values.shape[1:]
-    held = read_rows_like(validation, rows.feature_names, shape, label_column=label_column)
+    held = read_rows_like(
+        validation, rows.feature_names, rows.shape, labels=validation_labels, **alike
+    )
     if not held.spellings:
-        raise InputError(f"{validation} has no labels, which validation needs.")
-    classes = resolve_classes([*spellings, held.spellings])
+        raise InputError(
+            f"{validation} has no labels, which validation needs. "
+            "Add them, or give --validation-labels for an array."
+        )
+    classes = rename_classes([*spellings, held.spellings], renames)
     learnable = {classes[name] for names in spellings for name in names}
-    for name, place in held.spellings.items():
+    for name, where in held.spellings.items():
         if classes[name] not in learnable:
             raise InputError(
-                f"{place}: neither {data} nor a teacher has the class {name!r}. "
+                f"{where}: neither {data} nor a teacher has the class {name!r}. "
                 "Correct it, or remove its rows."
             )
-    return Problem(rows, predictions, held, classes)
+    return Problem(rows, sources, held, classes, fill)
+
+
+def _kind(rows: Rows) -> str:
+    steps, *rest = rows.shape
+    if rows.is_series:
+        length = "unequal length" if steps is None else f"length {steps:,}"
+        return f"series of {length}" + (f", {rest[0]} channels" if rest else "")
+    return f"rows of shape {rows.shape}" if rest else f"rows, {steps:,} features"
 
 
 def _question_placeholders(untaught: Mapping[ClassName, str]) -> None:
-    remedy = "If it means 'no label', leave those cells empty."
-    for name, place in untaught.items():
+    remedy = "If it means 'no label', leave those cells empty, or NaN in an array."
+    for name, where in untaught.items():
         if str(name) == "-1":
             raise InputError(
-                f"{place}: no teacher knows the label -1. {remedy} If it is a class, rename it."
+                f"{where}: no teacher knows the label -1. {remedy} "
+                "If it is a class, rename it with --class-map."
             )
         if str(name).lower() in _MAY_MEAN_NO_LABEL:
-            warnings.warn(f"{place}: {name!r} is read as a class. {remedy}", stacklevel=1)
+            warnings.warn(f"{where}: {name!r} is read as a class. {remedy}", stacklevel=1)

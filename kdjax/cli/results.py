@@ -1,24 +1,52 @@
 """What the commands print on standard output."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
-from kdjax.cli.console import print_table, say
+from kdjax.cli.console import listing, print_table, printable, say
 from kdjax.data.classes import ClassName
+from kdjax.data.places import unit
+from kdjax.data.rows import Rows
 from kdjax.data.writing import write_csv
+from kdjax.inference.report import Report
 from kdjax.training.metrics import METRICS, metric_name
 
 _MOST_SETTINGS = 10
+_MOST_CLASSES = 10
 
 
-def print_predictions(probs: np.ndarray, classes: Sequence[ClassName]) -> None:
-    """Prints each row's likeliest class, then a column a class."""
+def print_predictions(
+    probs: np.ndarray, classes: Sequence[ClassName], ids: pd.Series | None
+) -> None:
+    """Prints each row's id, if it has one, and its likeliest class, then a column a class."""
     table = pd.DataFrame(probs, columns=list(classes))
     likeliest = pd.DataFrame({"prediction": np.array(classes)[probs.argmax(axis=1)]})
-    write_csv(pd.concat([likeliest, table], axis="columns"), sys.stdout.buffer)
+    named = [] if ids is None else [ids.reset_index(drop=True)]
+    write_csv(pd.concat([*named, likeliest, table], axis="columns"), sys.stdout.buffer)
+
+
+def print_findings(report: object, data: Rows) -> None:
+    """Prints what method "auto" found: how far it trusts each teacher, and what to label next."""
+    if not isinstance(report, Report):
+        return
+    if not report.trust.empty:
+        print()
+        print_table(["teacher", "trust by class, lowest first"], _trust(report.trust))
+    if len(report.label_next):
+        places = data.labels.index
+        kind, names = (unit(places), places) if data.ids is None else ("id", pd.Index(data.ids))
+        rows = listing(list(names[report.label_next]))
+        print("\n" + printable(f"Worth labelling next in {data.path}, by {kind}: {rows}"))
+
+
+def _trust(trust: pd.DataFrame) -> Iterator[list[str]]:
+    for teacher, by_class in trust.iterrows():
+        known = by_class[by_class > 0].sort_values(kind="stable")
+        cells = [f"{name} {value:.2f}" for name, value in known.items()]
+        yield [str(teacher), listing(cells, _MOST_CLASSES)]
 
 
 def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None:

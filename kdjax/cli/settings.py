@@ -1,5 +1,6 @@
 """Parses the `name=value` options."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from kdjax.errors import InputError
@@ -29,6 +30,21 @@ def parse_grid(options: Iterable[str]) -> dict[str, list[Value]]:
     {'lam': [0.1, 0.5], 'temperature': [2, 4]}
     """
     return dict(_assignments("--grid", options))
+
+
+def parse_class_map(options: Iterable[str]) -> dict[str, str]:
+    """
+    >>> parse_class_map(["Walking=walk", "<=50K=low"])
+    {'Walking': 'walk', '<=50K': 'low'}
+    """
+    renames: dict[str, str] = {}
+    for option in options:
+        old, _, new = map(str.strip, unicodedata.normalize("NFC", option).rpartition("="))
+        if not old or not new:
+            raise InputError(f"Cannot read --class-map {option!r}. Write each as OLD=NEW.")
+        if renames.setdefault(old, new) != new:
+            raise InputError(f"--class-map renames {old!r} twice.")
+    return renames
 
 
 def _assignments(flag: str, options: Iterable[str]) -> Iterator[tuple[str, list[Value]]]:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pandas as pd
 
@@ -17,6 +17,10 @@ _UNNAMED = re.compile(r"(Unnamed: [\d.]+)?")
 def fold(name: str) -> str:
     """A name without the differences that people do not mean: letter case and spacing."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_unnamed(name: str) -> bool:
+    return bool(_UNNAMED.fullmatch(name))
 
 
 def has_header(sheet: Sheet, expected: Collection[str]) -> bool:
@@ -34,13 +38,12 @@ def column_names(sheet: Sheet) -> dict[int, str]:
     return {
         column: unicodedata.normalize("NFC", name)
         for column, name in enumerate(sheet.first_row)
-        if not _UNNAMED.fullmatch(name)
+        if not is_unnamed(name)
     }
 
 
-def find_columns(sheet: Sheet, wanted: Sequence[str]) -> list[int | None]:
+def find_columns(names: Mapping[int, str], wanted: Sequence[str], header: str) -> list[int | None]:
     """The position of each name, or None. An exact match beats one in another case or spacing."""
-    names = column_names(sheet)
     alike = defaultdict(list)
     for column, name in names.items():
         alike[fold(name)].append(column)
@@ -50,7 +53,7 @@ def find_columns(sheet: Sheet, wanted: Sequence[str]) -> list[int | None]:
         found = [column for column in near if names[column] == name] or near
         if len(found) > 1:
             raise InputError(
-                f"{sheet.path}, line {sheet.first_line}: columns {found[0] + 1} and "
+                f"{header}: columns {found[0] + 1} and "
                 f"{found[1] + 1} are both named {name!r}. Keep one row of distinct column names."
             )
         return found[0] if found else None

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kdjax.data.arrays import FILL_REMEDY
 from kdjax.data.sheet import Sheet
 from kdjax.errors import InputError
 
@@ -45,16 +46,17 @@ def read_numbers(
         numbers = pd.DataFrame({column: parsed.get(column, cells[column]) for column in columns})
     values = numbers.to_numpy(np.float64, na_value=np.nan)
 
-    def refuse(bad: np.ndarray, problem: str) -> None:
+    def refuse(bad: np.ndarray, problem: str, remedy: str) -> None:
         if bad.any():
             row, column = np.unravel_index(bad.argmax(), bad.shape)
             where = _place(sheet.path, cells.index[row], list(columns.values())[column])
             count = f" ({bad.sum():,} such cells)" if bad.sum() > 1 else ""
-            raise InputError(f"{where}: {problem}{count}. Put a number there, or remove the row.")
+            raise InputError(f"{where}: {problem}{count}. {remedy}.")
 
+    remedy = "Put a number there, or remove the row"
     if not keep_gaps:
-        refuse(np.isnan(values), "the value is missing or NaN")
-    refuse(np.abs(values) > np.finfo(np.float32).max, "the value is infinite or too large")
+        refuse(np.isnan(values), "the value is missing or NaN", remedy if header else FILL_REMEDY)
+    refuse(np.abs(values) > np.finfo(np.float32).max, "the value is infinite or too large", remedy)
     return values, cells[others]
 
 
@@ -95,7 +97,10 @@ def _parse(path: Path, text: pd.Series, column: str, decimal: str) -> pd.Series:
     if bad.empty:
         return numbers
     if numbers.isna().all() and not bad.iloc[0][0].isdigit():
-        remedy = "Encode or remove the column, or give --label-column if it is the data's labels"
+        remedy = (
+            "Encode or remove the column, or give --label-column, --id-column or --group-column "
+            "if it is one of those"
+        )
     elif decimal == ",":
         remedy = "This file has decimal commas: write 1234,5, with no units or thousands marks"
     else:

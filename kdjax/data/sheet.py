@@ -21,7 +21,7 @@ MAX_CELLS = 250_000_000
 
 # In order of preference: a line of semicolons and decimal commas splits evenly on either.
 _SEPARATORS = ("\t", ";", ",", "|")
-_BLANKS = r"\s+"
+BLANKS = r"\s+"
 _HEAD_ROWS = 100
 _HEAD_CHARACTERS = 2**23
 _NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
@@ -78,18 +78,22 @@ class Sheet:
 def open_sheet(path: str | Path) -> Sheet:
     """Reads a UTF-8 file, gzipped or not, and finds its layout from the first lines."""
     path = Path(path)
-    text = _read_text(path)
+    text = read_text(path)
     separator, rows = _split(text[:_HEAD_CHARACTERS])
     if not rows:
         raise InputError(f"{path} holds no table.")
     first_line = _first_line(rows)
     width = max(len(row) for line, row in rows.items() if line >= first_line)
-    if width > MAX_COLUMNS:
-        raise InputError(f"{path} is past the limit of {MAX_COLUMNS:,} columns.")
-    if width * text.count("\n") > MAX_CELLS:
-        raise InputError(f"{path} is past the limit of {MAX_CELLS:,} cells.")
+    check_table_size(path, width, text.count("\n"))
     first_row = rows[first_line] + [""] * (width - len(rows[first_line]))
     return Sheet(path, text.encode(), separator, first_line, first_row)
+
+
+def check_table_size(path: Path, columns: int, rows: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{path} is past the limit of {MAX_COLUMNS:,} columns.")
+    if columns * rows > MAX_CELLS:
+        raise InputError(f"{path} is past the limit of {MAX_CELLS:,} cells.")
 
 
 def share_of_numbers(row: Sequence[str]) -> float:
@@ -98,7 +102,8 @@ def share_of_numbers(row: Sequence[str]) -> float:
     return sum(bool(_NUMERIC.fullmatch(cell)) for cell in filled) / len(filled)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, gzipped or not."""
     too_large = InputError(f"{path} is past the limit of {MAX_BYTES / 2**30:g} GiB of text.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
@@ -131,7 +136,7 @@ def _split(head: str) -> tuple[str, _Rows]:
     blanks = _rows("\n".join(map(str.strip, head.splitlines())), " ")
     # Names and titles hold blanks too, so blanks must do clearly better than a real separator.
     if evenness(blanks) > max(2 * evenness(splits[best]), len(blanks) / 2):
-        return _BLANKS, blanks
+        return BLANKS, blanks
     return best, splits[best]
 
 

@@ -20,7 +20,7 @@ def read_ucr(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
         are all whole numbers become integers, and an empty label becomes None.
     """
     rows = read_series(open_sheet(path), keep_gaps=True)
-    return rows.values.astype(np.float32, order="C"), rows.y(resolve_classes([rows.spellings]))
+    return np.ascontiguousarray(rows.values, np.float32), rows.y(resolve_classes([rows.spellings]))
 
 
 def read_series(sheet: Sheet, *, length: int | None = None, keep_gaps: bool = False) -> Rows:

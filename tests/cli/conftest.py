@@ -1,3 +1,4 @@
+import sys
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ class Run(NamedTuple):
 def kdjax_command(tmp_path, monkeypatch, capsys):
     """Runs a command line in this process, in an empty folder, with no cache on disk."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(runtime, "cache_compilations", lambda: None)
 
     def run(line):

@@ -17,17 +17,28 @@ def block(language):
 
 def test_the_example(kdjax_command):
     exec(block("python"), {})
+    printed = []
     for line in block("sh").replace("\\\n", "").splitlines():
         command, _, output = line.removeprefix("kdjax").partition(" > ")
         run = kdjax_command(command)
+        printed.append(run.out)
         assert run.status == 0, run.err
         if output:
             Path(output).write_text(run.out)
 
     test, predictions = pd.read_csv("test.csv"), pd.read_csv("predictions.csv")
-    assert list(predictions) == ["prediction", "setosa", "versicolor", "virginica"]
+    assert list(predictions) == ["flower", "prediction", "setosa", "versicolor", "virginica"]
+    assert predictions["flower"].equals(test["flower"])
+    assert (kdjax.load("iris.safetensors").predict(test) == predictions["prediction"]).all()
     assert (predictions["prediction"] == test["label"]).mean() > 0.85
 
+    train = pd.read_csv("train.csv")
+    suggested = re.search(r"Worth labelling next in train.csv, by id: (.*)", printed[0])[1]
+    assert set(map(int, suggested.split(", "))) <= set(train["flower"][train["label"].isna()])
+    trusted = re.search(r"a\.csv +(\w+) [\d.]+, (\w+) [\d.]+ *\n", printed[0])
+    assert set(trusted.groups()) == {"setosa", "versicolor"}
+
+    assert Path("runs/report.html").is_file()
     runs = pd.read_csv("runs/runs.csv")
     points = [[lam, t, seed] for lam in (0.1, 0.5) for t in (1, 2) for seed in (0, 1)]
     assert runs[["lam", "temperature", "seed"]].to_numpy().tolist() == points

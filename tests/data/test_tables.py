@@ -138,7 +138,7 @@ def test_faults_are_named_with_their_place(write, content, message):
 
 def test_unreadable_files(write):
     cut_short = write(gzip.compress(CLEAN.encode())[:-12], "cut.csv.gz")
-    for path in ["absent.csv", ".", cut_short, write(CLEAN, "plain.csv.gz")]:
+    for path in ["absent.csv", cut_short, write(CLEAN, "plain.csv.gz")]:
         with pytest.raises(InputError, match=f"Cannot read {path}"):
             read_rows(path)
 

@@ -1,0 +1,154 @@
+"""What the library is given, for each way of naming teachers and columns."""
+
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import kdjax
+from kdjax.inputs import Inputs
+
+X = np.array([[1.0, 0.0], [0.0, 2.0], [3.0, 3.0]])
+SOFTMAX = np.exp(X) / np.exp(X).sum(axis=1, keepdims=True)
+SERVICE = """
+import numpy as np
+calls = []
+def ask(rows):
+    calls.append(len(rows))
+    return np.asarray(rows)
+"""
+
+
+@pytest.fixture
+def answers(kdjax_command, monkeypatch):
+    """Runs `fit` up to the point of training, and returns the classes and a teacher's answers."""
+    Path("data.csv").write_text("a,b,label\n1,0,cat\n0,2,dog\n3,3,\n")
+    Path("service.py").write_text(SERVICE)
+
+    class Asked(Exception):
+        pass
+
+    ask = Inputs.ask
+
+    def stop_after_asking(self, **options):
+        raise Asked(ask(self, **options))
+
+    def run(flags):
+        with monkeypatch.context() as patch, pytest.raises(Asked) as caught:
+            patch.setattr(Inputs, "ask", stop_after_asking)
+            pytest.fail(kdjax_command(f"fit data.csv --out new {flags}").err)
+        [data] = caught.value.args
+        [probs], [columns] = data.answers.own(), data.answers.columns
+        return pd.DataFrame(probs, columns=[data.classes[c] for c in columns]).sort_index(axis=1)
+
+    yield run
+    sys.modules.pop("service", None)
+
+
+def save_identity(path, scale=1.0):
+    onnx = pytest.importorskip("onnx")
+    text = f"""<ir_version: 8, opset_import: ["": 17]>
+        model (float[N, 2] x) => (float[N, 2] y)
+        <float scale = {{{scale}}}> {{y = Mul(x, scale)}}"""
+    onnx.save(onnx.parser.parse_model(text), path)
+
+
+def test_an_array_of_logits_with_names_in_a_file(answers):
+    np.save("t.npy", X)
+    Path("names.txt").write_bytes(b"\xef\xbb\xbfdog\r\ncat\r\n")
+    probs = answers("--teacher t.npy:classes=@names.txt:outputs=logits")
+    np.testing.assert_allclose(probs[["dog", "cat"]], SOFTMAX, rtol=1e-6)
+
+
+@pytest.mark.parametrize("file", ["t.npy", "t.csv"])
+def test_one_column_is_for_the_positive_class(answers, file):
+    np.save("t.npy", [0.25, 1, 0.5])
+    Path("t.csv").write_text("score\n0.25\n1\n0.5\n")
+    probs = answers(f"--teacher {file}:classes=cat,Hund:positive=Hund --class-map Hund=dog")
+    assert probs.to_dict("list") == {"cat": [0.75, 0, 0.5], "dog": [0.25, 1, 0.5]}
+
+
+def test_classes_that_are_renamed_alike_are_summed(answers):
+    Path("t.csv").write_text("Dog,cat,puppy\n0.25,0.5,0.25\n0,0,1\n0,1,0\n")
+    probs = answers("--teacher t.csv --class-map Dog=dog --class-map puppy=dog")
+    assert probs.to_dict("list") == {"cat": [0.5, 0, 1], "dog": [0.5, 1, 0]}
+
+
+def test_a_function_is_asked_in_batches_and_only_once(answers):
+    flags = "--teacher service:ask:classes=cat,dog:outputs=logits:batch_size=2:cache=kept"
+    np.testing.assert_allclose(answers(flags), SOFTMAX, rtol=1e-6)
+    calls = sys.modules["service"].calls
+    assert max(calls) == 2
+    calls.clear()
+    np.testing.assert_allclose(answers(flags), SOFTMAX, rtol=1e-6)
+    assert calls == []
+
+
+def test_a_faulty_file_is_found_before_a_function_is_asked(answers, kdjax_command):
+    np.save("t.npy", X)
+    teachers = "--teacher service:ask:classes=cat,dog --teacher t.npy:classes=cat,dog"
+    assert "error: t.npy, row 1:" in kdjax_command(f"fit data.csv --out new {teachers}").err
+    assert sys.modules["service"].calls == []
+
+
+def test_a_changed_onnx_file_is_not_answered_from_the_cache(answers):
+    flags = "--teacher m.onnx:classes=cat,dog:outputs=logits:cache=kept"
+    save_identity("m.onnx")
+    np.testing.assert_allclose(answers(flags), SOFTMAX, rtol=1e-6)
+    save_identity("m.onnx", scale=-1.0)
+    np.testing.assert_allclose(answers(flags), SOFTMAX[:, ::-1], rtol=1e-6)
+
+
+def test_a_student_teaches(answers, kdjax_command):
+    kdjax_command("fit data.csv --method supervised --steps 2 --class-map cat=puss --out old")
+    probs = answers("--teacher old --class-map puss=cat")
+    expected = kdjax.load("old").predict_proba(X)
+    np.testing.assert_allclose(probs[["dog", "cat"]], expected, rtol=1e-5)
+
+
+def test_ids_and_groups_are_no_features(kdjax_command, monkeypatch):
+    Path("data.csv").write_text("id,a,patient,label\n007,1,p,x\n=2,2,p,y\n7,3,q,x\n")
+    given, sweep = {}, kdjax.sweep
+
+    def spy(x, y, **options):
+        given.update(options)
+        return sweep(x, y, **options)
+
+    monkeypatch.setattr(kdjax, "sweep", spy)
+    kdjax_command(
+        "fit data.csv --id-column id --group-column patient --method supervised --steps 2 --out s"
+    )
+    assert list(given["groups"]) == ["p", "p", "q"]
+    assert kdjax.load("s").feature_names == ("a",)
+    lines = kdjax_command("predict s data.csv --id-column id").out.splitlines()
+    assert [line.split(",")[0] for line in lines] == ["id", "007", "'=2", "7"]
+
+
+def test_gaps_are_filled_in_training_and_at_prediction(kdjax_command):
+    header = "@classLabel true up down\n@data\n"
+    Path("gaps.ts").write_text(header + "1,?,3:0,0,?:up\n?,2:5,6:down\n")
+    Path("full.ts").write_text(header + "1,2,3:0,0,0:up\n2,2:5,6:down\n")
+    line = "fit gaps.ts --method supervised --set hidden=2 --steps 2 --out s"
+    assert "line 3, channel 1, step 2" in kdjax_command(line).err
+    assert (
+        "2 series of unequal length, 2 channels" in kdjax_command(f"{line} --fill interpolate").err
+    )
+    run = kdjax_command("predict s gaps.ts")
+    assert run.out.startswith("prediction,down,up\n")
+    assert run == kdjax_command("predict s full.ts")
+
+
+def test_a_folder_of_images_in_and_file_names_out(kdjax_command):
+    for name, shade, size in [("dark", 0, 5), ("light", 255, 7)]:
+        Path("shades", name).mkdir(parents=True)
+        Image.new("L", (size, size), shade).save(f"shades/{name}/a.png")
+    kdjax_command("fit shades --image-size 4 --model mlp --method supervised --steps 50 --out s")
+    table = pd.read_csv(io.StringIO(kdjax_command("predict s shades").out))
+    assert table.iloc[:, :2].to_dict("list") == {
+        "file": ["dark/a.png", "light/a.png"],
+        "prediction": ["dark", "light"],
+    }
