@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 
@@ -15,7 +14,7 @@ from kdjax import runtime
 from kdjax.errors import InputError
 from kdjax.export import Student
 from kdjax.inputs import Augment, Inputs, Splits
-from kdjax.methods import Method
+from kdjax.methods import TC, Method
 from kdjax.methods.catalogue import check_suits
 from kdjax.models.catalogue import check_reads, default_model
 from kdjax.report.record import Label, Plan
@@ -49,7 +48,7 @@ def sweep(
     y: Any = None,
     *,
     teachers: Sequence[Any] = (),
-    model: str | nn.Module | None = None,
+    model: Any = None,
     method: str | Method = "auto",
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: Iterable[int] | int = 1,
@@ -76,8 +75,9 @@ def sweep(
         x: An array or DataFrame of rows, or a list of sequences of unequal length.
         y: A class name for each row; None or NaN where it has no label.
         teachers: Each a `Teacher`, or a callable that gives probabilities over all classes.
-        model: "mlp", "cnn", "lstm", one of `kdjax.models`, or a Linen module. By default the
-            MLP for rows with one axis, the LSTM for two and the CNN for three.
+        model: "mlp", "cnn", "lstm", one of `kdjax.models`, a Linen or NNX module, or an NNX
+            class or function that takes `outputs` and `rngs`. By default the MLP for rows with
+            one axis, the LSTM for two and the CNN for three.
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
         grid: Values to try for settings of the method or model, or for `learning_rate`,
             `epochs`, `steps`, `batch_size`, `model` or `method`.
@@ -130,13 +130,7 @@ def sweep(
     grids.check_size(len(points) * len(inputs.splits))
     for point in points:
         check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
-        check_reads(point.model, inputs.row_shape, ragged=inputs.ragged)
-        if fill and not point.model.reads_lengths:
-            raise InputError(
-                f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', "
-                "or a module with a `lengths` argument. For other rows, impute first, with "
-                "scikit-learn for example."
-            )
+        _check_model(point, inputs, fill)
     if len(points) > 1:
         inputs.hold_out(groups)
     if inputs.classes.names:
@@ -167,6 +161,23 @@ def sweep(
         "devices": [device.device_kind for device in devices],
     }
     return SweepResult(Plan(data, points, runs, labels, metric, options), outcomes, student)
+
+
+def _check_model(point: grids.Setting, inputs: Inputs, fill: str | None) -> None:
+    """Refuses a model that does not suit the rows or the method, before any teacher is asked."""
+    check_reads(
+        point.model,
+        inputs.row_shape,
+        ragged=inputs.ragged,
+        classes=len(inputs.classes.names),
+        trusted=len(inputs.teachers) if isinstance(point.method, TC) else 0,
+    )
+    if fill and not point.model.reads_lengths:
+        raise InputError(
+            f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', or "
+            "a module with a `lengths` argument. For other rows, impute first, with scikit-learn "
+            "for example."
+        )
 
 
 def _runs(

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import numpy as np
 
 from kdjax.classes import ClassName
@@ -58,10 +57,10 @@ def _describe(model: Model) -> dict[str, Any]:
         if type(model) is model_class:
             names = [f.name for f in dataclasses.fields(model) if f.name not in _UNSAVED_FIELDS]
             return {"kind": kind, "settings": {name: getattr(model, name) for name in names}}
-    return {"kind": "custom", "class": type(getattr(model, "module", model)).__name__}
+    return {"kind": "custom", "class": getattr(model, "module_class", type(model)).__name__}
 
 
-def from_json(document: Any, module: nn.Module | None, source: Path) -> Description:
+def from_json(document: Any, module: Any, source: Path) -> Description:
     try:
         if (document["format"], document["version"]) != (FORMAT, VERSION):
             raise InputError(
@@ -87,7 +86,7 @@ def from_json(document: Any, module: nn.Module | None, source: Path) -> Descript
         ) from None
 
 
-def _rebuild(model: dict[str, Any], module: nn.Module | None, source: Path) -> Model:
+def _rebuild(model: dict[str, Any], module: Any, source: Path) -> Model:
     if module is not None:
         return as_model(module)
     if model["kind"] == "custom":

@@ -51,8 +51,9 @@ def _graph(student: description.Description, params: Any) -> Graph:
         x = layers.interpolate(graph, x, lengths)
     x = graph("Div", graph("Sub", x, student.scaling.mean), student.scaling.deviation)
     features = layers.BODIES[type(model)](graph, model, params, x, lengths)
-    logits = layers.dense(graph, features, params["head"])
-    graph.nodes.append(helper.make_node("Softmax", [logits], ["probabilities"]))
+    probs = graph("Softmax", layers.dense(graph, features, params["head"]))
+    probs = layers.refuse_invalid(graph, probs, x, lengths)
+    graph.nodes.append(helper.make_node("Identity", [probs], ["probabilities"]))
     return graph
 
 

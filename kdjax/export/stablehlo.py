@@ -29,7 +29,12 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
         with jax.default_matmul_precision("highest"):
             weights = jax.tree.map(jnp.asarray, variables)
             logits = model.apply(weights, student.scaling(x), lengths).logits  # type: ignore[union-attr]
-        return {"probabilities": jax.nn.softmax(logits.astype(np.float32)), description.KEY: text}
+        probs = jax.nn.softmax(logits.astype(np.float32))
+        # An export cannot raise, so a row that the student would refuse gives NaN.
+        valid = jnp.isfinite(x).all(range(1, x.ndim))
+        if lengths is not None:
+            valid &= (lengths > 0) & (lengths <= x.shape[1])
+        return {"probabilities": jnp.where(valid[:, None], probs, np.nan), description.KEY: text}
 
     rows, steps = jax.export.symbolic_shape("rows, steps")
     inputs = [jax.ShapeDtypeStruct((rows, *(n or steps for n in student.input_shape)), np.float32)]

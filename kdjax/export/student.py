@@ -5,7 +5,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from scipy.special import softmax
@@ -113,10 +112,10 @@ def _writer(format: str) -> ModuleType:
     return onnx_file
 
 
-def load(path: str | os.PathLike[str], module: nn.Module | None = None) -> Student:
+def load(path: str | os.PathLike[str], module: Any = None) -> Student:
     """Reads a student's folder or safetensors file. Nothing in it is unpickled or run.
 
-    A student that was made from your own `module` needs it again.
+    A student that was made from your own `module`, Linen or NNX, needs it again.
     """
     path = Path(path)
     document = (tensors if path.is_file() else folder).read_description(path)

@@ -17,14 +17,17 @@ def accuracy(record: Record) -> Html:
     run, columns, notes = record.plan.runs[row], [], []
     if record.best is not None and (run.validation or run.problem.labelled.any()):
         student = by_class.student_accuracy(record.outcomes[row].stages[-1], run, data)
-        columns.append(student.rename(columns={"accuracy": "student"}))
+        counted = "validation rows" if run.validation else "training rows"
+        columns.append(student.set_axis([counted, "student"], axis="columns"))
         notes.append(
             "The student is scored on the validation rows, which also chose it."
             if run.validation
             else "The student is scored on the labelled training rows, which flatters it."
         )
     if data.answers is not None and run.problem.labelled.any():
-        columns += [_labelled_rows(record), by_class.teacher_accuracy(run, data)]
+        if run.validation or not columns:
+            columns.append(_labelled_rows(record))
+        columns.append(by_class.teacher_accuracy(run, data))
         notes.append(
             "Each teacher is scored on the labelled training rows that it answered. A dash marks "
             "a class that it does not know, or that has no such row."
@@ -63,7 +66,7 @@ def trust(record: Record) -> Html:
 def _labelled_rows(record: Record) -> pd.DataFrame:
     problem = record.plan.runs[record.best or 0].problem
     counts = np.bincount(problem.labels[problem.labelled], minlength=len(problem.classes))
-    return pd.DataFrame({"labelled rows": counts})
+    return pd.DataFrame({"training rows": counts})
 
 
 def _table(columns: Sequence[pd.DataFrame], record: Record) -> Html:

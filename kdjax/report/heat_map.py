@@ -34,13 +34,13 @@ def section(record: Record) -> Html:
     rows, columns = _leading(merit, 0, _MOST_ROWS), _leading(merit, 1, _MOST_COLUMNS)
 
     found = cells.to_dict("index")
-    head = [
-        *(tag("th", axis, class_="name") for axis in down),
-        *(
-            tag("th", f"{across[0]} = {column_names[c][0]}" if across else record.score)
-            for c in columns
-        ),
-    ]
+    head = [[tag("th", axis, class_="name") for axis in down]]
+    if across:
+        head[0] += [tag("th", *column_names[c]) for c in columns]
+        corner = [tag("th") for _ in down]
+        head.insert(0, [*corner, tag("th", *across, colspan=len(columns), class_="name")])
+    else:
+        head[0].append(tag("th", record.score))
     body = (
         [
             *(tag("th", name) for name in row_names[r]),
@@ -50,15 +50,13 @@ def section(record: Record) -> Html:
     )
     note = f"{record.score}: the mean and standard deviation over seeds. "
     if record.validated:
-        note += "Darker is better, and the saved student's cell is outlined."
+        note += "Darker is better." + (" The saved student's cell is outlined." if best else "")
     else:
         note += "Darker is lower. Each setting has a loss of its own, so losses rank nothing."
-    if (len(rows), len(columns)) != (len(row_names), len(column_names)):
-        note += (
-            f" Shown are the darkest {len(rows)} of {len(row_names):,} rows and {len(columns)} of "
-            f"{len(column_names):,} columns; runs.csv has every run."
-        )
-    return join([tag("h2", "Grid"), tag("p", note), table([head], body)])
+    for kind, shown, names in (("rows", rows, row_names), ("columns", columns, column_names)):
+        if len(shown) < len(names):
+            note += f" Shown are the darkest {len(shown)} of {len(names):,} {kind}."
+    return join([tag("h2", "Grid"), tag("p", note), table(head, body)])
 
 
 def _places(axes: pd.DataFrame) -> tuple[np.ndarray, list[tuple[str, ...]]]:

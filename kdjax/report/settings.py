@@ -11,8 +11,10 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
+import optax
 
 from kdjax.grid import Setting
+from kdjax.models.custom import Custom
 from kdjax.report.record import Label, Record
 from kdjax.training.runs import Outcome, Run
 
@@ -78,10 +80,15 @@ def _plain(value: Any) -> Any:
         return value
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, optax.GradientTransformation):
+        return "optax.GradientTransformation"
     if isinstance(value, functools.partial):
         return _plain({"function": value.func, "args": value.args, "keywords": value.keywords})
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
+    if isinstance(value, Custom):  # only a Linen module has fields to show
+        linen = dataclasses.is_dataclass(value.module)
+        return _plain(value.module) if linen else {"class": value.module_class.__name__}
     if dataclasses.is_dataclass(value):
         names = [f.name for f in dataclasses.fields(value) if f.name not in ("name", "parent")]
         fields = {name: getattr(value, name, None) for name in names}

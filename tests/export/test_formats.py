@@ -99,6 +99,21 @@ def test_an_export_gives_the_students_answers_from_raw_rows(case, format, tmp_pa
     assert classes == list(CLASSES)
     assert list(tmp_path.rglob("*")) == [path.parent, path]
 
+    if format != "safetensors":  # Rows that the student refuses give NaN, and spare the others.
+        inputs["x"][0], inputs["x"][1, 0] = np.nan, np.inf
+        spoiled, _ = run(path, format, rows, inputs)
+        assert np.isnan(spoiled[:2]).all()
+        np.testing.assert_allclose(spoiled[2], probs[2], atol=1e-6)
+
+
+def test_a_saved_student_still_fills_gaps(tmp_path):
+    make_student(*CASES["lstm with gaps"]).save(tmp_path)
+    loaded, whole = kdjax.load(tmp_path), np.arange(40.0, 56).reshape(2, 8)
+    gappy = np.where(np.arange(8) == 2, np.nan, whole)
+    np.testing.assert_array_equal(loaded.predict_proba(gappy), loaded.predict_proba(whole))
+    with pytest.raises(kdjax.InputError, match="needs a model of sequences"):
+        kdjax.fit(gappy, [0, 1], model="mlp", fill="interpolate")
+
 
 def test_a_stored_safetensors_file_opens():
     expected = json.loads((STORED / "v1-lstm" / "expected.json").read_text())
@@ -166,16 +181,18 @@ def test_bad_requests_give_clear_errors(tmp_path, monkeypatch):
         student.export(tmp_path / "a", "onnx")
 
 
-def test_a_student_trained_on_four_devices_loads_on_three(blobs, tmp_path):
-    result = kdjax.sweep(*blobs, method="supervised", hidden=8, seeds=4, steps=5, devices=4)
-    result.student(3).save(tmp_path)
+def test_a_student_saved_from_four_devices_loads_on_three(tmp_path):
+    student = make_student(MLP(hidden=4), (5,))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "runs")
+    student.variables = jax.device_put(student.variables, jax.NamedSharding(mesh, jax.P()))
+    student.save(tmp_path)
     code = (
         "import jax, kdjax, sys; assert jax.device_count('cpu') == 3;"
         "print(kdjax.load(sys.argv[1]).predict_proba([[1, 2, 3, 4, 5]]).tolist())"
     )
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=env)
-    expected = result.student(3).predict_proba([[1, 2, 3, 4, 5]])
+    expected = student.predict_proba([[1, 2, 3, 4, 5]])
     np.testing.assert_allclose(json.loads(printed), expected, atol=1e-6)
 
 

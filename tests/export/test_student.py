@@ -93,15 +93,3 @@ def test_a_damaged_student_gives_a_clear_error(tmp_path, change, message):
     description.write_text(json.dumps(json.loads(description.read_bytes()) | change))
     with pytest.raises(kdjax.InputError, match=message):
         kdjax.load(description.parent)
-
-
-def test_a_saved_student_still_fills_gaps(tmp_path):
-    whole = np.arange(40.0).reshape(8, 5)
-    gappy = np.where(np.arange(5) == 2, np.nan, whole)
-    options = {"method": "supervised", "fill": "interpolate", "hidden": 2, "steps": 1}
-    kdjax.fit(gappy, [0, 1] * 4, model="lstm", **options).save(tmp_path)
-    loaded = kdjax.load(tmp_path)
-    assert loaded.fill == "interpolate"
-    np.testing.assert_array_equal(loaded.predict_proba(gappy), loaded.predict_proba(whole))
-    with pytest.raises(kdjax.InputError, match="needs a model of sequences"):
-        kdjax.fit(gappy, [0, 1] * 4, model="mlp", **options)

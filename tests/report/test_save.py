@@ -1,0 +1,161 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax.report import check_folder
+
+NAMES = np.array(["$x^2$", "<script>a</script>", "=1+1", "Rosé"])
+SMALL = {"hidden": 8, "steps": 8, "devices": 1}
+
+
+def sections(folder):
+    """The report's sections by heading. It must parse as XML, so every name was escaped."""
+    text = (folder / "report.html").read_text(encoding="utf-8")
+    assert not re.search(r"<script|<link|src=|href=|url\(", text)
+    body = ElementTree.fromstring(text[text.index("<body>") : text.index("</html>")])
+    return {section.findtext("h2"): section for section in body.iter("section")}
+
+
+def cells(section):
+    return [["".join(cell.itertext()) for cell in row] for row in section.iter("tr")]
+
+
+@pytest.fixture(scope="module")
+def saved(blobs, tmp_path_factory):
+    """A sweep whose teacher knows two classes, errs on a third of one, and skips some rows."""
+    x, y = blobs
+    probs = np.where(y[:, None] == 0, [0.8, 0.2], [0.1, 0.9])
+    probs[:40:4], probs[1:60:4] = [0.2, 0.8], np.nan
+    teacher = kdjax.Teacher.from_probs(probs, NAMES[:2], name="<b>", missing="skip")
+    result = kdjax.sweep(
+        x,
+        NAMES[y],
+        teachers=[teacher],
+        method="dkdhtl",
+        grid={"learning_rate": [0.001, 0.1, 1e30], "lam": [0.05, 0.1], "temperature": [1, 2]},
+        seeds=2,
+        splits={"=A1": kdjax.Split(np.arange(120))},
+        validation=(x[:42], NAMES[y[:42]]),
+        **SMALL,
+    )
+    result.save(folder := tmp_path_factory.mktemp("sweep"))
+    return result, folder
+
+
+def test_the_table_and_the_student(saved, blobs):
+    result, folder = saved
+    runs = pd.read_csv(folder / "runs.csv")
+    np.testing.assert_allclose(runs["val_log_loss"], result.table["val_log_loss"])
+    assert set(runs["split"]) == {"'=A1"}
+    loaded, x = kdjax.load(folder / "student"), blobs[0]
+    np.testing.assert_array_equal(loaded.predict_proba(x), result.best.predict_proba(x))
+
+
+def test_settings_include_the_defaults(saved):
+    result, folder = saved
+    document = json.loads((folder / "settings.json").read_bytes())
+    assert (document["format"], document["version"]) == ("kdjax-sweep", 1)
+    assert document["versions"]["jax"] == jax.__version__
+    assert (document["best_row"], document["classes"]) == (result.best_row, list(NAMES))
+    run = document["runs"][3]
+    assert (run["seed"], run["batch_size"], run["validation_rows"]) == (1, 32, 42)
+    setting = document["settings"][run["setting"]]
+    assert setting["model"]["settings"] == {"hidden": 8, "layers": 1, "outputs": 4}
+    method, default = setting["method"]["settings"], kdjax.methods.DKDHTL()
+    assert (method["lam"], method["temperature"], method["delta"]) == (0.05, 2, default.delta)
+
+
+def test_the_grid_shows_the_mean_and_spread_over_seeds(saved):
+    result, folder = saved
+    grid = sections(folder)["Grid"]
+    _, head, *rows = cells(grid)
+    assert head == ["lam", "temperature", "0.001", "0.1", "1e+30"]
+    scores = result.table.query("lam == 0.1 and temperature == 1 and learning_rate == 0.001")
+    mean, spread = scores["val_accuracy"].agg(["mean", "std"])
+    assert rows[2][:3] == ["0.1", "1", f"{mean:.3f}± {spread:.3f}"]
+    assert rows[2][4] == "2 diverged"
+    best = result.table["val_accuracy"][result.best_row : result.best_row + 2].mean()
+    assert [cell.text for cell in grid.findall(".//td[@class='best']")] == [f"{best:.3f}"]
+
+
+def test_a_large_grid_keeps_its_best_cell(saved, tmp_path, monkeypatch):
+    for name in ("_MOST_ROWS", "_MOST_COLUMNS"):
+        monkeypatch.setattr(f"kdjax.report.heat_map.{name}", 1)
+    monkeypatch.setattr("kdjax.report.class_tables._MOST_CLASSES", 2)
+    saved[0].save(tmp_path)
+    page = sections(tmp_path)
+    assert [cell.get("class") for cell in page["Grid"].iter("td")] == ["best"]
+    assert "1 of 4 rows" in page["Grid"].findtext("p")
+    assert [row[0] for row in cells(page["Trust by class"])[1:]] == list(NAMES[:2])
+
+
+def test_curves_follow_the_history(saved):
+    result, folder = saved
+    losses, _ = sections(folder)["Learning curves"].iter("svg")
+    lines = [line.get("points").split() for line in losses.iter("polyline")]
+    assert len(lines) == 12
+    heights = [-float(point.split(",")[1]) for line in lines[::-1][:2] for point in line]
+    history = result.history[result.history["run"].isin([result.best_row, result.best_row + 1])]
+    assert np.corrcoef(heights, history["train_loss"])[0, 1] > 0.9999
+
+
+def test_accuracy_and_trust_by_class(saved, blobs):
+    result, folder = saved
+    page, x, y = sections(folder), blobs[0][:42], blobs[1][:42]
+    right = result.best.predict(x) == NAMES[y]
+    assert list(zip(*cells(page["Accuracy by class"]), strict=True)) == [
+        ("class", *NAMES),
+        ("validation rows", "11", "11", "10", "10"),
+        ("student", *(f"{right[y == c].mean():.2f}" for c in range(4))),
+        ("training rows", "30", "30", "30", "30"),
+        ("<b>", "0.67", "1.00", "–", "–"),
+    ]
+    assert [row[2] for row in cells(page["Trust by class"])] == ["<b>", "0.60", "0.90", "–", "–"]
+
+
+def test_auto_reports_its_trust_and_asks_nothing_more(blobs, tmp_path):
+    x, y = blobs
+    asked = []
+
+    def teacher(rows):
+        asked.append(len(rows))
+        return np.exp(rows[:, :4]) / np.exp(rows[:, :4]).sum(1, keepdims=True)
+
+    result = kdjax.sweep(x, np.where(np.arange(120) < 8, y, np.nan), teachers=[teacher], **SMALL)
+    asked.clear()
+    result.save(tmp_path)
+    page, found = sections(tmp_path), result.report()
+    assert not asked
+    assert "labelled training rows, which flatters" in page["Accuracy by class"].findtext("p")
+    trust = [row[1] for row in cells(page["Trust by class"])[1:]]
+    assert trust == [f"{value:.2f}" for value in found.trust.iloc[0]]
+    assert page["Trust by class"][-1].text == ", ".join(map(str, found.label_next))
+
+
+def test_without_a_best_run_the_rest_is_written(saved, blobs, tmp_path):
+    saved[0].best.save(tmp_path / "student")
+    (tmp_path / "runs.csv").write_text("earlier")
+    result = kdjax.sweep(*blobs, method="supervised", learning_rate=1e30, **SMALL)
+    with pytest.raises(kdjax.DivergedError), pytest.warns(UserWarning, match="earlier sweep"):
+        result.save(tmp_path)
+    assert pd.read_csv(tmp_path / "runs.csv")["diverged"].tolist() == [True]
+    assert json.loads((tmp_path / "settings.json").read_bytes())["best_row"] is None
+    assert cells(sections(tmp_path)["Grid"]) == [["train_loss"], ["1 diverged"]]
+
+
+def test_a_folder_of_other_files_is_refused(saved, tmp_path):
+    check_folder(saved[1])
+    check_folder(tmp_path / "new" / "deeper")
+    (mine := tmp_path / "report.html").write_text("mine")
+    with pytest.raises(kdjax.InputError, match="other files"):
+        saved[0].save(tmp_path)
+    with pytest.raises(kdjax.InputError, match="not a writable folder"):
+        check_folder(mine)
+    assert list(tmp_path.iterdir()) == [mine]
+    assert mine.read_text() == "mine"
