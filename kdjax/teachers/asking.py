@@ -38,7 +38,9 @@ def ask(
 ) -> np.ndarray:
     """Checked probabilities for the rows `rows` of `x`. `classes` is None if unknown so far."""
     live = teacher._saved is None
-    cache, places, answers = None, [], []
+    cache = None
+    places: list[np.ndarray] = []
+    answers: list[np.ndarray] = []
     if teacher._cache is not None:
         # A stored row means something else once the columns are named or read differently.
         identity = [teacher.name, classes, teacher._outputs, teacher._positive]

@@ -1,5 +1,7 @@
 """Telling probabilities from everything else that a teacher might return."""
 
+from typing import Any
+
 import numpy as np
 
 from kdjax.errors import InputError
@@ -11,7 +13,7 @@ _MOST_SLACK = 0.25
 def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool) -> np.ndarray:
     """`probs`, checked and summing to 1. With `skip`, a row that is all NaN becomes zeros."""
 
-    def refuse(bad: np.ndarray, fault: str, remedy: str) -> None:
+    def refuse(bad: Any, fault: str, remedy: str) -> None:
         if bad.any():
             first = bad.argmax()
             shown = ", ".join(f"{value:.4g}" for value in probs[first, :8])

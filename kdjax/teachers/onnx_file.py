@@ -1,5 +1,6 @@
 """An ONNX file as a function of NumPy rows."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,17 @@ class Predictor:
         self._output = self._choose(output_name, labels)
         sizes = [size for given in self._inputs for size in given.shape[:1]]
         self._fixed_batch = next((size for size in sizes if isinstance(size, int)), None)
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The class names, if the file is a student that kdjax exported."""
+        about = self._session.get_modelmeta()
+        if about.producer_name != "kdjax":
+            return None
+        try:
+            return json.loads(about.custom_metadata_map["description"])["classes"]
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{self._path} has lost its class names. Pass classes=.") from None
 
     def _choose(self, name: str | None, labels: bool) -> str:
         types = {output.name: output.type for output in self._session.get_outputs()}

@@ -139,7 +139,8 @@ class Teacher:
         dict of arrays by name.
         """
         labels = options.get("outputs") == "labels"
-        return cls(onnx_file.Predictor(Path(path), output_name, labels=labels), classes, **options)
+        predict = onnx_file.Predictor(Path(path), output_name, labels=labels)
+        return cls(predict, predict.classes if classes is None else classes, **options)
 
     @classmethod
     def from_student(

@@ -32,17 +32,13 @@ def never(rows):
         (nn.Conv(2, (3, 3, 3)), r"cannot train on rows of shape \(5,\)"),
         (nn.DenseGeneral((2, 2)), r"must return logits, \[rows, classes\]"),
         (Listed([2]), "must be hashable"),
+        (nn.Dense(3), "3 logits a row, but 4 are needed"),
+        (nn.Dense(4), "a logit for each of the 2 teachers"),
     ],
 )
 def test_an_unfit_module_is_refused_before_the_teacher_is_asked(blobs, module, message):
     with pytest.raises(InputError, match=message):
-        kdjax.fit(*blobs, teachers=[never], model=module)
-
-
-def test_the_number_of_logits_is_checked_once_the_classes_are_known():
-    check_reads(as_model(nn.Dense(3)), (5,), ragged=False)
-    with pytest.raises(InputError, match="3 logits a row, but 4 are needed"):
-        check_reads(as_model(nn.Dense(3)), (5,), ragged=False, classes=4)
+        kdjax.fit(*blobs, teachers=[never, never], model=module, method="tc")
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.sgd(0.5)], ids=["function", "ready"])
@@ -55,8 +51,12 @@ def test_any_optimiser_takes_its_own_step(blobs, optimizer):
     np.testing.assert_allclose(student.variables["params"]["kernel"], -0.5 * gradient, atol=1e-6)
 
 
-@pytest.mark.parametrize("model", [LSTM(3), Pooled()], ids=["lstm", "own"])
-def test_padding_changes_no_training_result(model):
+def test_a_module_that_needs_lengths_gets_them_for_whole_sequences_too():
+    for ragged in (True, False):
+        check_reads(as_model(Pooled()), (5, 2), ragged=ragged, classes=2)
+
+
+def test_padding_changes_no_training_result():
     rng = np.random.default_rng(0)
     x, y = [rng.normal(size=(n, 2)) + 3 for n in (3, 8, 5, 6)], [0, 1, 0, 1]
 
@@ -65,7 +65,7 @@ def test_padding_changes_no_training_result(model):
     def train(length):  # a longer validation row pads every training row further
         held = ([np.ones((length, 2))], [0])
         return kdjax.fit(
-            x, y, model=model, method="supervised", validation=held, **options
+            x, y, model=LSTM(3), method="supervised", validation=held, **options
         ).variables
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), train(8), train(20))

@@ -123,3 +123,9 @@ def test_a_student_teaches(ask, blobs, tmp_path):
         teacher = Teacher.from_student(source, list("dcba"))
         expected = student.predict_proba(blobs[0])[:, ::-1]
         np.testing.assert_allclose(ask(teacher, blobs[0]), expected, atol=1e-6)
+
+    pytest.importorskip("onnxruntime")
+    student.export(tmp_path / "student.onnx", "onnx")
+    teacher = Teacher.from_onnx(tmp_path / "student.onnx")
+    assert teacher.classes == student.classes
+    np.testing.assert_allclose(ask(teacher, blobs[0]), expected[:, ::-1], atol=1e-5)
