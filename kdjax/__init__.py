@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kdjax.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from kdjax import losses, methods, models
+    from kdjax import losses, methods, models, report
     from kdjax.api import fit, sweep
     from kdjax.export import Student, load
     from kdjax.result import SweepResult
@@ -29,6 +29,7 @@ __all__ = [
     "losses",
     "methods",
     "models",
+    "report",
     "step",
     "sweep",
 ]

@@ -123,7 +123,7 @@ def sweep(
     )
     if model is None:
         model = default_model(inputs.row_shape, ragged=inputs.ragged)
-    fixed = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    fixed: dict[str, Any] = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
     fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
     points = grids.expand(grid or {}, fixed)

@@ -94,5 +94,7 @@ def _rebuild(model: dict[str, Any], module: Any, source: Path) -> Model:
             f"The student in {source} is your own module, {model['class']}, and code is never "
             "saved. Pass it again: kdjax.load(path, module)."
         )
-    settings = {k: tuple(v) if isinstance(v, list) else v for k, v in model["settings"].items()}
+    settings: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in model["settings"].items()
+    }
     return MODELS[model["kind"]](**settings)
