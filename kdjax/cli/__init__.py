@@ -21,7 +21,8 @@ def main(args: Sequence[str] | None = None) -> int:
         except typer.TyperException as error:
             say(f"error: {error.format_message()}")
         except (InputError, DivergedError, OSError) as error:
-            say(f"error: {error}")
+            # A note says which teacher raised it, and on which rows.
+            say(" ".join([f"error: {error}", *getattr(error, "__notes__", ())]))
         except (MemoryError, RuntimeError) as error:
             # XLA has no class of its own for this.
             if isinstance(error, RuntimeError) and "out of memory" not in str(error).lower():

@@ -109,6 +109,11 @@ def test_a_student_teaches(answers, kdjax_command):
     expected = kdjax.load("old").predict_proba(X)
     np.testing.assert_allclose(probs[["dog", "cat"]], expected, rtol=1e-5)
 
+    np.save("wide.npy", np.eye(3))
+    error = kdjax_command("fit wide.npy --teacher old --out new").err.splitlines()[-1]
+    assert "shape (3,)" in error
+    assert "teacher 'old'" in error
+
 
 def test_ids_and_groups_are_no_features(kdjax_command, monkeypatch):
     Path("data.csv").write_text("id,a,patient,label\n007,1,p,x\n=2,2,p,y\n7,3,q,x\n")
