@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 
@@ -15,10 +14,11 @@ from kdjax import runtime
 from kdjax.errors import InputError
 from kdjax.export import Student
 from kdjax.inputs import Augment, Inputs, Splits
-from kdjax.methods import Method
+from kdjax.methods import TC, Method
 from kdjax.methods.catalogue import check_suits
 from kdjax.models.catalogue import check_reads, default_model
-from kdjax.result import Label, SweepResult
+from kdjax.report.record import Label, Plan
+from kdjax.result import SweepResult
 from kdjax.rows import fit_scaling
 from kdjax.training import Problem
 from kdjax.training.engine import Engine
@@ -48,7 +48,7 @@ def sweep(
     y: Any = None,
     *,
     teachers: Sequence[Any] = (),
-    model: str | nn.Module | None = None,
+    model: Any = None,
     method: str | Method = "auto",
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: Iterable[int] | int = 1,
@@ -57,6 +57,7 @@ def sweep(
     validation: tuple[Any, Any] | None = None,
     metric: str = "accuracy",
     groups: Any = None,
+    fill: str | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -74,8 +75,9 @@ def sweep(
         x: An array or DataFrame of rows, or a list of sequences of unequal length.
         y: A class name for each row; None or NaN where it has no label.
         teachers: Each a `Teacher`, or a callable that gives probabilities over all classes.
-        model: "mlp", "cnn", "lstm", one of `kdjax.models`, or a Linen module. By default the
-            MLP for rows with one axis, the LSTM for two and the CNN for three.
+        model: "mlp", "cnn", "lstm", one of `kdjax.models`, a Linen or NNX module, or an NNX
+            class or function that takes `outputs` and `rngs`. By default the MLP for rows with
+            one axis, the LSTM for two and the CNN for three.
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
         grid: Values to try for settings of the method or model, or for `learning_rate`,
             `epochs`, `steps`, `batch_size`, `model` or `method`.
@@ -86,6 +88,8 @@ def sweep(
             settings holds out a stratified fifth of the labels.
         metric: What chooses: "accuracy", "log_loss", "auroc" or "auprc".
         groups: A name for each row. Rows of one group are held out together.
+        fill: "interpolate" closes gaps (NaN) in sequences with straight lines, and the student
+            does the same when it predicts. Only for a model of sequences.
         epochs: Passes over the rows that the method trains on.
         steps: Optimiser steps. With `epochs` too, whichever ends first; with neither, 20 epochs
             or 1,500 steps, whichever is more.
@@ -107,18 +111,26 @@ def sweep(
     runtime.use_every_core()
     seeds, metric, devices = _seeds(seeds), metric_name(metric), _devices(devices)
     inputs = Inputs(
-        x, y, teachers=teachers, classes=classes, validation=validation, splits=splits, seeds=seeds
+        x,
+        y,
+        teachers=teachers,
+        classes=classes,
+        validation=validation,
+        splits=splits,
+        seeds=seeds,
+        fill=fill,
+        progress=progress,
     )
     if model is None:
         model = default_model(inputs.row_shape, ragged=inputs.ragged)
-    fixed = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    fixed: dict[str, Any] = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
     fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
     points = grids.expand(grid or {}, fixed)
     grids.check_size(len(points) * len(inputs.splits))
     for point in points:
         check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
-        check_reads(point.model, inputs.row_shape, ragged=inputs.ragged)
+        _check_model(point, inputs, fill)
     if len(points) > 1:
         inputs.hold_out(groups)
     if inputs.classes.names:
@@ -137,8 +149,35 @@ def sweep(
         classes=data.classes,
         input_shape=(None, *inputs.row_shape[1:]) if inputs.ragged else inputs.row_shape,
         feature_names=inputs.feature_names,
+        fill=fill,
     )
-    return SweepResult(labels, outcomes, metric, student)
+    options = {
+        "seeds": seeds,
+        "fill": fill,
+        "grouped": groups is not None,
+        "optimizer": optimizer,
+        "augment": augment,
+        "pretrained": initial_variables is not None,
+        "devices": [device.device_kind for device in devices],
+    }
+    return SweepResult(Plan(data, points, runs, labels, metric, options), outcomes, student)
+
+
+def _check_model(point: grids.Setting, inputs: Inputs, fill: str | None) -> None:
+    """Refuses a model that does not suit the rows or the method, before any teacher is asked."""
+    check_reads(
+        point.model,
+        inputs.row_shape,
+        ragged=inputs.ragged,
+        classes=len(inputs.classes.names),
+        trusted=len(inputs.teachers) if isinstance(point.method, TC) else 0,
+    )
+    if fill and not point.model.reads_lengths:
+        raise InputError(
+            f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', or "
+            "a module with a `lengths` argument. For other rows, impute first, with scikit-learn "
+            "for example."
+        )
 
 
 def _runs(

@@ -1,10 +1,10 @@
 """Everything about a student but its weights, as versioned JSON."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import numpy as np
 
 from kdjax.classes import ClassName
@@ -15,6 +15,7 @@ from kdjax.rows import Scaling
 
 FORMAT = "kdjax-student"
 VERSION = 1
+KEY = "description"  # what an export calls it
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
 _UNSAVED_FIELDS = ("name", "parent", "implementation")
@@ -26,9 +27,19 @@ class Description(NamedTuple):
     classes: tuple[ClassName, ...]
     input_shape: tuple[int | None, ...]
     feature_names: tuple[str, ...] | None
+    fill: str | None
+
+    @property
+    def ragged(self) -> bool:
+        return self.input_shape[0] is None
 
 
-def to_json(student: Description) -> dict[str, Any]:
+def dumps(student: Description, **more: Any) -> str:
+    document = _to_json(student) | more
+    return json.dumps(document, indent=1, ensure_ascii=False, default=lambda x: x.tolist())
+
+
+def _to_json(student: Description) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -36,6 +47,7 @@ def to_json(student: Description) -> dict[str, Any]:
         "classes": student.classes,
         "input_shape": student.input_shape,
         "feature_names": student.feature_names,
+        "fill": student.fill,
         "scaling": student.scaling._asdict(),
     }
 
@@ -45,16 +57,18 @@ def _describe(model: Model) -> dict[str, Any]:
         if type(model) is model_class:
             names = [f.name for f in dataclasses.fields(model) if f.name not in _UNSAVED_FIELDS]
             return {"kind": kind, "settings": {name: getattr(model, name) for name in names}}
-    return {"kind": "custom", "class": type(getattr(model, "module", model)).__name__}
+    return {"kind": "custom", "class": getattr(model, "module_class", type(model)).__name__}
 
 
-def from_json(document: Any, module: nn.Module | None, source: Path) -> Description:
+def from_json(document: Any, module: Any, source: Path) -> Description:
     try:
         if (document["format"], document["version"]) != (FORMAT, VERSION):
             raise InputError(
                 f"{source} is {document['format']} version {document['version']}, and this kdjax "
                 f"reads {FORMAT} version {VERSION}. Upgrade kdjax."
             )
+        if (fill := document.get("fill")) not in (None, "interpolate"):
+            raise ValueError(f"unknown fill {fill!r}")
         classes, names = tuple(document["classes"]), document["feature_names"]
         return Description(
             _rebuild(document["model"], module, source).sized(len(classes)),
@@ -62,6 +76,7 @@ def from_json(document: Any, module: nn.Module | None, source: Path) -> Descript
             classes,
             tuple(document["input_shape"]),
             names and tuple(names),
+            fill,
         )
     except InputError:
         raise
@@ -71,7 +86,7 @@ def from_json(document: Any, module: nn.Module | None, source: Path) -> Descript
         ) from None
 
 
-def _rebuild(model: dict[str, Any], module: nn.Module | None, source: Path) -> Model:
+def _rebuild(model: dict[str, Any], module: Any, source: Path) -> Model:
     if module is not None:
         return as_model(module)
     if model["kind"] == "custom":
@@ -79,5 +94,7 @@ def _rebuild(model: dict[str, Any], module: nn.Module | None, source: Path) -> M
             f"The student in {source} is your own module, {model['class']}, and code is never "
             "saved. Pass it again: kdjax.load(path, module)."
         )
-    settings = {k: tuple(v) if isinstance(v, list) else v for k, v in model["settings"].items()}
+    settings: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in model["settings"].items()
+    }
     return MODELS[model["kind"]](**settings)

@@ -1,5 +1,7 @@
 """Telling probabilities from everything else that a teacher might return."""
 
+from typing import Any
+
 import numpy as np
 
 from kdjax.errors import InputError
@@ -11,7 +13,7 @@ _MOST_SLACK = 0.25
 def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool) -> np.ndarray:
     """`probs`, checked and summing to 1. With `skip`, a row that is all NaN becomes zeros."""
 
-    def refuse(bad: np.ndarray, fault: str, remedy: str) -> None:
+    def refuse(bad: Any, fault: str, remedy: str) -> None:
         if bad.any():
             first = bad.argmax()
             shown = ", ".join(f"{value:.4g}" for value in probs[first, :8])
@@ -26,7 +28,7 @@ def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool)
     probs = np.where(unanswered[:, None], 0, probs)
     with np.errstate(invalid="ignore"):
         total = probs.sum(1)
-    logits = "If these are logits, apply a softmax first."
+    logits = "If these are logits, apply a softmax first, or pass outputs='logits'."
     refuse(np.isnan(probs).any(1), "NaN", "Only a row of all NaN, with missing='skip', may pass.")
     refuse((probs < 0).any(1), "a negative probability", logits)
     refuse(np.isinf(total), "an infinite value", logits)
