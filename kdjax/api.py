@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from kdjax import grid as grids
 from kdjax import runtime
@@ -127,6 +128,8 @@ def sweep(
     fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
     fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
     points = grids.expand(grid or {}, fixed)
+    if isinstance(optimizer, optax.GradientTransformation) and "learning_rate" in (grid or {}):
+        raise InputError("A ready optimizer has its own rate. To sweep it, pass optax.adam, say.")
     grids.check_size(len(points) * len(inputs.splits))
     for point in points:
         check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)

@@ -136,15 +136,16 @@ class Inputs:
                 f"limit of {MOST_ANSWERS:,} in all. Use fewer rows or teachers."
             )
         asked = np.unique(np.concatenate([split.train for split in self.splits.values()]))
-        answers = []
-        for name, teacher in self.teachers.items():
+        answers = {}
+        # A fault in saved answers shows before any teacher has been paid to answer.
+        for name, teacher in sorted(self.teachers.items(), key=lambda item: item[1]._saved is None):
             classes = teacher.classes or self.classes.names or None
             probs = asking.ask(teacher, name, classes, self._x, self._used[asked], self._progress)
             if classes is None:
                 self.classes = Classes(range(probs.shape[1]), ())
-            answers.append(np.zeros((count, probs.shape[1]), np.float32))
-            answers[-1][asked] = probs
-        return self._align(answers)
+            answers[name] = np.zeros((count, probs.shape[1]), np.float32)
+            answers[name][asked] = probs
+        return self._align([answers[name] for name in self.teachers])
 
     def _align(self, answers: Sequence[np.ndarray]) -> Answers:
         names = self.classes.names

@@ -1,6 +1,7 @@
 """Bad input is refused before any teacher is asked; splits and scaling follow their rules."""
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -40,6 +41,8 @@ def never(rows):
         ({"method": "dkdhtl", "lam": "0.1"}, "must be a number"),
         ({"grid": {"epochs": 3}}, "list of values"),
         ({"grid": {"epochs": [3, 3]}}, "twice"),
+        ({"optimizer": optax.sgd(0.1), "grid": {"learning_rate": [1, 2]}}, "its own rate"),
+        ({"teachers": [never, kdjax.Teacher.from_probs(X)]}, "sum to 3"),
         ({"epochs": 0}, "epochs must be"),
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"learning_rate": -1}, "learning_rate must be"),

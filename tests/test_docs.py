@@ -1,13 +1,12 @@
 """The manual's Python examples run as written, a page at a time, in an empty folder."""
 
-import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-OPTIONAL = ("torch", "onnx", "onnxruntime")
+OPTIONAL = {"import torch": "torch", "import nnx": "flax.nnx"}
 # The command line's own tests run that page, together with its shell commands.
 PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/command-line.md"})]
 
@@ -20,11 +19,9 @@ def examples(page):
 def test_examples(page, tmp_path, monkeypatch, request):
     code = "\n".join(examples(page))
     assert "assert " in code, "An example should show what it gives."
-    for name in OPTIONAL:
-        if re.search(rf"^(import|from) {name}\b", code, re.M) and not importlib.util.find_spec(
-            name
-        ):
-            pytest.skip(f"needs {name}")
+    for line, module in OPTIONAL.items():
+        if line in code:
+            pytest.importorskip(module, exc_type=ImportError)
     if "experiments.datasets" in code:
         request.getfixturevalue("data_dir")
     monkeypatch.chdir(tmp_path)

@@ -145,8 +145,6 @@ def read_problem(
             "Give --teacher, or give the labels with --label-column or --labels."
         )
     sources = [read_teacher(option, rows, id_column) for option in teachers or []]
-    # A fault in saved answers then shows before any teacher has been paid to answer.
-    sources.sort(key=lambda source: source.lines is None)
     spellings = [rows.spellings, *(source.spellings for source in sources)]
     if validation is None:
         return Problem(rows, sources, None, rename_classes(spellings, renames), fill)

@@ -45,7 +45,9 @@ class Source:
         settings = dict(self.settings)
         if "positive" in settings:
             settings["positive"] = classes[settings["positive"]]
-        return self.make([classes[name] for name in self.names], name=self.name, **settings)
+        teacher = self.make([classes[name] for name in self.names], name=self.name, **settings)
+        teacher._own_names = self.names
+        return teacher
 
 
 def read_teacher(option: str, data: Rows, id_column: str | None) -> Source:

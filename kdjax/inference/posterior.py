@@ -14,6 +14,7 @@ _CORE_ROWS = 8000
 _FOLDS = 4
 _STAND_INS = 30
 _STAND_INS_WORTH = 0.3  # in labels, for each class
+_LABEL_WEIGHT = 10  # against the linear model's penalty
 _LEAST_VOTE = 1e-3
 #: Of the teachers, the neighbours and the linear model, until labels say otherwise.
 _WEIGHTS = np.array([1.0, 1.5, 0.3], np.float32)
@@ -85,7 +86,9 @@ def _learners(points: np.ndarray, graph: Graph, sources: np.ndarray) -> list[np.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            model = LogisticRegression(C=10).fit(points[rows], labels, sources[rows, labels])
+            model = LogisticRegression().fit(
+                points[rows], labels, _LABEL_WEIGHT * sources[rows, labels]
+            )
         linear[:, present] = model.predict_proba(points)
     return [np.log(p + _LEAST_VOTE) for p in (votes / votes.sum(1, keepdims=True), linear)]
 

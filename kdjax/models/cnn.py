@@ -9,7 +9,7 @@ from jax import Array, lax
 from kdjax.errors import InputError
 from kdjax.models.base import Model, Outputs
 
-_FEW_CHANNELS = 0
+_FEW_CHANNELS = 4
 
 
 class CNN(Model):
@@ -68,7 +68,7 @@ def _pool_convolution(x: Array, kernel: Array) -> Array:
 def _pool_patches(x: Array, kernel: Array) -> Array:
     """As a matrix product for each corner of the pooling window.
 
-    Under `vmap` a convolution becomes a grouped one, which is slow; a product is only batched.
+    Convolution routines make poor use of their vectors on the few channels of a raw image.
     """
     height, width = (x.shape[1] - 2) // 2, (x.shape[2] - 2) // 2
 

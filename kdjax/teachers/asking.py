@@ -84,7 +84,7 @@ def ask_once(
         raise
     try:
         if teacher._positive is None:
-            probs = DECODERS[teacher._outputs](answer, classes)
+            probs = DECODERS[teacher._outputs](answer, teacher._own_names or classes)
         else:
             logits = teacher._outputs == "logits"
             probs = two_columns(answer, positive=teacher._positive, logits=logits)

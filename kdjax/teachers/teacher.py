@@ -74,6 +74,8 @@ class Teacher:
         self._cache = None if cache is None else Path(cache).expanduser()
         self._check_repeatable = check_repeatable
         self._saved: Any = None
+        # What its answers call the classes, where `classes` renames them.
+        self._own_names: tuple[ClassName, ...] | None = None
 
     def _column_of(self, positive: ClassName) -> int:
         names, (wanted,) = list(map(str, self.classes or ())), map(str, class_names([positive]))
@@ -113,7 +115,9 @@ class Teacher:
         names = class_names(model.classes_ if classes is None else classes)
         if len(names) != len(model.classes_):
             raise InputError(f"classes= must have a name for each of {model.classes_}.")
-        return cls(predict, names, **options)
+        teacher = cls(predict, names, **options)
+        teacher._own_names = class_names(model.classes_)
+        return teacher
 
     @classmethod
     def from_torch(cls, module: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:

@@ -43,4 +43,5 @@ def rows_a_call(shape: tuple[int, ...]) -> int:
 def predict(model: Model, variables: Any, scaling: Scaling, x: Any, lengths: Any) -> Any:
     # A GPU's default TF32 would make a student's answers depend on where it is loaded.
     with jax.default_matmul_precision("highest"):
-        return model.apply(variables, scaling(x), lengths)
+        outputs: Any = model.apply(variables, scaling(x), lengths)
+    return outputs._replace(logits=outputs.logits.astype(np.float32))

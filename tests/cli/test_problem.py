@@ -88,6 +88,15 @@ def test_a_function_is_asked_in_batches_and_only_once(answers):
     assert calls == []
 
 
+def test_named_columns_are_matched_before_they_are_renamed(answers):
+    Path("named.py").write_text(
+        "import pandas as pd\n"
+        "def ask(rows): return pd.DataFrame([{'dog': 0.25, 'kitten': 0.75}] * len(rows))"
+    )
+    probs = answers("--teacher named:ask:classes=kitten,dog --class-map kitten=cat")
+    np.testing.assert_allclose(probs[0], [0.75, 0.25])
+
+
 def test_a_faulty_file_is_found_before_a_function_is_asked(answers, kdjax_command):
     np.save("t.npy", X)
     teachers = "--teacher service:ask:classes=cat,dog --teacher t.npy:classes=cat,dog"

@@ -18,7 +18,8 @@ X, Y = IMAGES[1::3] / 16, DIGITS[1::3]
 
 def expert(classes):
     own = np.isin(DIGITS[::3], classes)
-    model = LogisticRegression(C=10, max_iter=300).fit(IMAGES[::3][own] / 16, DIGITS[::3][own])
+    model = LogisticRegression(max_iter=300)
+    model.fit(IMAGES[::3][own] / 16, DIGITS[::3][own], np.full(own.sum(), 10))
     return pd.DataFrame(model.predict_proba(X), columns=list(classes))
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
@@ -24,6 +25,11 @@ def test_scikit_learn(ask, names):
     assert teacher.classes == tuple(names)
     labels = ask(Teacher.from_sklearn(model, range(len(names)), outputs="labels"), X)
     np.testing.assert_array_equal(labels, np.eye(len(names))[model.predict_proba(X).argmax(1)])
+
+
+def test_a_renamed_classifiers_labels_take_the_new_names(ask):
+    model = DummyClassifier().fit(X, ["a"] + ["b"] * 10)
+    assert ask(Teacher.from_sklearn(model, ["b", "a"], outputs="labels"), X)[0].tolist() == [1, 0]
 
 
 def test_scikit_learn_models_that_cannot_answer():

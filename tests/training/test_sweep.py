@@ -174,7 +174,7 @@ def test_streamed_batches_train_as_resident_ones_and_teachers_see_them(blobs, bl
     options = {**SMALL, "method": "dkdhtl", "teachers": kdjax.Teacher(predict, [0, 1, 2])}
     options |= {"grid": {"lam": [0, 0.1]}, "validation": blobs, "epochs": 2}
     streamed = kdjax.sweep(x, y, augment=lambda rows, rng: rows, **options)
-    assert [len(rows) for rows in seen] == [120] + [32] * 8  # once for both runs
+    assert [len(rows) for rows in seen] == [120, 8] + [32] * 8  # a batch once, for both runs
     assert_alike(streamed.student(1), kdjax.sweep(x, y, **options).student(1))
 
     kdjax.sweep(x, y, augment=lambda rows, rng: rows + 100, **options)

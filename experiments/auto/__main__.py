@@ -10,6 +10,7 @@ import pandas as pd
 import kdjax
 from experiments import cells, records
 from experiments import options as command_line
+from experiments.auto import page
 from experiments.datasets import load_series
 from experiments.references import PerfectTrust, labels_alone
 from experiments.sampling import few_labels, split_off
@@ -100,8 +101,10 @@ def _cell(name: str, recipe: object, compute: Callable[..., pd.DataFrame], *args
 
 def main() -> None:
     parser = command_line.parser(__doc__)
-    parser.add_argument("trial", choices=["useless", "unseen"], help="`unseen` needs aeon")
+    parser.add_argument("trial", choices=["useless", "unseen", "page"], help="`unseen` needs aeon")
     with command_line.running(parser) as options:
+        if options.trial == "page":
+            return page.write(options.results, options.docs)
         if options.trial == "useless":
             chosen = [c for c in design.CELLS if c.table == 3 and c.dataset != "HAR"]
             runs = [

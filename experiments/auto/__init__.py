@@ -1,0 +1,1 @@
+"""Trials of the default method, and its page of the manual."""
