@@ -5,15 +5,24 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 os.environ["KDJAX_OFFLINE"] = "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is TF32
+# The runs are so short that compiling them well would take longer than it saves.
+jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_a_worker():
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +53,11 @@ def blob_teacher():
         return kdjax.Teacher(predict, classes, **options)
 
     return make
+
+
+@pytest.fixture
+def optimised():
+    """For a test that trains for long enough to repay a full compilation."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -1,5 +1,6 @@
 """The manual's Python examples run as written, a page at a time, in an empty folder."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -32,5 +33,12 @@ def test_examples(page, tmp_path, monkeypatch, request):
     "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", ["", ".losses", ".methods", ".models", ".kernels", ".data"])
+def test_the_reference_lists_every_public_name(module):
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
+    assert set(importlib.import_module(f"kdjax{module}").__all__) <= words

@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from kdjax.models import LSTM, Model
 
 _AXIS = "runs"
-_CPU_CACHE_BYTES = 2**20
-_CPU_WIDTH = 8
+_CPU_CACHE_BYTES = 3 * 2**20
+_CPU_WIDTH = 16
 _MEMORY_SHARE = 0.25
 
 

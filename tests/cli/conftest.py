@@ -1,7 +1,6 @@
 import sys
 from typing import NamedTuple
 
-import jax
 import pytest
 
 from kdjax import runtime
@@ -24,8 +23,4 @@ def kdjax_command(tmp_path, monkeypatch, capsys):
     def run(line):
         return Run(main(line.split()), *capsys.readouterr())
 
-    # These runs are so short that compiling them well would take longer than it saves.
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield run
-    jax.config.update("jax_disable_most_optimizations", before)
+    return run

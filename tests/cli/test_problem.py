@@ -94,7 +94,7 @@ def test_named_columns_are_matched_before_they_are_renamed(answers):
         "def ask(rows): return pd.DataFrame([{'dog': 0.25, 'kitten': 0.75}] * len(rows))"
     )
     probs = answers("--teacher named:ask:classes=kitten,dog --class-map kitten=cat")
-    np.testing.assert_allclose(probs[0], [0.75, 0.25])
+    np.testing.assert_allclose(probs.iloc[0], [0.75, 0.25])
 
 
 def test_a_faulty_file_is_found_before_a_function_is_asked(answers, kdjax_command):

@@ -15,7 +15,7 @@ from experiments.ska import design, protocol, white_box
 from kdjax.models import CNN, MLP
 
 
-def test_tc_reaches_the_authors_level_with_their_teachers(data_dir):
+def test_tc_reaches_the_authors_level_with_their_teachers(data_dir, optimised):
     assert tc_authors.run()["accuracy"].mean() >= 0.85
 
 
