@@ -47,7 +47,7 @@ def _table(steps: pd.DataFrame | None, column: str) -> str:
 
 def _setup(steps: pd.DataFrame | None) -> str:
     if steps is None:
-        return ""
+        return "**The benchmark has not been run on this platform**, so its code there is untested."
     checks = steps[steps["contender"] == AGREEMENT]
     return (
         f"{checks['hardware'].dropna().iloc[0]}. From the same weights, the contenders' mean "
@@ -55,20 +55,24 @@ def _setup(steps: pd.DataFrame | None) -> str:
     )
 
 
-def _times(steps: pd.DataFrame) -> pd.Series:
+def _ratio(value: float) -> str:
+    return "unmeasured" if np.isnan(value) else f"{_number(value)}×"
+
+
+def _times(steps: pd.DataFrame | None) -> pd.Series:
+    if steps is None:
+        return pd.Series()
     return steps.set_index(["workload", "contender", "runs"])["microseconds"]
 
 
 def _targets(platforms: dict[str, pd.DataFrame | None]) -> str:
     rows: dict[tuple[str, int, str], list[str]] = {}
     for platform, name, runs, rival, rival_runs, goal in TARGETS:
-        steps = platforms[platform]
-        times = pd.Series() if steps is None else _times(steps)
+        times = _times(platforms[platform])
         ratio = times.get((name, rival, rival_runs), np.nan) / times.get(
             (name, "kdjax", runs), np.nan
         )
-        verdict = "unmeasured" if np.isnan(ratio) else f"{_number(ratio)}×"
-        text = f"{name} {verdict} ({'**missed** ' * int(ratio < goal)}{goal}×)"
+        text = f"{name} {_ratio(ratio)} ({'**missed** ' * int(ratio < goal)}{goal}×)"
         rows.setdefault((platform.upper(), runs, rival), []).append(text)
     columns = ["", "runs", "against", "speed-up (target)"]
     table = pd.DataFrame([(*key, ", ".join(texts)) for key, texts in rows.items()], columns=columns)
@@ -76,13 +80,11 @@ def _targets(platforms: dict[str, pd.DataFrame | None]) -> str:
 
 
 def _floor(steps: pd.DataFrame | None) -> str:
-    if steps is None:
-        return _UNMEASURED
     table = {}
     for name in (*_PAPERS, "ICU"):
         floor = 1e6 * WORKLOADS[name].lstm_flops() / _PEAK_FLOPS
         ours = _times(steps).get((name, "kdjax", 256), np.nan)
-        table[name] = {"floor, µs": _number(floor), "kdjax over it": f"{_number(ours / floor)}×"}
+        table[name] = {"floor, µs": _number(floor), "kdjax over it": _ratio(ours / floor)}
     return pages.markdown(pd.DataFrame(table))
 
 
