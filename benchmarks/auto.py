@@ -125,7 +125,7 @@ def _cost(rows: int) -> dict[str, Any]:
         kdjax.Teacher.from_probs(scores[:, own] / scores[:, own].sum(1, keepdims=True), own)
         for own in (range(6), range(4, 10))
     ]
-    problem = _problem(x, np.where(np.arange(rows) < rows // 50, y, None), teachers=boxes)
+    problem = _problem(x, np.where(np.arange(rows) < rows // 50, y, np.nan), teachers=boxes)
     start = time.perf_counter()
     Auto().prepare(problem, ())
     return {

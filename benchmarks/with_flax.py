@@ -23,7 +23,7 @@ class Stock(nn.Module):
         work = self.work
         if work.kind == "lstm":
             for layer in range(work.layers):
-                states = []
+                states: list[Any] = []
                 for direction in ("forward", "backward")[: work.directions]:
                     cell = nn.OptimizedLSTMCell(work.hidden, name=f"{direction}{layer}")
                     states.append(nn.RNN(cell, reverse=direction == "backward", keep_order=True)(x))
@@ -66,7 +66,9 @@ def trainer(work: Workload, runs: int) -> Callable[[int], object]:
         return params, _OPTIMIZER.init(params)
 
     state = jax.jit(jax.vmap(start))(jax.random.split(jax.random.key(0), runs))
-    advance = jax.jit(jax.vmap(lambda *args: _train(work, *args, chunk)[0]), donate_argnums=0)
+    advance = jax.jit(
+        jax.vmap(lambda state, x, probs: _train(work, state, x, probs, chunk)[0]), donate_argnums=0
+    )
 
     def train(steps: int) -> None:
         nonlocal state

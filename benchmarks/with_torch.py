@@ -30,7 +30,7 @@ class Network(nn.Module):
             self.dense0 = nn.Linear(int(np.prod(work.row_shape)), work.hidden)
         features = 1600 if work.kind == "cnn" else work.hidden * work.directions
         self.head = nn.Linear(features, work.classes)
-        self.to(DEVICE, memory_format=torch.channels_last)
+        self.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.kind == "mlp":

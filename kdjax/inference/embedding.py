@@ -58,7 +58,7 @@ def of_teachers(
             continue
         logs, answered = np.log(probs + _LEAST_PROBABILITY), probs.any(1)
         logs -= logs.mean(1, keepdims=True)
-        if row_views and 0 < answered.sum() < len(answered):
+        if row_views and 0 < answered.sum() < len(probs):
             # Left alike, the unanswered rows would become one another's neighbours.
             points = np.hstack(row_views)
             model = Ridge().fit(points[answered], logs[answered])

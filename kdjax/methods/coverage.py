@@ -8,7 +8,7 @@ from kdjax.training import Problem
 
 
 def warn_of_untaught_classes(problem: Problem, method: str) -> None:
-    taught = problem.teachers.class_mask.any(0)
+    taught = problem.teachers.class_mask.sum(0)
     if untaught := [name for name, known in zip(problem.classes, taught, strict=True) if not known]:
         warnings.warn(
             f"No teacher knows the classes {untaught}, so method {method!r} cannot learn them. "

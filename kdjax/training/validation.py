@@ -15,7 +15,7 @@ from kdjax.training.trained import rows_a_call
 class Validation(NamedTuple):
     """Held-out rows, as indices into the shared rows, and their labels."""
 
-    index: np.ndarray
+    rows: np.ndarray
     labels: np.ndarray
 
 
@@ -43,16 +43,16 @@ def score(
     distinct = {id(held): held for held in validations if held is not None}
     if not distinct:
         return scores
-    longest = max(len(held.index) for held in distinct.values())
+    longest = max(len(held.rows) for held in distinct.values())
     size = min(longest, rows_a_call((longest, *row_shape)))
     index = np.zeros((len(validations), -(-longest // size) * size), np.int32)
     for run, held in enumerate(validations):
         if held is not None:
-            index[run, : len(held.index)] = held.index
+            index[run, : len(held.rows)] = held.rows
     parts = [feeder.logits(variables, part) for part in np.split(index, index.shape[1] // size, 1)]
     logits = np.concatenate(jax.device_get(parts), axis=1)
     for held in distinct.values():
-        own = logits[:, : len(held.index)]
+        own = logits[:, : len(held.rows)]
         runs = np.array([other is held for other in validations]) & np.isfinite(own).all((1, 2))
         if runs.any():
             for name in scores:
