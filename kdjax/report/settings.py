@@ -68,7 +68,7 @@ def _run(label: Label, run: Run, outcome: Outcome) -> dict[str, Any]:
         "steps": outcome.history[-1]["step"],
         "train_rows": len(run.problem.labels),
         "labelled_rows": np.count_nonzero(run.problem.labelled),
-        "validation_rows": 0 if run.validation is None else len(run.validation.index),
+        "validation_rows": 0 if run.validation is None else len(run.validation.rows),
     }
 
 
