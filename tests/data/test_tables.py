@@ -60,7 +60,7 @@ def test_saved_forms_give_the_clean_result(write, form):
 
 
 def test_gzipped_tsv_with_a_header_is_a_table(write):
-    rows = read_rows(write(gzip.compress(TABS.encode()), "DATA.TSV.GZ"))
+    rows = read_rows(write(gzip.compress(TABS.encode(), mtime=0), "DATA.TSV.GZ"))
     assert_is_clean(rows)
     assert not rows.is_series
 
@@ -137,7 +137,7 @@ def test_faults_are_named_with_their_place(write, content, message):
 
 
 def test_unreadable_files(write):
-    cut_short = write(gzip.compress(CLEAN.encode())[:-12], "cut.csv.gz")
+    cut_short = write(gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut.csv.gz")
     for path in ["absent.csv", cut_short, write(CLEAN, "plain.csv.gz")]:
         with pytest.raises(InputError, match=f"Cannot read {path}"):
             read_rows(path)

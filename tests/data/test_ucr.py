@@ -19,7 +19,7 @@ TXT = (
     ("name", "content"),
     [
         ("a.tsv", TSV),
-        ("a.tsv.gz", gzip.compress(TSV.encode())),
+        ("a.tsv.gz", gzip.compress(TSV.encode(), mtime=0)),
         ("a.txt", TXT),
         ("commas.txt", TSV.replace("\t", ",")),
         ("title.tsv", "Two short series\n\n" + TSV),

@@ -8,7 +8,7 @@ from sklearn import metrics
 import kdjax
 from kdjax import Split
 from kdjax.models import CNN, LSTM, MLP
-from kdjax.training import engine
+from kdjax.training import engine, resident
 
 SMALL = {"model": MLP(8), "method": "supervised", "devices": 1}
 
@@ -197,3 +197,20 @@ def test_the_cnn_learns_images_of_bytes():
     student = kdjax.fit(x, y, model=CNN((4,)), method="supervised", steps=60, learning_rate=0.02)
     assert (student.predict(x) == y).all()
     assert student.scaling.mean == pytest.approx([x.mean()])
+
+
+def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch):
+    class Lowered(Exception):
+        pass
+
+    def lower(program, *args, advance=resident._advance):
+        traced = advance.trace(
+            program._replace(layout=program.layout._replace(loop="fixed")), *args
+        )
+        raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    monkeypatch.setattr("kdjax.kernels.stack._gpu_runs_kernel", lambda: True)
+    monkeypatch.setattr("kdjax.kernels.warp._interpreted", lambda: False)
+    monkeypatch.setattr(resident, "_advance", lower)
+    with pytest.raises(Lowered, match="mosaic_gpu"):
+        kdjax.sweep(*blobs, seeds=2, **SMALL | {"model": LSTM(2)})
