@@ -68,9 +68,9 @@ def main() -> None:
     options = parser.parse_args()
 
     gpu = bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    todo, rows = list(cases(options.workloads, options.runs, gpu=gpu)), []
-    for start in range(0, len(todo), options.jobs):
-        for row in measure(todo[start : start + options.jobs], options.timeout):
+    planned, rows = list(cases(options.workloads, options.runs, gpu=gpu)), []
+    for start in range(0, len(planned), options.jobs):
+        for row in measure(planned[start : start + options.jobs], options.timeout):
             rows.append(row)
             path = options.results / f"steps-{'gpu' if gpu else 'cpu'}.csv"
             pd.DataFrame(rows).to_csv(path, index=False, float_format="%.4g")

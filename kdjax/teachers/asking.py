@@ -4,10 +4,9 @@ import warnings
 from typing import Any
 
 import numpy as np
-import rich.console
 import rich.markup
-import rich.progress
 
+from kdjax.console import progress_bars
 from kdjax.errors import InputError
 from kdjax.rows import check_index, index_of, select
 from kdjax.teachers.cache import Cache
@@ -49,7 +48,7 @@ def ask(
 
     left = np.delete(np.arange(len(rows)), np.concatenate(places) if places else [])
     batches = _batches(left, teacher._batch_size)
-    with _bar(progress if live and batches else False) as bar:
+    with progress_bars(progress if live and batches else False) as bar:
         task = bar.add_task(
             f"Asking {rich.markup.escape(name)}", total=len(rows), completed=len(rows) - len(left)
         )
@@ -137,10 +136,3 @@ def _warn_unless_repeatable(
 
 def _batches(places: np.ndarray, size: int) -> list[np.ndarray]:
     return [places[start : start + size] for start in range(0, len(places), size)]
-
-
-def _bar(show: bool | None) -> rich.progress.Progress:
-    console = rich.console.Console(stderr=True)
-    show = console.is_terminal if show is None else show
-    console.quiet = not show  # some versions of rich end even a disabled bar with a blank line
-    return rich.progress.Progress(console=console, redirect_stdout=False, disable=not show)
