@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from benchmarks.cases import AGREEMENT, Case, serve
-from benchmarks.workloads import GRID_RUNS, WORKLOADS
+from benchmarks.workloads import GRID_RUNS, TARGETS, WORKLOADS
 
 _LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
 
@@ -27,6 +27,15 @@ def cases(workloads: Sequence[str], run_counts: Sequence[int], *, gpu: bool) -> 
         names = [n for n in workloads if runs in run_counts or WORKLOADS[n].kind != "lstm"]
         for contender in ["kdjax", "Flax", *["PyTorch streams"] * (gpu and runs > 1)]:
             yield from (Case(name, contender, runs) for name in names)
+
+
+def target_cases(workloads: Sequence[str], *, gpu: bool) -> Iterator[Case]:
+    """Only what the targets compare, each pair in a row so that both meet the same machine."""
+    targets = [t for t in TARGETS if t[0] == ("gpu" if gpu else "cpu") and t[1] in workloads]
+    planned = [Case(name, AGREEMENT, 4) for _, name, *_ in targets]
+    for _, name, runs, rival, rival_runs, _ in targets:
+        planned += [Case(name, "kdjax", runs), Case(name, rival, rival_runs)]
+    return iter(dict.fromkeys(planned))
 
 
 def measure(batch: Sequence[Case], timeout: float) -> Iterator[dict[str, Any]]:
@@ -60,6 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--runs", nargs="+", type=int, default=[1, 32, 256])
+    parser.add_argument("--targets", action="store_true", help="only what the targets compare")
     parser.add_argument("--jobs", type=int, default=1, help="cases to compile side by side")
     parser.add_argument(
         "--timeout", type=float, default=120, help="seconds before a case is dropped"
@@ -68,7 +78,11 @@ def main() -> None:
     options = parser.parse_args()
 
     gpu = bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    planned, rows = list(cases(options.workloads, options.runs, gpu=gpu)), []
+    if options.targets:
+        planned = list(target_cases(options.workloads, gpu=gpu))
+    else:
+        planned = list(cases(options.workloads, options.runs, gpu=gpu))
+    rows = []
     for start in range(0, len(planned), options.jobs):
         for row in measure(planned[start : start + options.jobs], options.timeout):
             rows.append(row)

@@ -7,25 +7,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.cases import AGREEMENT
-from benchmarks.workloads import GRID_RUNS, WORKLOADS
+from benchmarks.workloads import PAPER_SHAPES, TARGETS, WORKLOADS
 from experiments import pages
 from experiments.options import CHECKOUT
 
 RESULTS = Path(__file__).parent / "results"
 _UNMEASURED = "Unmeasured."
-_PAPERS = ("SYN", "PED", "HAR", "ELEC")
 _PEAK_FLOPS = 67e12  # an H100's or H200's float32 rate, from the datasheet
-
-#: Platform, workload, runs, the rival and its runs, and the ratio to reach.
-TARGETS = [
-    *(("gpu", name, 256, "PyTorch graph", 1, 100) for name in _PAPERS),
-    *(("gpu", name, 256, "Flax", 256, 15) for name in _PAPERS),
-    *(("gpu", name, 1, "PyTorch graph", 1, 1) for name in _PAPERS),
-    ("gpu", "MLP", GRID_RUNS, "PyTorch graph", 1, 30),
-    ("gpu", "CNN", GRID_RUNS, "PyTorch graph", 1, 3),
-    *(("cpu", n, 32, "PyTorch eager", 1, x) for n, x in zip(_PAPERS, (6, 8, 2, 3), strict=True)),
-    ("cpu", "CNN", 1, "PyTorch eager", 1, 0.8),
-]
 
 
 def _read(name: str) -> pd.DataFrame | None:
@@ -81,7 +69,7 @@ def _targets(platforms: dict[str, pd.DataFrame | None]) -> str:
 
 def _floor(steps: pd.DataFrame | None) -> str:
     table = {}
-    for name in (*_PAPERS, "ICU"):
+    for name in (*PAPER_SHAPES, "ICU"):
         floor = 1e6 * WORKLOADS[name].lstm_flops() / _PEAK_FLOPS
         ours = _times(steps).get((name, "kdjax", 256), np.nan)
         table[name] = {"floor, µs": _number(floor), "kdjax over it": _ratio(ours / floor)}

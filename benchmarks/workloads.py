@@ -1,4 +1,4 @@
-"""The shapes that are timed."""
+"""The shapes that are timed, and the speed to reach on them."""
 
 from typing import NamedTuple
 
@@ -39,3 +39,18 @@ WORKLOADS = {
 }
 GRID_RUNS = 81  # dkdHTL's 27 settings with three seeds
 LEARNING_RATE = 1e-3
+PAPER_SHAPES = ("SYN", "PED", "HAR", "ELEC")
+
+#: Platform, workload, runs, the rival and its runs, and the ratio to reach.
+TARGETS = [
+    *(("gpu", name, 256, "PyTorch graph", 1, 100) for name in PAPER_SHAPES),
+    *(("gpu", name, 256, "Flax", 256, 15) for name in PAPER_SHAPES),
+    *(("gpu", name, 1, "PyTorch graph", 1, 1) for name in PAPER_SHAPES),
+    ("gpu", "MLP", GRID_RUNS, "PyTorch graph", 1, 30),
+    ("gpu", "CNN", GRID_RUNS, "PyTorch graph", 1, 3),
+    *(
+        ("cpu", n, 32, "PyTorch eager", 1, x)
+        for n, x in zip(PAPER_SHAPES, (6, 8, 2, 3), strict=True)
+    ),
+    ("cpu", "CNN", 1, "PyTorch eager", 1, 0.8),
+]
