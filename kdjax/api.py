@@ -3,7 +3,9 @@
 import functools
 import itertools
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 import optax
 
 from kdjax import grid as grids
-from kdjax import runtime
+from kdjax import identity, runtime
 from kdjax.errors import InputError
 from kdjax.export import Student
 from kdjax.inputs import Augment, Inputs, Splits
@@ -21,6 +23,7 @@ from kdjax.models.catalogue import check_reads, default_model
 from kdjax.report.record import Label, Plan
 from kdjax.result import SweepResult
 from kdjax.rows import fit_scaling
+from kdjax.saving.journal import open_journal
 from kdjax.training import Problem
 from kdjax.training.engine import Engine
 from kdjax.training.metrics import check_defined, metric_name
@@ -67,10 +70,14 @@ def sweep(
     augment: Augment | None = None,
     initial_variables: Any = None,
     devices: Sequence[Any] | int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **settings: Any,
 ) -> SweepResult:
     """Trains a student for every setting, split and seed, together.
+
+    Under `jax.distributed`, every host must make the same call. Each trains a share of the runs,
+    and each gets the whole result.
 
     Args:
         x: An array or DataFrame of rows, or a list of sequences of unequal length.
@@ -102,7 +109,10 @@ def sweep(
             Batches are then made on the host, and the teachers are asked about each.
         initial_variables: Pretrained Flax variables. They replace the random ones of the same
             name and shape, so a head of another size starts afresh.
-        devices: The devices to spread runs over, or how many; by default all local ones.
+        devices: This host's devices to spread runs over, or how many; by default all. A lone run
+            divides its batches among them if it is big, or if they are given.
+        checkpoint_dir: A folder in which the work is saved as it goes. The same call carries on
+            from there, on any devices or hosts.
         progress: Whether to draw a bar on standard error; by default, on a terminal.
         **settings: Fixed settings of the method or the model, such as `lam=0.1` or `hidden=8`.
 
@@ -110,6 +120,7 @@ def sweep(
         InputError: For data, a teacher or a setting that cannot be used.
     """
     runtime.use_every_core()
+    chose_devices = devices is not None
     seeds, metric, devices = _seeds(seeds), metric_name(metric), _devices(devices)
     inputs = Inputs(
         x,
@@ -142,11 +153,37 @@ def sweep(
 
     asks = any(point.method.asks_teachers for point in points)
     transform = None if augment is None else inputs.augmenting(augment, teachers_too=asks)
-    data = inputs.ask(teachers_too=asks)
-    runs, labels = _runs(points, inputs, data)
-    with Progress(progress) as bar:
-        engine = Engine(data, optimizer, metric, devices, bar, transform, initial_variables)
-        outcomes = engine.train(runs)
+    describe = functools.partial(
+        identity.describe,
+        inputs,
+        points,
+        optimizer=optimizer,
+        initial_variables=initial_variables,
+        seeds=seeds,
+        metric=metric,
+        fill=fill,
+        augment=augment,
+    )
+    folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+    with open_journal(folder, describe) as journal:
+        asked = asks and inputs.teachers
+        data = inputs.data(journal.answers(inputs.ask, inputs.change_since) if asked else None)
+        runs, labels = _runs(points, inputs, data)
+        with Progress(progress if journal.hosts.leads else False) as bar:
+            engine = Engine(
+                data,
+                optimizer,
+                metric,
+                devices,
+                bar,
+                journal,
+                data_parallel=chose_devices and len(runs) == 1,
+                transform=transform,
+                initial_variables=initial_variables,
+            )
+            outcomes = engine.train(runs)
+        if all(outcome.diverged for outcome in outcomes):
+            journal.discard()  # The remedy is another setting, which the folder would refuse.
     student = functools.partial(
         Student,
         classes=data.classes,
@@ -229,7 +266,7 @@ def _seeds(seeds: Any) -> list[int]:
 def _devices(devices: Sequence[Any] | int | None) -> Sequence[Any]:
     local = jax.local_devices()
     if not isinstance(devices, int):
-        return devices or local
+        return [d for d in devices or () if d.process_index == jax.process_index()] or local
     if not 1 <= devices <= len(local):
         raise InputError(
             f"devices={devices}, but JAX has {len(local)}. For more CPU devices, set "

@@ -29,8 +29,9 @@ class Inputs:
 
     Attributes:
         splits: For each split's name and seed, its rows as indices into `rows`.
-        rows: The rows that some split uses, then those of `validation`.
+        rows: The rows that some split uses.
         labels: Their class indices.
+        validation: The user's validation rows that have a label, and those labels.
     """
 
     def __init__(
@@ -73,12 +74,12 @@ class Inputs:
         self.rows = row_arrays.as_rows(x, "x", self._used, fill)
         self.row_shape = self.rows.values.shape[1:]
         self.splits = _map(given, lambda s: Split(*(np.searchsorted(self._used, p) for p in s)))
-        self._validation = None if validation is None else self._read_validation(validation)
+        self.validation = None if validation is None else self._read_validation(validation)
 
     @property
     def ragged(self) -> bool:
         """Whether the rows are sequences of unequal length."""
-        parts = [self.rows] if self._validation is None else [self.rows, self._validation[0]]
+        parts = [self.rows] if self.validation is None else [self.rows, self.validation[0]]
         return any(rows.lengths is not None for rows in parts)
 
     def _read_validation(self, validation: Any) -> tuple[row_arrays.Rows, np.ndarray]:
@@ -102,50 +103,72 @@ class Inputs:
             if pd.isna(groups).any():
                 raise InputError("groups must name a group for every row.")
             groups = pd.factorize(groups)[0]
-        if self._validation is None:
+        if self.validation is None:
             hold = functools.partial(hold_out, labels=self.labels, groups=groups)
             self.splits = _map(self.splits, lambda s: s if len(s.validation) else hold(s))
 
     def validation_of(self, split: Split) -> Validation | None:
         if len(split.validation):
             return Validation(split.validation, self.labels[split.validation])
-        if self._validation is None:
+        if self.validation is None:
             return None
-        labels = self.classes.encode(self._validation[1], "The validation y")
+        labels = self.classes.encode(self.validation[1], "The validation y")
         return Validation(len(self._used) + np.arange(len(labels)), labels)
 
     def labels_of(self, split: Split) -> np.ndarray:
         """The training rows' labels, less those that the split hides."""
         return np.where(np.isin(split.train, split.labelled), self.labels[split.train], UNLABELLED)
 
-    def ask(self, *, teachers_too: bool) -> Data:
-        """The shared rows, with each teacher's answers about those that some split trains on."""
-        rows = self.rows
-        if self._validation is not None:
-            rows = row_arrays.concatenate(rows, self._validation[0])
-        answers = self._answers(len(rows.values)) if teachers_too and self.teachers else None
-        if len(self.classes.names) < 2:
-            raise InputError(f"A student needs two or more classes, not {self.classes.names}.")
-        return Data(rows, answers, self.classes.names, tuple(self.teachers), self._used)
-
-    def _answers(self, count: int) -> Answers:
+    def ask(self) -> dict[str, np.ndarray]:
+        """Each teacher's answers about the rows that some split trains on, by its number."""
+        rows, names = self._used[self._asked()], self.classes.names or None
         columns = sum(len(t.classes or self.classes.names) for t in self.teachers.values())
-        if count * columns > MOST_ANSWERS:
+        if len(self._used) * columns > MOST_ANSWERS:
             raise InputError(
-                f"The teachers' answers would be {count:,} rows of {columns:,} numbers, over the "
-                f"limit of {MOST_ANSWERS:,} in all. Use fewer rows or teachers."
+                f"The teachers' answers would be {len(self._used):,} rows of {columns:,} numbers, "
+                f"over the limit of {MOST_ANSWERS:,} in all. Use fewer rows or teachers."
             )
-        asked = np.unique(np.concatenate([split.train for split in self.splits.values()]))
         answers = {}
         # A fault in saved answers shows before any teacher has been paid to answer.
-        for name, teacher in sorted(self.teachers.items(), key=lambda item: item[1]._saved is None):
+        numbered = enumerate(self.teachers.items())
+        for number, (name, teacher) in sorted(numbered, key=lambda t: t[1][1]._saved is None):
+            classes = teacher.classes or names
+            probs = asking.ask(teacher, name, classes, self._x, rows, self._progress)
+            answers[str(number)], names = probs, names or tuple(range(probs.shape[1]))
+        return answers
+
+    def change_since(self, answers: Mapping[str, np.ndarray]) -> str:
+        """Names a teacher that no longer gives the `answers` of an earlier `ask`, if any."""
+        rows = self._used[self._asked()]
+        for number, (name, teacher) in enumerate(self.teachers.items()):
             classes = teacher.classes or self.classes.names or None
-            probs = asking.ask(teacher, name, classes, self._x, self._used[asked], self._progress)
-            if classes is None:
-                self.classes = Classes(range(probs.shape[1]), ())
-            answers[name] = np.zeros((count, probs.shape[1]), np.float32)
-            answers[name][asked] = probs
-        return self._align([answers[name] for name in self.teachers])
+            if change := asking.change_since(
+                answers[str(number)], teacher, name, classes, self._x, rows
+            ):
+                return change
+        return ""
+
+    def data(self, answers: Mapping[str, np.ndarray] | None) -> Data:
+        """What all runs share: `rows`, then those of `validation`, with the `answers` of `ask`."""
+        rows, aligned = self.rows, None
+        if self.validation is not None:
+            rows = row_arrays.concatenate(rows, self.validation[0])
+        if answers:
+            if not self.classes.names:
+                self.classes = Classes(range(answers["0"].shape[1]), ())
+            aligned = self._align([answers[str(number)] for number in range(len(answers))])
+            probs = np.zeros((len(rows.values), aligned.probs.shape[1]), np.float32)
+            probs[self._asked()] = aligned.probs
+            aligned = aligned.replace(probs=probs)
+        if len(self.classes.names) < 2:
+            raise InputError(f"A student needs two or more classes, not {self.classes.names}.")
+        return Data(rows, aligned, self.classes.names, tuple(self.teachers), self._used)
+
+    def _asked(self) -> np.ndarray:
+        trains = np.zeros(len(self._used), bool)
+        for split in {id(split): split for split in self.splits.values()}.values():
+            trains[split.train] = True
+        return np.flatnonzero(trains)
 
     def _align(self, answers: Sequence[np.ndarray]) -> Answers:
         names = self.classes.names

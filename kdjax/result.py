@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -40,22 +41,25 @@ class SweepResult:
 
     def _row(self, label: Label, outcome: Outcome) -> dict[str, Any]:
         scores = (f"val_{name}" for name in metric_names(self._plan.metric))
+        history, kept = outcome.history, outcome.best_check
         return {
             **{name: _cell(value) for name, value in label.values.items()},
             **({} if label.split is None else {"split": label.split}),
             "seed": label.seed,
-            "steps": outcome.history[-1]["step"],
-            "best_step": outcome.best_step,
-            "train_loss": outcome.history[-1]["train_loss"],
-            **{name: np.nan if outcome.diverged else outcome.scores[name] for name in scores},
+            "steps": history["step"][-1],
+            "best_step": history["step"][kept],
+            "train_loss": history["train_loss"][-1],
+            **{name: np.nan if outcome.diverged else history[name][kept] for name in scores},
             "diverged": outcome.diverged,
         }
 
     @functools.cached_property
     def history(self) -> pd.DataFrame:
         """The learning curves: each `run` (a row of `table`) at each `step` where it reported."""
-        runs = enumerate(self._outcomes)
-        return pd.DataFrame({"run": run, **record} for run, done in runs for record in done.history)
+        curves = [outcome.history for outcome in self._outcomes]
+        runs = np.repeat(np.arange(len(curves)), [len(curve["step"]) for curve in curves])
+        columns = {name: np.concatenate([curve[name] for curve in curves]) for name in curves[0]}
+        return pd.DataFrame({"run": runs, **columns})
 
     @property
     def best(self) -> Student:
@@ -92,7 +96,10 @@ class SweepResult:
                 "The run diverged: its loss or weights stopped being finite. Try a lower "
                 "learning rate."
             )
-        return self._make_student(outcome.stages[-1])
+        trained = outcome.stages[-1]  # its weights may be on disk, and read-only
+        return self._make_student(
+            trained._replace(variables=jax.tree.map(np.array, trained.variables))
+        )
 
     def report(self, row: Any = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""
@@ -102,8 +109,10 @@ class SweepResult:
         """Writes `runs.csv`, `settings.json`, `report.html` and the best student, in `student/`.
 
         The folder must be new, empty or that of an earlier sweep. Where `best` raises, so does
-        this, after it has written the three files.
+        this, after it has written the three files. Of several hosts, only the first writes.
         """
+        if jax.process_index() > 0:
+            return
         record = Record(self._plan, self._outcomes, self._table(), best=None)
         try:
             row = self.best_row

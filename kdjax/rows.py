@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from kdjax import lazy
 from kdjax.errors import InputError
 
 MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
-_BLOCK_BYTES = 2**26  # passes over the data take this much at a time, to bound their memory
 
 
 class Rows(NamedTuple):
-    """Rows as one array. Sequences of unequal length are padded with zeros, and have `lengths`."""
+    """Rows as one array. Sequences of unequal length are padded with zeros, and have `lengths`.
 
-    values: np.ndarray
+    Large `values` may be a `LazyArray`.
+    """
+
+    values: Any
     lengths: np.ndarray | None = None
 
     def take(self, index: Any) -> "Rows":
@@ -92,11 +95,10 @@ def as_rows(
     """
     if fill not in (None, "interpolate"):
         raise InputError(f"fill must be 'interpolate' or None, not {fill!r}.")
-    if index is not None and len(index) < count_rows(x, name):
-        x = select(x, index)
+    some = index if index is not None and len(index) < count_rows(x, name) else None
     try:
         with np.errstate(over="ignore"):
-            rows = _convert(x)
+            rows = _convert(x, some)
     except InputError:
         raise
     except (TypeError, ValueError) as error:
@@ -109,9 +111,9 @@ def as_rows(
     if rows.lengths is not None and not rows.lengths.all():
         raise InputError(f"{name} holds an empty sequence.")
     if fill:
-        rows = _interpolated(rows)
+        rows = _interpolated(rows._replace(values=np.asarray(rows.values)))
     remedy = "Interpolating fills only NaN, in a series that has a value." if fill else None
-    for block in _blocks(np.arange(len(rows.values)), rows.values):
+    for block in lazy.blocks(np.arange(len(rows.values)), rows.values):
         if not (finite := np.isfinite(rows.values[block])).all():
             first, *place = np.argwhere(~finite)[0].tolist()
             row = int(block[first] if index is None else index[block[first]])
@@ -138,7 +140,13 @@ def _interpolated(rows: Rows) -> Rows:
     return rows._replace(values=values)
 
 
-def _convert(x: Any) -> Rows:
+def _convert(x: Any, index: np.ndarray | None) -> Rows:
+    if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.nbytes > lazy.BLOCK_BYTES:
+        dtype = np.uint8 if x.dtype == np.uint8 else np.float32
+        if index is not None or x.dtype != dtype:
+            return Rows(lazy.subset(x, np.arange(len(x)) if index is None else index, dtype))
+    if index is not None:
+        x = select(x, index)
     if isinstance(x, pd.DataFrame):
         for column, dtype in x.dtypes.items():
             if not pd.api.types.is_numeric_dtype(dtype):
@@ -172,14 +180,10 @@ def _pad(sequences: list[np.ndarray]) -> Rows:
 def concatenate(first: Rows, second: Rows) -> Rows:
     """Both sets of rows, padded if their sequences differ in length."""
     if first.lengths is second.lengths is None and first.values.shape[1] == second.values.shape[1]:
-        return Rows(np.concatenate([first.values, second.values]))
+        joined = lazy.concatenate(first.values, second.values)
+        return Rows(joined if joined.nbytes > lazy.BLOCK_BYTES else np.asarray(joined))
     parts = (first, second)
     return _pad([s[:n] for p in parts for s, n in zip(p.values, p.filled_lengths(), strict=True)])
-
-
-def _blocks(index: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
-    size = max(1, _BLOCK_BYTES // (8 * int(np.prod(values.shape[1:]))))
-    return [index[start : start + size] for start in range(0, len(index), size)]
 
 
 class Scaling(NamedTuple):
@@ -198,7 +202,7 @@ def fit_scaling(rows: Rows, index: np.ndarray, *, per_feature: bool) -> Scaling:
     width = rows.values.shape[-1] if per_feature else 1
     origin = rows.values[index[0]].reshape(-1, width)[0].astype(np.float64)
     count, total, squares = 0, np.zeros(width), np.zeros(width)
-    for block in _blocks(index, rows.values):
+    for block in lazy.blocks(index, rows.values):
         values, lengths = rows.take(block)
         if lengths is not None:
             values = values[np.arange(values.shape[1]) < lengths[:, None]]

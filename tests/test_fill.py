@@ -39,4 +39,4 @@ def test_teachers_get_the_rows_as_given():
 
     options = {"classes": None, "splits": None, "seeds": [0], "fill": "interpolate"}
     inputs = Inputs(GAPS, None, teachers=Teacher(predict), validation=(GAPS, [0, 1]), **options)
-    np.testing.assert_array_equal(inputs.ask(teachers_too=True).rows.values, [*FILLED, *FILLED])
+    np.testing.assert_array_equal(inputs.data(inputs.ask()).rows.values, [*FILLED, *FILLED])

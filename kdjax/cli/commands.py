@@ -8,8 +8,9 @@ from typer import Option
 
 from kdjax.cli import options
 from kdjax.cli.console import say
-from kdjax.cli.folders import RUNS, STUDENT, find_student
+from kdjax.cli.folders import find_student
 from kdjax.cli.settings import parse_grid, parse_settings
+from kdjax.folders import PAGE, RUNS, STUDENT
 
 app = typer.Typer(
     help="Train a student model from black-box teachers.",
@@ -68,6 +69,7 @@ def fit(
     from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.export import check_destination
+    from kdjax.saving.checkpoint import locked
 
     check_destination(out)
     fixed = parse_settings(settings or [])
@@ -94,8 +96,10 @@ def fit(
         batch_size=batch_size,
         learning_rate=learning_rate,
         seeds=[seed],
+        checkpoint_dir=out,
     )
-    result.student(0).save(out)
+    with locked(out):
+        result.student(0).save(out)
     print_summary(result.table, [], metric)
     print_findings(result.report(0), problem.data)
     say(f"Saved the student in {out}")
@@ -133,14 +137,21 @@ def sweep(
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
     seed: options.Seed = 0,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
 ) -> None:
     """Train a grid of settings together, and keep the best student."""
+    from kdjax.cli.launch import join_hosts
     from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.report import check_folder
+    from kdjax.saving.checkpoint import locked
 
-    check_folder(out)
     fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
+    if writes := join_hosts(distributed, coordinator, processes, process_id) == 0:
+        check_folder(out)
     problem = read_problem(
         data,
         teachers=teachers,
@@ -165,11 +176,15 @@ def sweep(
         learning_rate=learning_rate,
         seeds=range(seed, seed + seeds),
         grid=axes,
+        checkpoint_dir=out,
     )
+    if not writes:
+        return
     print_summary(result.table, list(axes), metric)
-    result.save(out)
+    with locked(out):
+        result.save(out)
     print_findings(result.report(), problem.data)
-    say(f"Wrote a row a run to {out / RUNS}, and a report to {out / 'report.html'}")
+    say(f"Wrote a row a run to {out / RUNS}, and a report to {out / PAGE}")
     say(f"Saved the best student, run {result.best_row + 1} of that table, in {out / STUDENT}")
 
 

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from kdjax.errors import InputError
-
-RUNS = "runs.csv"
-STUDENT = "student"
+from kdjax.folders import RUNS, STUDENT
 
 
 def find_student(folder: Path) -> Path:

@@ -86,3 +86,19 @@ Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps."
 BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Rows a step.")]
 LearningRate = Annotated[float | None, Option(metavar="RATE", help="The first step's rate.")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
+Distributed = Annotated[
+    bool,
+    Option(
+        "--distributed", help="Shares the runs among the hosts of Slurm, Open MPI or a TPU pod."
+    ),
+]
+Coordinator = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="With no launcher: where process 0 listens for the others."),
+]
+Processes = Annotated[
+    int | None, Option(min=1, metavar="N", help="With --coordinator: how many share the sweep.")
+]
+ProcessId = Annotated[
+    int | None, Option(min=0, metavar="N", help="With --coordinator: which this is, from 0.")
+]

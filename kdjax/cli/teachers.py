@@ -21,7 +21,7 @@ from kdjax.data.rows import Rows
 from kdjax.data.sheet import read_text
 from kdjax.errors import InputError
 
-_SETTINGS = ("classes", "outputs", "positive", "batch_size", "cache")
+_SETTINGS = ("classes", "outputs", "positive", "batch_size", "cache", "check_repeatable")
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
@@ -111,6 +111,10 @@ def _value(teacher: str, key: str, text: str) -> Any:
             if not text.isdecimal() or not int(text):
                 raise InputError(f"--teacher {teacher}: batch_size must be 1 or more, not {text}.")
             return int(text)
+        case "check_repeatable":
+            if text.lower() not in ("true", "false"):
+                raise InputError(f"--teacher {teacher}: {key} is true or false, not {text}.")
+            return text.lower() == "true"
         case "outputs" if text not in ("probabilities", "logits"):
             raise InputError(
                 f"--teacher {teacher}: outputs is probabilities or logits, not {text}."

@@ -8,6 +8,7 @@ from types import ModuleType
 import numpy as np
 import pandas as pd
 
+from kdjax import lazy
 from kdjax.data.classes import clean_labels
 from kdjax.data.places import place, row_numbers
 from kdjax.data.rows import Rows
@@ -38,17 +39,19 @@ def check_values(
 ) -> None:
     """Refuses what float32 cannot hold. `where` names the place of an index into `values`."""
 
-    def refuse(bad: np.ndarray, problem: str) -> None:
+    def refuse(bad: np.ndarray, start: int, problem: str) -> None:
         if bad.any():
-            first = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
-            raise InputError(f"{where(first)}: the value is {problem}.")
+            row, *within = map(int, np.unravel_index(bad.argmax(), bad.shape))
+            raise InputError(f"{where((start + row, *within))}: the value is {problem}.")
 
     if values.dtype.kind != "f":
         return
-    if not keep_gaps:
-        refuse(np.isnan(values), f"missing or NaN. {FILL_REMEDY}")
-    too_large = np.abs(values) > np.finfo(np.float32).max
-    refuse(too_large, "infinite or too large. Put a number there, or remove the row")
+    for block in lazy.blocks(np.arange(len(values)), values):
+        part, start = values[block[0] : block[-1] + 1], int(block[0])
+        if not keep_gaps:
+            refuse(np.isnan(part), start, f"missing or NaN. {FILL_REMEDY}")
+        too_large = np.abs(part) > np.finfo(np.float32).max
+        refuse(too_large, start, "infinite or too large. Put a number there, or remove the row")
 
 
 def as_text(column: pd.Series) -> pd.Series:

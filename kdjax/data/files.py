@@ -16,7 +16,7 @@ from kdjax.data.header import has_header
 from kdjax.data.idx import read_idx
 from kdjax.data.images import read_images
 from kdjax.data.labels import read_text_labels, with_labels
-from kdjax.data.npy import read_npy, read_npz
+from kdjax.data.npy import map_npy, read_npy, read_npz
 from kdjax.data.parquet import ParquetTable
 from kdjax.data.rows import LABEL_COLUMN, Reading, Rows
 from kdjax.data.sheet import Sheet, open_sheet
@@ -142,7 +142,7 @@ def _read_arrays(path: Path, form: str) -> tuple[np.ndarray, np.ndarray | None]:
     if form == "npz":
         return read_npz(path)
     if form == "npy":
-        return read_npy(path), None
+        return map_npy(path), None
     if form == "idx":
         x = read_idx(path)
         return x[..., np.newaxis] if x.ndim == 3 else x, None  # Grey images.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.format import read_array
+from numpy.lib.format import open_memmap, read_array
 
 from kdjax.data.arrays import check_size
 from kdjax.data.places import some
@@ -18,6 +18,12 @@ def read_npy(path: Path) -> np.ndarray:
     with _explained(path), path.open("rb") as file:
         check_size(path, path.stat().st_size)
         return read_array(file, allow_pickle=False)
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """The array, read from disk only as it is used, so of any size."""
+    with _explained(path):
+        return np.asarray(open_memmap(path, mode="r"))
 
 
 def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
@@ -44,7 +50,7 @@ def _explained(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise InputError(
                 f"{path} holds Python objects, which are unsafe to load. Save numbers with "
                 "`.astype(float)` and text with `.astype(str)`."

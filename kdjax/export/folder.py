@@ -1,4 +1,4 @@
-"""A saved student on disk. This is the only module that uses Orbax, which is slow to import.
+"""A saved student on disk.
 
 `student.json` names the folder of its weights. A save writes new weights beside the old and then
 renames one file, so a save that is cut short leaves the old student whole.
@@ -9,14 +9,14 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
+from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.export import description
+from kdjax.folders import CHECKPOINT
 
 _DESCRIPTION = "student.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{8}")
@@ -30,26 +30,26 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise InputError(f"Cannot save a student in {path}: {folder} is not a writable folder.")
     if folder != path or (path / _DESCRIPTION).exists():
         return
-    if any(not _WEIGHTS.match(entry.name) for entry in path.iterdir()):
+    if any(not _WEIGHTS.match(e.name) and e.name != CHECKPOINT for e in path.iterdir()):
         raise InputError(f"{path} holds other files and no student. Choose a new or empty folder.")
 
 
 def write(path: Path, student: description.Description, variables: Any) -> None:
-    import orbax.checkpoint as ocp
-
     check_destination(path)
-    weights = path.resolve() / f"weights-{uuid.uuid4().hex[:8]}"
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(weights, jax.tree.map(np.asarray, variables))
+    weights = path / f"weights-{uuid.uuid4().hex[:8]}"
     text = description.dumps(student, weights=weights.name)
-    draft = weights.with_suffix(".json")
-    with draft.open("w", encoding="utf-8") as file:
-        print(text, file=file, flush=True)
-        os.fsync(file.fileno())
-    draft.replace(path / _DESCRIPTION)
-    for entry in path.iterdir():
-        if _WEIGHTS.match(entry.name) and entry.name != weights.name:
-            (shutil.rmtree if entry.is_dir() else os.remove)(entry)
+    try:
+        storage.write_arrays(weights, variables)
+        storage.replace_text(path / _DESCRIPTION, text, draft=weights.with_suffix(".json"))
+    except OSError:
+        _remove(path.glob(f"{weights.name}*"))
+        raise
+    _remove(e for e in path.iterdir() if _WEIGHTS.match(e.name) and e.name != weights.name)
+
+
+def _remove(entries: Iterable[Path]) -> None:
+    for entry in list(entries):
+        (shutil.rmtree if entry.is_dir() else os.remove)(entry)
 
 
 def read_description(path: Path) -> Any:
@@ -60,20 +60,11 @@ def read_description(path: Path) -> Any:
 
 
 def read_variables(path: Path, document: dict[str, Any], shapes: Any) -> Any:
-    """Restores into host arrays of these `shapes`, so the devices that saved do not matter."""
-    import orbax.checkpoint as ocp
-
     if not _WEIGHTS.fullmatch(name := str(document.get("weights"))):
         raise InputError(f"{path / _DESCRIPTION} names no folder of weights.")
-    target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            variables = checkpointer.restore(path.resolve() / name, target)
-        if jax.tree.map(np.shape, variables) != jax.tree.map(np.shape, target):
-            raise ValueError("their shapes differ")
-    except Exception as error:  # Orbax and TensorStore report damage with many types
+        return storage.read_arrays(path / name, shapes)
+    except ValueError as error:
         raise InputError(
-            f"The weights in {path} are damaged or do not fit the model: "
-            f"{' '.join(str(error).split())[:200]}"
+            f"The weights in {path} are damaged or do not fit the model: {error}"
         ) from error
-    return variables

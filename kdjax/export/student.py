@@ -60,15 +60,19 @@ class Student:
         if shape[any_length:] != self.input_shape[any_length:] or ragged > any_length:
             found = "unequal length" if ragged > any_length else f"shape {shape}"
             raise InputError(f"The student reads rows of shape {self.input_shape}, not of {found}.")
-        return softmax(Trained(self.model, self.variables, self.scaling)(*rows).logits, axis=1)
+        return softmax(Trained(self.model, self.variables, self.scaling).logits(*rows), axis=1)
 
     def predict(self, x: Any) -> np.ndarray:
         """The likeliest class of each row."""
         return np.asarray(self.classes)[self.predict_proba(x).argmax(1)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder. A student already there is replaced whole or not at all."""
-        folder.write(Path(path), self._description(), self.variables)
+        """Writes a folder. A student already there is replaced whole or not at all.
+
+        Of several hosts, only the first writes.
+        """
+        if jax.process_index() == 0:
+            folder.write(Path(path), self._description(), self.variables)
 
     def export(self, path: str | os.PathLike[str], format: str) -> None:
         """Writes one file that runs without kdjax, with the input scaling and the class names.

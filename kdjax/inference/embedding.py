@@ -1,6 +1,7 @@
 """Places rows in a small space where those of one class tend to lie close."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from sklearn.linear_model import Ridge
@@ -31,9 +32,8 @@ def of_rows(rows: Rows, scaling: Scaling, *, sequential: bool) -> list[np.ndarra
         return x.reshape(len(index), -1)
 
     def series(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return scaling(rows.values[index]).reshape(len(index), rows.values.shape[1], -1), lengths[
-            index
-        ]
+        x = scaling(rows.values[index])
+        return x.reshape(*x.shape[:2], -1), lengths[index]
 
     views = [_reduce(values, len(lengths), sample)]
     if sequential:
@@ -77,7 +77,7 @@ def unit_variance(x: np.ndarray) -> np.ndarray:
     return x / spread if spread > 1e-5 else np.zeros_like(x)
 
 
-def _sample(values: np.ndarray) -> np.ndarray:
+def _sample(values: Any) -> np.ndarray:
     size = min(_SAMPLE_ROWS, max(_DIMENSIONS, _SAMPLE_VALUES // values[0].size))
     return np.random.default_rng(0).permutation(len(values))[:size]
 

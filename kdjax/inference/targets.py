@@ -20,7 +20,7 @@ def build(problem: Problem) -> Targets:
 
     views, reliable, evidence = [], np.zeros(0), np.zeros((len(labels), classes), np.float32)
     if infers:
-        rows = Rows(problem.x, problem.lengths)
+        rows = Rows(problem.lazy_x, problem.lengths)
         views = embedding.of_rows(rows, problem.scaling, sequential=problem.sequential)
     if teachers:
         reliable = reliability.reliabilities(teachers, labels)

@@ -45,7 +45,7 @@ class SelfTrain(Method):
         return unless_positive(rounds=self.rounds // 1)
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
-        probs = softmax(earlier[-1](problem.x, problem.lengths).logits, axis=1)
+        probs = softmax(earlier[-1].logits(problem.lazy_x, problem.lengths), axis=1)
         guesses = np.where(problem.labelled, problem.labels, probs.argmax(1)).astype(np.int32)
         return Targets(guesses, where=problem.labelled | (probs.max(1) >= self.confidence))
 

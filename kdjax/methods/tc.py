@@ -60,7 +60,7 @@ class TC(Method):
         )
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
-        trust_logits = earlier[-1](problem.x, problem.lengths).logits
+        trust_logits = earlier[-1].logits(problem.lazy_x, problem.lengths)
         return Targets(trust_logits, where=problem.teachers.answered.any(1))
 
     def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:

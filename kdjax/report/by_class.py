@@ -5,21 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from kdjax import lazy
 from kdjax.training import Trained
 from kdjax.training.runs import Run
 from kdjax.training.stage import Data
-from kdjax.training.trained import rows_a_call
 
 
 def student_accuracy(student: Trained, run: Run, data: Data) -> pd.DataFrame:
     """The `rows` and `accuracy` of each class: of validation rows, or else of labelled ones."""
     labelled = run.problem.labelled
     index, labels = run.validation or (run.problem._index[labelled], run.problem.labels[labelled])
-    right = np.zeros(len(index), bool)
-    size = rows_a_call((len(index), *data.rows.values.shape[1:]))
-    for start in range(0, len(index), size):  # all rows' logits and features may not fit in memory
-        part = slice(start, start + size)
-        right[part] = student(*data.rows.take(index[part])).logits.argmax(1) == labels[part]
+    values, lengths = data.rows
+    x = lazy.subset(values, index, values.dtype)
+    right = student.logits(x, None if lengths is None else lengths[index]).argmax(1) == labels
     rows = np.bincount(labels, minlength=len(data.classes))
     return pd.DataFrame({"rows": rows, "accuracy": _mean_by_class(right, labels, data)})
 

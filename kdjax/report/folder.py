@@ -6,20 +6,16 @@ from pathlib import Path
 
 from kdjax.errors import InputError
 from kdjax.export import Student, check_destination
+from kdjax.folders import CHECKPOINT, PAGE, RUNS, SETTINGS, STUDENT
 from kdjax.report import page, settings
 from kdjax.report.record import Record
-
-RUNS = "runs.csv"
-SETTINGS = "settings.json"
-PAGE = "report.html"
-STUDENT = "student"
 
 
 def check_folder(path: str | os.PathLike[str]) -> None:
     """Refuses a folder that cannot be written, or that holds files but no earlier sweep."""
     path = Path(path)
     check_destination(path / STUDENT)
-    if not (path / RUNS).exists() and any(path.glob("[!.]*")):
+    if not (path / RUNS).exists() and {e.name for e in path.glob("[!.]*")} - {CHECKPOINT}:
         raise InputError(f"{path} holds other files and no sweep. Choose a new or empty folder.")
     for file in filter(Path.exists, (path / RUNS, path / SETTINGS, path / PAGE)):
         try:

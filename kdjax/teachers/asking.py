@@ -17,6 +17,8 @@ from kdjax.teachers.teacher import Teacher
 _ROWS_ASKED_AGAIN = 8
 _REPEAT_SLACK = 0.01  # half-precision kernels round differently at another batch size
 _ROWS_A_LOOKUP = 1024
+_ROWS_COMPARED = 64
+_SAVED_SLACK = 1e-6
 
 
 def check_saved(teacher: Teacher, name: str, x: Any) -> None:
@@ -101,6 +103,28 @@ def ask_once(
             f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
         ) from None
     return normalised(probs, rows, name, skip=teacher._skip)
+
+
+def change_since(
+    earlier: np.ndarray, teacher: Teacher, name: str, classes: Names, x: Any, rows: np.ndarray
+) -> str:
+    """Says where a teacher departs from its `earlier` answers about `rows`, if it does.
+
+    Saved answers are compared whole. Questions may cost money, so a live teacher gets a few.
+    """
+    live = teacher._saved is None
+    if live and not teacher._check_repeatable:
+        return ""
+    count = min(len(rows), _ROWS_COMPARED) if live else len(rows)
+    places = np.linspace(0, len(rows) - 1, count).round().astype(int)
+    now, earlier = ask(teacher, name, classes, x, rows[places], False), earlier[places]
+    if now.shape != earlier.shape:
+        return f"teacher {name!r} now has {now.shape[1]} classes"
+    gaps = abs(now - earlier).max(1) * (now.any(1) & earlier.any(1) if live else 1)
+    if gaps.max() <= (_REPEAT_SLACK if live else _SAVED_SLACK):
+        return ""
+    hint = " (if it is meant to be random, set check_repeatable to false)" * live
+    return f"teacher {name!r} now answers row {rows[places[gaps.argmax()]]} differently{hint}"
 
 
 def _recall(cache: Cache, x: Any, rows: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:

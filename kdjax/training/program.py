@@ -1,17 +1,21 @@
 """What the runs of a group have in common, and the numbers in which they differ."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from kdjax.models import Model
-from kdjax.rows import Scaling
+from kdjax.rows import Rows, Scaling
+from kdjax.teachers import Answers
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
 from kdjax.training.stage import Stage
+from kdjax.training.trained import predict
 from kdjax.training.update import Batch, State, init, step
 
 
@@ -36,6 +40,19 @@ class Tables(NamedTuple):
     targets: Any
 
 
+class Shared(NamedTuple):
+    """What all runs read."""
+
+    rows: Rows
+    answers: Answers | None
+    tables: Tables
+
+    def batch(self, table: Any, positions: Any, mask: Any) -> Batch:
+        index, labels, targets = jax.tree.map(lambda x: x[table, positions], self.tables)
+        (x, lengths), teachers = jax.tree.map(lambda x: x[index], (self.rows, self.answers))
+        return Batch(x, mask, labels, teachers, targets, lengths)
+
+
 class Program(NamedTuple):
     """All that a compilation depends on, apart from shapes."""
 
@@ -54,14 +71,33 @@ class Program(NamedTuple):
             init_extra=lane.stage.init_extra,
         )
 
-    def step(self, lane: Lane, state: State, unscaled: Batch) -> tuple[State, Array]:
-        return step(
-            state,
-            unscaled._replace(x=lane.scaling(unscaled.x)),
-            model=self.model,
-            loss=lane.stage.loss,
-            optimizer=self._optimizer(lane),
-        )
+    def advance(
+        self, lane: Lane, state: State, unscaled: Callable[[Any], Batch], count: Array, most: Array
+    ) -> tuple[State, Array]:
+        """Steps on the batches `unscaled(0)` to `unscaled(count - 1)`, and sums the losses.
+
+        No run of the group takes more than `most` steps. Past its own count, it stands still.
+        """
+
+        def body(index: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
+            batch = self.layout.by_rows(unscaled(index))
+            state, loss = step(
+                carry[0],
+                batch._replace(x=lane.scaling(batch.x), mask=batch.mask & (index < count)),
+                model=self.model,
+                loss=lane.stage.loss,
+                optimizer=self._optimizer(lane),
+            )
+            return state, carry[1] + loss.astype(np.float32)
+
+        carry = (state, jnp.float32(0))
+        if self.layout.loop == "host" or self.chunk == 1:
+            return body(0, carry)
+        stop = most if self.layout.loop == "counted" else self.chunk
+        return jax.lax.fori_loop(0, stop, body, carry)
+
+    def logits(self, variables: Any, scaling: Scaling, rows: Rows) -> Array:
+        return predict(self.model, variables, scaling, *self.layout.by_rows(rows)).logits
 
     def _optimizer(self, lane: Lane) -> optax.GradientTransformation:
         return optimizers.build(self.optimizer, lane.learning_rate, lane.steps)
@@ -73,10 +109,10 @@ class Feeder(Protocol):
     def start(self) -> State:
         """Each run's first state."""
 
-    def advance(self, states: State, count: int) -> tuple[State, Array]:
-        """Takes `count` steps, at most a chunk, and sums their losses. It consumes `states`.
+    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+        """Takes each run `counts` steps on, at most a chunk, and sums their losses.
 
-        A run that has taken all of its steps sees only masked rows, and so stands still.
+        It consumes `states`, which have taken `steps`. Each call starts where the last one ended.
         """
 
     def logits(self, variables: Any, index: np.ndarray) -> Array:

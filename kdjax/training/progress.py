@@ -18,8 +18,8 @@ class Progress:
     def __exit__(self, *exception: Any) -> None:
         self._bars.stop()
 
-    def start(self, stage: int, steps: int) -> None:
-        self._bars.add_task(f"Training, stage {stage + 1}", total=steps)
+    def start(self, stage: int, steps: int, done: int) -> None:
+        self._bars.add_task(f"Training, stage {stage + 1}", total=steps, completed=done)
 
     def advance(self, steps: int) -> None:
         self._bars.advance(self._bars.task_ids[-1], int(steps))

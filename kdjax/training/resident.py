@@ -1,7 +1,7 @@
 """Feeds rows that stay on the device, many steps to a compiled call."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,24 +9,9 @@ import numpy as np
 from jax import Array
 
 from kdjax.rows import Rows
-from kdjax.teachers import Answers
-from kdjax.training.program import Lane, Program, Tables, shuffle_seed
+from kdjax.training.program import Lane, Program, Shared, shuffle_seed
 from kdjax.training.shuffle import batch_positions
-from kdjax.training.trained import predict
 from kdjax.training.update import Batch, State
-
-
-class Shared(NamedTuple):
-    """What all runs read."""
-
-    rows: Rows
-    answers: Answers | None
-    tables: Tables
-
-    def batch(self, table: Any, positions: Any, mask: Any) -> Batch:
-        index, labels, targets = jax.tree.map(lambda x: x[table, positions], self.tables)
-        (x, lengths), teachers = jax.tree.map(lambda x: x[index], (self.rows, self.answers))
-        return Batch(x, mask, labels, teachers, targets, lengths)
 
 
 class Resident:
@@ -38,8 +23,8 @@ class Resident:
     def start(self) -> State:
         return _start(self._program, self._lanes, self._shared)
 
-    def advance(self, states: State, count: int) -> tuple[State, Array]:
-        return _advance(self._program, states, self._lanes, self._shared, np.int32(count))
+    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+        return _advance(self._program, states, self._lanes, self._shared, counts, counts.max())
 
     def logits(self, variables: Any, index: np.ndarray) -> Array:
         return _logits(self._program, (variables, self._lanes.scaling, index), self._shared.rows)
@@ -56,34 +41,26 @@ def _start(program: Program, lanes: Lane, shared: Shared) -> State:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _advance(
-    program: Program, states: State, lanes: Lane, shared: Shared, count: Array
+    program: Program, states: State, lanes: Lane, shared: Shared, counts: Array, most: Array
 ) -> tuple[State, Array]:
-    def advance(run: tuple[State, Lane], common: tuple[Shared, Array]) -> tuple[State, Array]:
-        (state, lane), (shared, count) = run, common
+    def advance(run: tuple[State, Lane, Array], common: tuple[Shared, Array]) -> Any:
+        (state, lane, count), (shared, most) = run, common
         steps = state.step + jnp.arange(program.chunk, dtype=jnp.int32)
         seed = shuffle_seed(state)
         positions, masks = batch_positions(seed, steps, lane.num_rows, program.batch_size)
-        masks &= (steps < jnp.minimum(lane.steps, state.step + count))[:, None]
 
-        def body(index: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
-            state, total = carry
-            batch = shared.batch(lane.table, positions[index], masks[index])
-            state, loss = program.step(lane, state, batch)
-            return state, total + loss.astype(total.dtype)
+        def batch(index: Any) -> Batch:
+            return shared.batch(lane.table, positions[index], masks[index])
 
-        carry = (state, jnp.float32(0))
-        if program.layout.loop == "host":
-            return body(0, carry)
-        stop = count if program.layout.loop == "counted" else program.chunk
-        return jax.lax.fori_loop(0, stop, body, carry)
+        return program.advance(lane, state, batch, count, most)
 
-    return program.layout.over_runs(advance)((states, lanes), (shared, count))
+    return program.layout.over_runs(advance)((states, lanes, counts), (shared, most))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(program: Program, runs: Any, rows: Rows) -> Array:
     def logits(run: Any, rows: Rows) -> Array:
         variables, scaling, index = run
-        return predict(program.model, variables, scaling, *rows.take(index)).logits
+        return program.logits(variables, scaling, rows.take(index))
 
     return program.layout.over_runs(logits)(runs, rows)

@@ -10,10 +10,15 @@ import numpy as np
 
 from kdjax.errors import InputError
 from kdjax.models import Model
+from kdjax.saving.shelf import Shelf
+from kdjax.saving.snapshots import Key
 from kdjax.training import optimizer as optimizers
 from kdjax.training.stage import Problem, Stage, Targets
 from kdjax.training.trained import Trained
 from kdjax.training.validation import Validation
+
+_MOST_CHECKS = 100
+_STEPS_BETWEEN_REPORTS = 200
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,24 +38,34 @@ class Run:
 
 @dataclasses.dataclass
 class Outcome:
-    """What became of a run. All but `stages` and `diverged` is about the latest stage."""
+    """What became of a run. All but `stages` and `diverged` is about the latest stage.
+
+    Attributes:
+        history: Columns with an entry for each check: "step", "train_loss" and the scores.
+        best_check: The entry whose weights were kept.
+    """
 
     stages: list[Trained] = dataclasses.field(default_factory=list)
     report: Any = None
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    best_step: int = 0
-    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    history: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    best_check: int = 0
     diverged: bool = False
 
 
 class Job(NamedTuple):
-    """One stage of one run."""
+    """One stage of one run. `number` is the run's place in the sweep."""
 
+    stage_index: int
+    number: int
     run: Run
     outcome: Outcome
     stage: Stage
     targets: Targets
     positions: np.ndarray
+
+    @property
+    def key(self) -> Key:
+        return self.stage_index, self.number
 
     @property
     def epoch(self) -> int:
@@ -63,20 +78,27 @@ class Job(NamedTuple):
         return int(self.stage.steps(budget, self.epoch))
 
     @property
+    def check_interval(self) -> int:
+        """The steps from one report to the next: whole epochs, if it validates."""
+        unit = self.epoch if self.validation else _STEPS_BETWEEN_REPORTS
+        return unit * math.ceil(self.steps / unit / _MOST_CHECKS)
+
+    @property
     def validation(self) -> Validation | None:
         """Only the last stage trains the student, so only it is scored."""
-        last = len(self.outcome.stages) == len(self.run.stages) - 1
-        return self.run.validation if last else None
+        return self.run.validation if self.stage_index == len(self.run.stages) - 1 else None
 
     @property
     def model(self) -> Model:
         return self.run.model.sized(self.targets.outputs or len(self.run.problem.classes))
 
 
-def prepare_jobs(runs: Sequence[Run], outcomes: Sequence[Outcome], index: int) -> Iterator[Job]:
+def prepare_jobs(
+    runs: Sequence[Run], outcomes: Sequence[Outcome], index: int, shelf: Shelf
+) -> Iterator[Job]:
     """Stage `index` of every run that has one. Seeds share a first stage's targets."""
     prepared: dict[Hashable, tuple[Targets, np.ndarray]] = {}
-    for run, outcome in zip(runs, outcomes, strict=True):
+    for number, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
         if index >= len(run.stages) or outcome.diverged:
             continue
         stage, rows = run.stages[index], len(run.problem.labels)
@@ -91,8 +113,9 @@ def prepare_jobs(runs: Sequence[Run], outcomes: Sequence[Outcome], index: int) -
             positions = np.arange(rows) if targets.where is None else np.flatnonzero(targets.where)
             if not len(positions):
                 raise InputError(f"{name} has no row to train on: none has a label or an answer.")
-            prepared[key] = targets, positions
-        yield Job(run, outcome, stage, *prepared[key])
+            arrays, where, positions = jax.tree.map(shelf.put, (*targets[:2], positions))
+            prepared[key] = targets._replace(arrays=arrays, where=where), positions
+        yield Job(index, number, run, outcome, stage, *prepared[key])
 
 
 def compilation_key(job: Job) -> Hashable:

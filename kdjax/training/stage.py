@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from kdjax import lazy
 from kdjax.classes import ClassName
 from kdjax.models import Outputs
 from kdjax.rows import Rows, Scaling
@@ -46,6 +47,12 @@ class Problem:
     def x(self) -> np.ndarray:
         """The rows, unscaled."""
         return self._data.rows.values[self._index]
+
+    @property
+    def lazy_x(self) -> lazy.LazyArray:
+        """`x` unread, for data larger than memory. Index it with an array of positions."""
+        values = self._data.rows.values
+        return lazy.subset(values, self._index, values.dtype)
 
     @property
     def lengths(self) -> np.ndarray | None:

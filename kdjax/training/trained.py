@@ -1,6 +1,8 @@
 """A model with its weights, ready to predict."""
 
 import functools
+import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,16 +23,22 @@ class Trained(NamedTuple):
     scaling: Scaling
     extra: Any = None
 
-    def __call__(self, x: np.ndarray, lengths: np.ndarray | None = None) -> Outputs:
+    def __call__(self, x: Any, lengths: np.ndarray | None = None) -> Outputs:
         """Logits and features of unscaled rows, on the host."""
-        size = rows_a_call(x.shape)
-        variables, parts = jax.device_put(self.variables), []
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self._batches(x, lengths))
+
+    def logits(self, x: Any, lengths: np.ndarray | None = None) -> np.ndarray:
+        """The logits alone, which may take far less memory."""
+        return np.concatenate([outputs.logits for outputs in self._batches(x, lengths)])
+
+    def _batches(self, x: Any, lengths: np.ndarray | None) -> Iterator[Outputs]:
+        size, variables = rows_a_call(x.shape), jax.device_put(self.variables)
         for start in range(0, len(x), size):
             # Every call has one shape, so the last is filled up with repeats.
             index = np.minimum(np.arange(start, start + size), len(x) - 1)
             batch = (x[index], None if lengths is None else lengths[index])
-            parts.append(jax.device_get(predict(self.model, variables, self.scaling, *batch)))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(x)], *parts)
+            outputs = jax.device_get(predict(self.model, variables, self.scaling, *batch))
+            yield jax.tree.map(operator.itemgetter(slice(len(x) - start)), outputs)
 
 
 def rows_a_call(shape: tuple[int, ...]) -> int:

@@ -34,8 +34,8 @@ def answers(kdjax_command, monkeypatch):
 
     ask = Inputs.ask
 
-    def stop_after_asking(self, **options):
-        raise Asked(ask(self, **options))
+    def stop_after_asking(self):
+        raise Asked(self.data(ask(self)))
 
     def run(flags):
         with monkeypatch.context() as patch, pytest.raises(Asked) as caught:

@@ -105,9 +105,9 @@ def test_limits(write, monkeypatch):
         read_idx(write(bytes.fromhex("00000802 00010000 00010001")))  # A header and no more.
     np.savez_compressed("a.npz", x=X)
     monkeypatch.setattr(arrays, "MAX_BYTES", 11)
-    for name in ("x.npy", "a.npz"):
-        with pytest.raises(InputError, match="past the limit"):
-            read_rows(name)
+    with pytest.raises(InputError, match="past the limit"):
+        read_rows("a.npz")
+    assert isinstance(read_rows("x.npy").values.base, np.memmap)  # so it has no limit
 
 
 def test_rows_are_reshaped_only_where_their_order_is_plain():

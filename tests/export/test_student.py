@@ -73,7 +73,7 @@ def test_a_save_that_is_cut_short_leaves_the_old_student(student, tmp_path, monk
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("kdjax.export.folder.os.fsync", full_disk)
+        patch.setattr("os.fsync", full_disk)
         student.save(old)
     assert kdjax.load(old).classes == kdjax.load(STORED / "v1-mlp").classes
 

@@ -37,7 +37,7 @@ def targets(y, *teachers, x=X, model="mlp"):
     inputs = Inputs(x, y, teachers=teachers, classes=None, validation=None, splits=None, seeds=[0])
     unset = dict.fromkeys(["learning_rate", "epochs", "steps", "batch_size"])
     points = grid.expand({}, {"model": model, "method": "auto", **unset})
-    (run,), _ = _runs(points, inputs, inputs.ask(teachers_too=True))
+    (run,), _ = _runs(points, inputs, inputs.data(inputs.ask()))
     found = Auto().prepare(run.problem, ())
     np.testing.assert_allclose(found.arrays.sum(1), 1, atol=1e-5)
     return found

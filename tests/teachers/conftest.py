@@ -9,6 +9,7 @@ def ask():
 
     def ask(teacher, x, y=None, **options):
         options = {"classes": None, "validation": None, "splits": None, "seeds": [0]} | options
-        return Inputs(x, y, teachers=[teacher], **options).ask(teachers_too=True).answers.probs
+        inputs = Inputs(x, y, teachers=[teacher], **options)
+        return inputs.data(inputs.ask()).answers.probs
 
     return ask

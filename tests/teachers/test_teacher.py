@@ -15,7 +15,7 @@ def ask(*teachers, x=X, y=None, classes=None, splits=None):
     inputs = Inputs(
         x, y, teachers=teachers, classes=classes, validation=None, splits=splits, seeds=[0]
     )
-    return inputs.ask(teachers_too=True)
+    return inputs.data(inputs.ask())
 
 
 def with_row(row):

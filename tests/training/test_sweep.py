@@ -72,7 +72,7 @@ def test_the_engine_is_gradient_descent_with_the_tail_of_the_epoch_kept(blobs):
 def test_every_kind_of_loop_takes_the_same_steps(blobs, monkeypatch, loop):
     options = {**SMALL, "steps": 61, "validation": blobs, "metric": "log_loss"}
     expected, plan = kdjax.fit(*blobs, **options), engine.plan
-    monkeypatch.setattr(engine, "plan", lambda *args: plan(*args)._replace(loop=loop))
+    monkeypatch.setattr(engine, "plan", lambda *a, **k: plan(*a, **k)._replace(loop=loop))
     assert_alike(kdjax.fit(*blobs, **options), expected)
 
 

@@ -1,0 +1,7 @@
+"""The names in an output folder."""
+
+CHECKPOINT = "checkpoint"
+PAGE = "report.html"
+RUNS = "runs.csv"
+SETTINGS = "settings.json"
+STUDENT = "student"

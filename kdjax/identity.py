@@ -1,0 +1,107 @@
+"""What makes a sweep the same sweep, for a checkpoint or another host to compare."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from kdjax import lazy
+from kdjax.grid import Setting
+from kdjax.inputs import Inputs
+from kdjax.plain import plain
+from kdjax.saving.differences import DIGEST, MEASURED, Identity
+from kdjax.training import optimizer as optimizers
+
+_TRIAL_STEPS = 1000
+
+
+def describe(
+    inputs: Inputs,
+    settings: Sequence[Setting],
+    *,
+    optimizer: optimizers.Optimizer,
+    initial_variables: Any,
+    **options: Any,
+) -> Identity:
+    """Each entry is named as the user would know it. Devices are no part of it."""
+    splits = {id(split): split for split in inputs.splits.values()}.values()
+    columns = [_columns(setting) for setting in settings]
+    names = dict.fromkeys(name for row in columns for name in row)
+    identity = {
+        "the shape of x": inputs.rows.values.shape,
+        "x": _digest(inputs.rows),
+        "the columns of x": inputs.feature_names,
+        "y": _digest(inputs.labels),
+        "classes": inputs.classes.names,
+        "the teachers' classes": [teacher.classes for teacher in inputs.teachers.values()],
+        "validation": _digest(inputs.validation and _as_numbers(inputs)),
+        "splits": list(dict.fromkeys(name for name, _ in inputs.splits)),
+        "the rows that train and validate": _digest(list(splits)),
+        **options,
+        **{f"the setting {name}": [row.get(name) for row in columns] for name in names},
+        "optimizer": _behaviour(optimizer),
+        "initial_variables": _digest(initial_variables),
+    }
+    return _portable(identity)
+
+
+def _portable(value: Any) -> Any:
+    # A function's module may differ between a script and an import, or between releases of JAX.
+    return plain(value, lambda code: code.__qualname__)
+
+
+def _as_numbers(inputs: Inputs) -> Any:
+    assert inputs.validation is not None
+    rows, names = inputs.validation
+    return rows, np.frombuffer(str(plain(names)).encode(), np.uint8)
+
+
+def _columns(setting: Setting) -> dict[str, Any]:
+    columns = {}
+    for kind in ("method", "model"):
+        described = _portable(getattr(setting, kind))
+        columns[kind] = described["class"]
+        for name, value in described.get("settings", {}).items():
+            columns[f"{name} of the {kind}"] = value
+    counts = ("learning_rate", "epochs", "steps", "batch_size")
+    return columns | {name: getattr(setting, name) for name in counts}
+
+
+def _digest(tree: Any) -> dict[str, str]:
+    digest = hashlib.sha256()
+    for array in jax.tree.leaves(tree):
+        digest.update(str(np.shape(array)).encode())
+        for block in _blocks(array):
+            # NumPy's default integer differs between platforms.
+            digest.update(
+                np.ascontiguousarray(block, "<i8" if block.dtype.kind == "i" else None).tobytes()
+            )
+    return {DIGEST: digest.hexdigest()}
+
+
+def _blocks(array: Any) -> Iterable[np.ndarray]:
+    array = array if isinstance(array, lazy.LazyArray) else np.atleast_1d(np.asarray(array))
+    return (array[block] for block in lazy.blocks(np.arange(len(array)), array))
+
+
+def _behaviour(optimizer: optimizers.Optimizer) -> Any:
+    """An optimiser hides its settings in closures, so it is known by the steps that it takes."""
+    if optimizer is optimizers.clipped_adam:
+        return {MEASURED: []}
+    built = optimizers.build(optimizer, jnp.float32(0.01), jnp.int32(_TRIAL_STEPS))
+    start = ({"head": {"kernel": np.ones((2, 2), np.float32)}}, None)
+
+    def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
+        updates, state = built.update(jax.tree.map(lambda x: size * x, start), state, start)
+        return state, optax.tree.norm(updates)
+
+    sizes = 100 / jnp.arange(1.0, _TRIAL_STEPS + 1)
+    try:
+        norms = jax.lax.scan(step, built.init(start), sizes)[1]
+    except Exception:  # It was written for the model's own parameters, and can only be named.
+        return optimizer
+    return {MEASURED: np.asarray(norms)[[0, 1, 10, 100, 500]]}

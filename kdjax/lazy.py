@@ -1,0 +1,64 @@
+"""Large arrays that are read, converted and joined only as their rows are asked for."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+BLOCK_BYTES = 2**26  # passes over the data take this much at a time, to bound their memory
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyArray:
+    """Takes a row's number, or an array of them, as its index. `np.asarray` reads it whole."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = np.asarray(self.read(np.ravel(index)), self.dtype)
+        return values.reshape(*np.shape(index), *self.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        whole = np.empty(self.shape, dtype or self.dtype)
+        for block in blocks(np.arange(len(self)), self):
+            whole[block] = self[block]
+        return whole
+
+
+def subset(values: Any, index: np.ndarray, dtype: Any) -> LazyArray:
+    """`values[index].astype(dtype)`."""
+    shape = (len(index), *values.shape[1:])
+    return LazyArray(lambda rows: values[index[rows]], shape, np.dtype(dtype))
+
+
+def concatenate(first: Any, second: Any) -> LazyArray:
+    dtype = np.result_type(first.dtype, second.dtype)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        values, early = np.empty((len(rows), *first.shape[1:]), dtype), rows < len(first)
+        values[early], values[~early] = first[rows[early]], second[rows[~early] - len(first)]
+        return values
+
+    return LazyArray(read, (len(first) + len(second), *first.shape[1:]), dtype)
+
+
+def blocks(index: np.ndarray, values: Any) -> list[np.ndarray]:
+    """`index` in parts whose rows of `values` fit in a block, even as float64."""
+    size = max(1, BLOCK_BYTES // (8 * max(1, math.prod(values.shape[1:]))))
+    return [index[start : start + size] for start in range(0, len(index), size)]

@@ -1,0 +1,45 @@
+"""Settings in JSON's types."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+
+from kdjax.models.custom import Custom
+
+
+def _full_name(code: Any) -> str:
+    return f"{code.__module__}.{code.__qualname__}"
+
+
+def plain(value: Any, name_of: Callable[[Any], str] = _full_name) -> Any:
+    """`value` in JSON's types. Code cannot be saved, so it is named."""
+    again = functools.partial(plain, name_of=name_of)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if hasattr(value, "__qualname__"):
+        return name_of(value)
+    if isinstance(value, optax.GradientTransformation):
+        return "optax.GradientTransformation"
+    if isinstance(value, functools.partial):
+        return again({"function": value.func, "args": value.args, "keywords": value.keywords})
+    if hasattr(value, "tolist"):
+        return again(value.tolist())
+    if isinstance(value, Custom):  # only a Linen module has fields to show
+        linen = dataclasses.is_dataclass(value.module)
+        return again(value.module) if linen else {"class": value.module_class.__name__}
+    if dataclasses.is_dataclass(value):
+        names = [f.name for f in dataclasses.fields(value) if f.name not in ("name", "parent")]
+        fields = {name: getattr(value, name, None) for name in names}
+        return again({"class": type(value).__name__, "settings": fields})
+    if isinstance(value, Mapping):
+        return {str(key): again(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(again, value))
+    # An object's default text holds its address, which differs from one process to the next.
+    return name_of(type(value)) if " at 0x" in str(value) else str(value)
