@@ -1,0 +1,128 @@
+"""Whatever befalls a save, the one before it stands."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+
+import numpy as np
+import pytest
+
+import kdjax
+from kdjax import InputError
+from kdjax.models import MLP
+from kdjax.saving import parcel
+
+STEPS, A_SAVE = 16, 4
+
+
+@pytest.fixture
+def sweep(blobs, tmp_path):
+    options = {"model": MLP(8), "method": "supervised", "validation": blobs, "devices": 1}
+    options |= {"steps": STEPS, "checkpoint_dir": tmp_path}
+    return lambda **changes: kdjax.sweep(*blobs, **options | changes)
+
+
+@pytest.fixture
+def newest(sweep, stop_at, saving_always, tmp_path):
+    """The folder of the save after 12 steps. The one after 8 is beside it."""
+    stop_at(4)
+    with pytest.raises(KeyboardInterrupt):
+        sweep()
+    _, newest = sorted(tmp_path.glob("checkpoint/running-*"))
+    return newest
+
+
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def truncate(folder):
+    for path in files(folder / "arrays"):
+        os.truncate(path, path.stat().st_size // 2)
+
+
+def flip_bits(folder):
+    for path in files(folder / "arrays"):
+        if path.parent.name == "d":
+            data = np.fromfile(path, np.uint8)
+            data[len(data) // 2] ^= 1
+            data.tofile(path)
+
+
+def change_a_number(folder):
+    index = (folder / "index.json").read_text()
+    arrays = parcel.read(folder)
+    parcel.write(folder, arrays | {"0/log/step": arrays["0/log/step"] + 1})
+    (folder / "index.json").write_text(index)
+
+
+@contextlib.contextmanager
+def no_room_on_disk():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        truncate,
+        flip_bits,
+        change_a_number,
+        pytest.param(lambda folder: shutil.rmtree(folder / "arrays"), id="no arrays"),
+        pytest.param(lambda folder: (folder / "index.json").write_text("{"), id="half an index"),
+    ],
+)
+def test_a_damaged_save_gives_way_to_the_one_before(
+    sweep, newest, steps_taken, assert_same, damage
+):
+    damage(newest)
+    with pytest.warns(UserWarning, match="is damaged, so its work is done again"):
+        resumed = sweep()
+    assert sum(steps_taken) == 2 * A_SAVE
+    assert_same(resumed, sweep(checkpoint_dir=None))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_save_that_a_kill_cut_short_is_passed_over(sweep, newest, steps_taken, assert_same):
+    truncate(newest)
+    (newest / "index.json").unlink()
+    resumed = sweep()
+    assert sum(steps_taken) == 2 * A_SAVE
+    assert_same(resumed, sweep(checkpoint_dir=None))
+
+
+def test_on_a_full_disk_training_goes_on_and_the_last_save_stands(
+    sweep, newest, steps_taken, assert_same, capfd
+):
+    with capfd.disabled(), pytest.warns(UserWarning, match="last checkpoint"), no_room_on_disk():
+        unsaved = sweep()
+    assert_same(unsaved, sweep())
+    assert steps_taken == [A_SAVE, A_SAVE]
+
+
+def test_on_a_full_disk_the_old_student_stands(sweep, blobs, tmp_path, capfd):
+    old, new = (sweep(checkpoint_dir=None, seeds=[seed]).best for seed in (0, 1))
+    old.save(tmp_path)
+    before = sorted(tmp_path.iterdir())
+    with capfd.disabled(), pytest.raises(OSError, match="Cannot write"), no_room_on_disk():
+        new.save(tmp_path)
+    assert sorted(tmp_path.iterdir()) == before
+    x = blobs[0]
+    np.testing.assert_array_equal(kdjax.load(tmp_path).predict_proba(x), old.predict_proba(x))
+
+
+def test_a_later_format_or_a_damaged_description_is_refused(sweep, newest):
+    path = newest.with_name("sweep.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(InputError, match="needs a later kdjax"):
+        sweep()
+    path.write_text("")
+    with pytest.raises(InputError, match=r"sweep\.json is damaged"):
+        sweep()
+    assert parcel.read(newest)["0/log/step"] == [12]

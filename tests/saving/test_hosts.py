@@ -1,0 +1,98 @@
+"""Real processes of the command line, which meet on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax.cli import main
+
+SWEEP = (
+    "sweep data.csv --teacher a.csv --teacher b.csv --method tc --set hidden=4 --steps 400 "
+    "--set trust_steps=20 --set trust_epochs=1 --seeds 2 --grid learning_rate=0.01,0.03 "
+    "--validation data.csv --batch-size 4"
+)
+# The machine's speed must not decide where a signal finds the sweep.
+SLOWED = """
+import sys, time
+from kdjax.cli import main
+from kdjax.training.progress import Progress
+
+def start(self, stage, *steps):
+    Progress.advance = lambda *_: stage and time.sleep(float(sys.argv[1]))
+
+Progress.start = start
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.fixture
+def launch(blobs, blob_teacher, tmp_path, monkeypatch):
+    """Starts two hosts with two devices each."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("kdjax.runtime.cache_compilations", lambda: None)
+    x, y = blobs
+    pd.DataFrame(x).add_prefix("x").assign(label=y).to_csv("data.csv", index=False)
+    for name, classes in {"a": [0, 1], "b": [1, 2, 3]}.items():
+        probs = pd.DataFrame(blob_teacher(classes)._predict(x), columns=classes)
+        probs.to_csv(f"{name}.csv", index=False)
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "PYTHONPATH": str(Path(kdjax.__file__).parents[1]),
+    }
+    started = []
+
+    def launch(pause=0):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        # `--coordinator` also switches off cluster detection.
+        flags = f"{SWEEP} --out out --coordinator {address} --processes 2 --process-id".split()
+        for number in "01":
+            started.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", SLOWED, str(pause), *flags, number],
+                    env=environment | {"JAX_COORDINATOR_BIND_ADDRESS": address},
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+        return started[-2:]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def wait_for_the_last_stage(hosts):
+    while not list(Path().glob("out/checkpoint/finished-*/index.json")):
+        assert [host.poll() for host in hosts] == [None, None]
+        time.sleep(0.1)
+
+
+def test_two_hosts_survive_a_kill_and_give_the_table_of_one(launch):
+    first, second = hosts = launch(pause=3)
+    wait_for_the_last_stage(hosts)
+    second.send_signal(signal.SIGKILL)
+    assert first.wait(timeout=60) != 0
+    assert not Path("out/runs.csv").exists()
+
+    printed = [host.communicate(timeout=240)[0] for host in launch()]
+    assert "val_accuracy" in printed[0] and not printed[1]
+    assert main(f"{SWEEP} --out alone".split()) == 0
+    shared, alone = (pd.read_csv(f"{folder}/runs.csv") for folder in ("out", "alone"))
+    pd.testing.assert_frame_equal(shared, alone, rtol=1e-4, atol=1e-6)
+    x = pd.read_csv("data.csv")
+    probs = [kdjax.load(f"{folder}/student").predict_proba(x) for folder in ("out", "alone")]
+    np.testing.assert_allclose(*probs, atol=1e-4)

@@ -1,0 +1,27 @@
+"""What one release of JAX wrote opens under this one. `KDJAX_STORED` may name fresher folders."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from tests.saving import stored
+
+FOLDERS = sorted(Path(os.environ.get("KDJAX_STORED", Path(__file__).parent / "sweeps")).iterdir())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_checkpoint_resumes_and_a_student_predicts(folder, tmp_path, steps_taken):
+    expected = json.loads((folder / "expected.json").read_bytes())
+    result = stored.sweep(shutil.copytree(folder, tmp_path / "copy"))
+    assert sum(steps_taken) == stored.STEPS_LEFT
+    pd.testing.assert_frame_equal(result.history, pd.DataFrame(expected["history"]), atol=1e-5)
+    for student in (result.student(1), kdjax.load(folder / "student")):
+        probs = student.predict_proba(stored.X[:3])
+        np.testing.assert_allclose(probs, expected["probs"], atol=1e-5)

@@ -1,0 +1,148 @@
+"""What is too large is divided, and the result stays the same."""
+
+import tracemalloc
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax import Split, lazy
+from kdjax.models import LSTM, MLP
+from kdjax.saving import shelf
+from kdjax.training import engine, layout
+
+
+@pytest.fixture
+def layouts(monkeypatch):
+    """Those that the engine plans."""
+    planned = []
+
+    def plan(*args, **options):
+        planned.append(layout.plan(*args, **options))
+        return planned[-1]
+
+    monkeypatch.setattr(engine, "plan", plan)
+    return planned
+
+
+def assert_alike(first, second, atol=1e-5):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=atol), first.variables, second.variables
+    )
+
+
+def test_2000_runs_need_no_flag_and_their_weights_leave_memory(blobs, monkeypatch, layouts):
+    monkeypatch.setattr(shelf, "_MEMORY_BYTES", 2**16)
+    options = {"model": MLP(64), "method": "supervised", "steps": 2}
+    result = kdjax.sweep(*blobs, seeds=2000, **options)
+    assert len(result.table) == 2000 > 10 * layouts[0].group_size
+    kernels = [o.stages[0].variables["params"]["dense0"]["kernel"] for o in result._outcomes]
+    assert sum(kernel.nbytes for kernel in kernels if kernel.flags.owndata) <= 2**16
+    assert_alike(result.student(1999), kdjax.fit(*blobs, seed=1999, **options))
+
+
+def test_groups_are_sized_to_an_accelerators_memory(monkeypatch):
+    class Accelerator:
+        platform = "gpu"
+
+        def __init__(self, memory):
+            self.memory_stats = lambda: {"bytes_limit": memory}
+
+    monkeypatch.setattr(layout, "Mesh", lambda devices, axes: None)
+    model, weights = MLP(1024, outputs=10), 4 * (784 * 1024 + 1024 * 10)
+    for memory in (2**31, 2**34, 2**36):
+        width = layout.plan(model, (128, 784), 2000, [Accelerator(memory)]).width
+        assert memory / 16 < width * 4 * weights < memory / 4  # with gradients and two moments
+
+
+def test_the_shelf_gives_back_what_was_put(monkeypatch):
+    monkeypatch.setattr(shelf, "_MEMORY_BYTES", 3000)
+    monkeypatch.setattr(shelf, "_SLAB_BYTES", 5000)
+    values = np.random.default_rng(0).normal(size=(30, 100))
+    arrays = [np.float32(3), values[:0], values > 0, values.T, jax.numpy.asarray(values)]
+    arrays += [values.astype(jax.numpy.bfloat16), *values.astype("f2").reshape(5, -1)]
+    store = shelf.Shelf()
+    kept = [store.put(array) for array in arrays]
+    store.close()
+    for ours, theirs in zip(kept, arrays, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_data_larger_than_the_device_streams_to_the_same_result(blobs, blob_teacher, monkeypatch):
+    options = {"teachers": blob_teacher([0, 1, 2]), "model": MLP(8), "method": "dkdhtl"}
+    splits = {rows: Split(np.arange(rows), validation=np.arange(100, 120)) for rows in (100, 50)}
+    options |= {"splits": splits, "seeds": 2, "epochs": 3, "batch_size": 16, "devices": 2}
+    resident = kdjax.sweep(*blobs, **options)
+    monkeypatch.setattr(layout, "_DATA_SHARE", 0)
+    monkeypatch.setattr(engine, "Resident", None)
+    monkeypatch.setattr(engine, "_STREAMED_BYTES", 10_000)  # three steps, so less than an epoch
+    streamed = kdjax.sweep(*blobs, **options)
+    pd.testing.assert_frame_equal(streamed.history, resident.history, atol=1e-5)
+    assert_alike(streamed.student(3), resident.student(3))
+
+
+@pytest.mark.parametrize("method", ["supervised", "auto"])
+def test_a_memory_mapped_file_is_never_read_whole(tmp_path, monkeypatch, method):
+    y = np.arange(4000) % 2
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float64, (4000, 2000))
+    x[:] = np.random.default_rng(0).normal(size=x.shape) + y[:, None]
+    monkeypatch.setattr(lazy, "BLOCK_BYTES", 2**20)
+    monkeypatch.setattr(layout, "_CPU_MEMORY_BYTES", 2**24)
+    monkeypatch.setattr(engine, "_STREAMED_BYTES", 2**20)
+    monkeypatch.setattr("kdjax.inference.embedding._SAMPLE_VALUES", 2**18)
+
+    def accuracy(folder):
+        labels = np.where(np.arange(4000) < 200, y, np.nan)
+        options = {"model": MLP(4), "method": method, "checkpoint_dir": tmp_path / folder}
+        student = kdjax.fit(x, labels, validation=(x[:50], y[:50]), steps=30, **options)
+        return np.mean(student.predict(x) == y)
+
+    assert accuracy("compiled") > 0.99
+    tracemalloc.start()
+    try:
+        accuracy("traced")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 4  # half of a copy in float32
+
+
+class Normalised(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.5)(nn.Dense(6)(x))
+        return nn.Dense(4)(nn.Dropout(0.3, deterministic=not train)(nn.relu(x)))
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "streams"),
+    [(Normalised(), 4, False), (Normalised(), 3, True), (LSTM(4), 2, False)],
+    ids=["statistics", "streamed", "lstm"],
+)
+def test_one_run_on_many_devices_has_the_gradient_of_one(
+    blobs, monkeypatch, layouts, model, devices, streams
+):
+    if streams:
+        monkeypatch.setattr(layout, "_DATA_SHARE", 0)
+    # Batches of 34, which three and four devices do not divide, and then one of a single row.
+    x, y = blobs[0][:69], blobs[1][:69]
+    options = {"model": model, "method": "supervised", "optimizer": optax.sgd, "batch_size": 34}
+    options |= {"epochs": 2, "learning_rate": 0.3, "validation": blobs, "metric": "log_loss"}
+    alone, shared = (kdjax.sweep(x, y, devices=count, **options) for count in (1, devices))
+    assert [(plan.data_parallel, plan.mesh.size) for plan in layouts] == [
+        (False, 1),
+        (True, devices),
+    ]
+    assert_alike(alone.best, shared.best)
+    pd.testing.assert_frame_equal(alone.history, shared.history, atol=1e-5)
+
+
+def test_only_a_big_run_is_divided_unasked():
+    small, big = (
+        layout.plan(LSTM(64, outputs=2), (rows, 500, 1), 1, jax.devices()) for rows in (8, 512)
+    )
+    assert (small.mesh.size, big.mesh.size) == (1, len(jax.devices()))
