@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from kdjax import rows as row_arrays
+from kdjax.answers import Answers
 from kdjax.classes import UNLABELLED, Classes, as_labels, class_names, distinct
 from kdjax.errors import InputError
 from kdjax.splits import Split, checked, hold_out
-from kdjax.teachers import Answers, Teacher, asking
+from kdjax.teachers import Teacher, asking
 from kdjax.training import Batch
 from kdjax.training.stage import Data
 from kdjax.training.stream import Transform

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.cluster import kmeans_plusplus
 
-from kdjax.teachers import Answers
+from kdjax.answers import Answers
 
 _SUGGESTIONS = 20
 

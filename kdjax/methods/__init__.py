@@ -1,5 +1,6 @@
 """Ways to turn teachers and labels into a student, and the interface for writing another."""
 
+from kdjax.answers import Answers
 from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
 from kdjax.methods.classic import DIST, DecoupledKD, Hinton, StandardisedKD, TopK
@@ -10,7 +11,6 @@ from kdjax.methods.sup_uhc import SupUHC
 from kdjax.methods.supervised import Supervised
 from kdjax.methods.tc import TC
 from kdjax.methods.uhc import UHC
-from kdjax.teachers import Answers
 from kdjax.training import Problem, Stage, Targets, Trained
 
 __all__ = [

@@ -1,6 +1,5 @@
 """Black-box teachers: asking them, checking what they say, and aligning their classes."""
 
-from kdjax.teachers.answers import Answers
 from kdjax.teachers.teacher import Teacher
 
-__all__ = ["Answers", "Teacher"]
+__all__ = ["Teacher"]

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from kdjax.classes import ClassName, class_names
 from kdjax.errors import InputError
+from kdjax.export import Student, load
 from kdjax.rows import select
 from kdjax.teachers import onnx_file, pytorch, scikit
 from kdjax.teachers.outputs import DECODERS, has_named_columns
@@ -154,8 +155,6 @@ class Teacher:
 
         `classes` renames the student's classes, in their order.
         """
-        from kdjax.export import Student, load  # which imports the teachers in its turn
-
         if isinstance(student, str | os.PathLike):
             student = load(student)
         if not isinstance(student, Student):

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from kdjax.answers import Answers
 from kdjax.models import Model
 from kdjax.rows import Rows, Scaling
-from kdjax.teachers import Answers
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
 from kdjax.training.stage import Stage

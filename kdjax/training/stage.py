@@ -9,10 +9,10 @@ from flax import struct
 from jax import Array
 
 from kdjax import lazy
+from kdjax.answers import Answers
 from kdjax.classes import ClassName
 from kdjax.models import Outputs
 from kdjax.rows import Rows, Scaling
-from kdjax.teachers import Answers
 from kdjax.training.trained import Trained
 from kdjax.training.update import Batch
 

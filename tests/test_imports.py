@@ -1,0 +1,45 @@
+"""Imports point one way, those inside functions too."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import kdjax
+
+PACKAGE = Path(kdjax.__file__).parent
+PARTS = sorted({Path(path.relative_to(PACKAGE).parts[0]).stem for path in PACKAGE.rglob("*.py")})
+#: A part may import only from the layers before its own.
+LAYERS = [
+    "losses kernels errors folders console lazy runtime storage answers",
+    "classes rows splits data models saving",
+    "training plain",
+    "export inference",
+    "teachers methods",
+    "inputs grid",
+    "identity report",
+    "result",
+    "api",
+    "__init__",
+    "cli",
+    "__main__",
+]
+LAYER = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_imports_only_earlier_layers(part):
+    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
+    names = [[*name.split("."), ""] for path in paths for name in imported(path)]
+    assert not {name[0] for name in names} & {"experiments", "benchmarks", "tests"}
+    used = {name[1] if name[1] in LAYER else "__init__" for name in names if name[0] == "kdjax"}
+    assert [other for other in used - {part} if LAYER[other] >= LAYER[part]] == []
