@@ -2,12 +2,8 @@
 
 import argparse
 import contextlib
-import resource
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 import kdjax
+from benchmarks import tables
+from benchmarks.memory import each_alone, peak_megabytes
 from experiments import mmnist
 from experiments.datasets import load_series
 from experiments.hardware import describe
@@ -23,7 +21,6 @@ from experiments.ska import design, protocol, teachers
 from kdjax.inference import embedding, posterior, reliability
 from kdjax.methods import Auto, Problem, Targets, Trained
 
-RESULTS = Path(__file__).parent / "results"
 DEVELOPMENT_SEEDS = (100, 101, 102)
 
 
@@ -131,15 +128,13 @@ def _cost(rows: int) -> dict[str, Any]:
     return {
         "rows": rows,
         "seconds": time.perf_counter() - start,
-        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        "peak_megabytes": peak_megabytes(),
         "hardware": describe(),
     }
 
 
 def growth() -> pd.DataFrame:
-    """Each size in a process of its own, so that the peak of memory is its own."""
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        return pd.DataFrame(pool.map(_cost, (10_000, 100_000)))
+    return pd.DataFrame(each_alone(_cost, (10_000, 100_000)))
 
 
 def main() -> None:
@@ -147,7 +142,7 @@ def main() -> None:
     parser.add_argument("what", choices=["ablation", "growth"])
     what = parser.parse_args().what
     table = ablation() if what == "ablation" else growth()
-    table.to_csv(RESULTS / f"auto-{what}.csv", index=False, float_format="%.4g")
+    table.to_csv(tables.FOLDER / f"auto-{what}.csv", index=False, float_format="%.4g")
     print(table.to_string())
 
 

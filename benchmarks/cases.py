@@ -1,13 +1,13 @@
 """One measurement, in a process of its own so that its memory and compilation are its own."""
 
 import os
-import resource
 import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from benchmarks.memory import peak_megabytes
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 
 AGREEMENT = "agreement"
@@ -59,7 +59,7 @@ def _timing(case: Case) -> Callable[[], dict[str, Any]]:
             "spread": max(per_step) - min(per_step),
             "call_seconds": max(0, base - short * statistics.median(times) / extra),
             "compile_seconds": cold,
-            "peak_megabytes": _peak_bytes(case) / 1e6,
+            "peak_megabytes": _peak_megabytes(case),
         }
 
     return measure
@@ -89,17 +89,17 @@ def _on_gpu(case: Case) -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _peak_bytes(case: Case) -> int:
+def _peak_megabytes(case: Case) -> float:
     """Of arrays on a GPU; of the whole process on a CPU."""
     if not _on_gpu(case):
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return peak_megabytes()
     if case.contender.startswith("PyTorch"):
         import torch
 
-        return torch.cuda.max_memory_reserved()
+        return torch.cuda.max_memory_reserved() / 1e6
     import jax
 
-    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 1e6
 
 
 def _agreement(case: Case) -> Callable[[], dict[str, Any]]:

@@ -9,7 +9,7 @@ import time
 
 import pandas as pd
 
-from benchmarks import page
+from benchmarks import tables
 from experiments.hardware import describe
 
 _ONE_TC_RUN = """
@@ -51,7 +51,7 @@ def main() -> None:
             }
             for name, args in commands.items()
         )
-    table.to_csv(page.RESULTS / "cold-start.csv", index=False)
+    table.to_csv(tables.FOLDER / "cold-start.csv", index=False)
 
 
 if __name__ == "__main__":

@@ -6,18 +6,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from benchmarks import tables
 from benchmarks.cases import AGREEMENT
 from benchmarks.workloads import PAPER_SHAPES, TARGETS, WORKLOADS
 from experiments import pages
 from experiments.options import CHECKOUT
 
-RESULTS = Path(__file__).parent / "results"
 _UNMEASURED = "Unmeasured."
 _PEAK_FLOPS = 67e12  # an H100's or H200's float32 rate, from the datasheet
-
-
-def _read(name: str) -> pd.DataFrame | None:
-    return pd.read_csv(path) if (path := RESULTS / f"{name}.csv").exists() else None
 
 
 def _number(value: float) -> str:
@@ -112,13 +108,13 @@ def _sweeps(table: pd.DataFrame | None) -> str:
 
 
 def write() -> None:
-    platforms = {platform: _read(f"steps-{platform}") for platform in ("gpu", "cpu")}
+    platforms = {platform: tables.read(f"steps-{platform}") for platform in ("gpu", "cpu")}
     values = {}
     for platform, steps in platforms.items():
         values[f"{platform}_setup"] = _setup(steps)
         for column in ("microseconds", "compile_seconds", "peak_megabytes"):
             values[f"{platform}_{column}"] = _table(steps, column)
-    cold = _read("cold-start")
+    cold = tables.read("cold-start")
     pages.render(
         Path(__file__).with_name("page.md"),
         CHECKOUT / "docs" / "speed.md",
@@ -126,7 +122,7 @@ def write() -> None:
         targets=_targets(platforms),
         plot=_plot(platforms),
         floor=_floor(platforms["gpu"]),
-        sweeps=_sweeps(_read("sweeps")),
+        sweeps=_sweeps(tables.read("sweeps")),
         cold_start=_UNMEASURED if cold is None else pages.markdown(cold, index=False),
     )
 
