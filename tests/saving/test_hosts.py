@@ -23,13 +23,14 @@ SWEEP = (
 # The machine's speed must not decide where a signal finds the sweep.
 SLOWED = """
 import sys, time
-from kdjax.cli import main
+from kdjax.cli import launch, main
 from kdjax.training.progress import Progress
 
 def start(self, stage, *steps):
     Progress.advance = lambda *_: stage and time.sleep(float(sys.argv[1]))
 
 Progress.start = start
+launch._HEARTBEAT_SECONDS = 8
 sys.exit(main(sys.argv[2:]))
 """
 
