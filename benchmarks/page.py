@@ -92,9 +92,7 @@ def _plot(platforms: dict[str, pd.DataFrame | None]) -> str:
     )
 
 
-def _sweeps(table: pd.DataFrame | None) -> str:
-    if table is None:
-        return _UNMEASURED
+def _sweeps(table: pd.DataFrame) -> str:
     shown = table[["sweep", "hardware", "runs"]].copy()
     shown["PyTorch eager, s"] = table["torch_seconds"].map(_number)
     for state in ("cold", "warm"):
@@ -107,6 +105,56 @@ def _sweeps(table: pd.DataFrame | None) -> str:
     return pages.markdown(shown, index=False)
 
 
+def _growth(table: pd.DataFrame) -> str:
+    shown = pd.DataFrame({"method": table["method"].map("`{}`".format)})
+    shown["sweep"] = ("10× the " + table["grown"]).replace(
+        {"10× the floor": "floor", "10× the nothing": "base"}
+    )
+    grown = shown["sweep"].str.startswith("10×")
+    for column, title in {"seconds": "seconds", "peak_megabytes": "peak megabytes"}.items():
+        by_case = table.pivot(index="method", columns="grown", values=column)
+        floor, base = (table["method"].map(by_case[case]) for case in ("floor", "nothing"))
+        ratios = ((table[column] - floor) / (base - floor)).map(" ({:.1f}×)".format)
+        shown[title] = table[column].map(_number) + ratios.where(grown, "")
+    return (
+        f"{pages.markdown(shown, index=False)}\n\nOne measurement each, on {table['hardware'][0]}. "
+        f"The imports alone take {table['idle_megabytes'].min():.0f} MB."
+    )
+
+
+def _saving(table: pd.DataFrame) -> str:
+    (row,) = table.itertuples()
+    return (
+        f"A sweep of {row.runs} runs of the MLP above took {row.seconds:.0f} s on {row.hardware}. "
+        f"Hashing its data and {row.saves} saves took {row.saving_seconds:.1f} s of that, or "
+        f"**{row.saving_seconds / row.seconds:.1%}**, and left {row.megabytes:.0f} MB. "
+        f"With no checkpoint it took {row.seconds_without:.0f} s."
+    )
+
+
+def _kills(table: pd.DataFrame) -> str:
+    counts = table.groupby("moment", sort=False).agg(
+        **{
+            "kills": ("identical", "size"),
+            "after a first save": ("share_saved", lambda shares: (shares > 0).sum()),
+            "left half a save": ("half_a_save", "sum"),
+            "identical on resuming": ("identical", "sum"),
+        }
+    )
+    return (
+        f"A `kdjax sweep` of eight TC runs, {table['unbroken_seconds'][0]:.0f} s long, is killed "
+        "with SIGKILL and run again. Its table, its student and every run's weights and curves "
+        f"are compared with an unbroken sweep's, bit for bit.\n\n{pages.markdown(counts)}"
+    )
+
+
+def _hosts(table: pd.DataFrame) -> str:
+    shown = table[["signal", "host"]].copy()
+    shown["the other ended after, s"] = table["other_ended_seconds"].map("{:.1f}".format)
+    shown["identical"] = table["identical"].map({True: "yes", False: "no"})
+    return pages.markdown(shown, index=False)
+
+
 def write() -> None:
     platforms = {platform: tables.read(f"steps-{platform}") for platform in ("gpu", "cpu")}
     values = {}
@@ -114,7 +162,16 @@ def write() -> None:
         values[f"{platform}_setup"] = _setup(steps)
         for column in ("microseconds", "compile_seconds", "peak_megabytes"):
             values[f"{platform}_{column}"] = _table(steps, column)
-    cold = tables.read("cold-start")
+    for name, show in {
+        "sweeps": _sweeps,
+        "cold-start": lambda table: pages.markdown(table, index=False),
+        "growth": _growth,
+        "saving": _saving,
+        "kills": _kills,
+        "hosts": _hosts,
+    }.items():
+        table = tables.read(name)
+        values[name.replace("-", "_")] = _UNMEASURED if table is None else show(table)
     pages.render(
         Path(__file__).with_name("page.md"),
         CHECKOUT / "docs" / "speed.md",
@@ -122,8 +179,6 @@ def write() -> None:
         targets=_targets(platforms),
         plot=_plot(platforms),
         floor=_floor(platforms["gpu"]),
-        sweeps=_sweeps(tables.read("sweeps")),
-        cold_start=_UNMEASURED if cold is None else pages.markdown(cold, index=False),
     )
 
 
