@@ -18,8 +18,8 @@ from experiments.datasets import load_series
 from experiments.hardware import describe
 from experiments.sampling import few_labels
 from experiments.ska import design, protocol, teachers
-from kdjax.inference import embedding, posterior, reliability
 from kdjax.methods import Auto, Problem, Targets, Trained
+from kdjax.methods.auto import embedding, posterior, reliability
 
 DEVELOPMENT_SEEDS = (100, 101, 102)
 

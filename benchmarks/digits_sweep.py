@@ -12,8 +12,8 @@ from sklearn.datasets import load_digits
 from sklearn.naive_bayes import GaussianNB
 
 import kdjax
-from kdjax.saving import parcel
-from kdjax.saving.snapshots import Key, Snapshot, key_of, unpack
+from kdjax.checkpoint import parcel
+from kdjax.checkpoint.snapshots import Key, Snapshot, key_of, unpack
 
 # Two stages, and two groups of runs in each.
 _SWEEP = (

@@ -13,9 +13,9 @@ import pandas as pd
 
 from benchmarks import tables, with_kdjax
 from benchmarks.workloads import GRID_RUNS, WORKLOADS
-from kdjax import identity
-from kdjax.saving.checkpoint import Checkpoint
-from kdjax.saving.journal import Journal
+from kdjax.checkpoint.journal import Journal
+from kdjax.checkpoint.store import Checkpoint
+from kdjax.sweeping import identity
 from kdjax.training.group import Group
 
 _SECONDS = 300

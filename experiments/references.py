@@ -10,10 +10,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from kdjax import Batch, losses
-from kdjax.inference.convolutions import RandomConvolutions
 from kdjax.methods import Method, Problem, Targets, Trained
+from kdjax.methods.auto.convolutions import RandomConvolutions
 from kdjax.models import Outputs
-from kdjax.rows import as_rows, fit_scaling
+from kdjax.problem.encoder import fit_scaling
+from kdjax.problem.rows import as_rows
 
 
 class PerfectTrust(Method):

@@ -8,11 +8,11 @@ from kdjax.errors import DivergedError, InputError
 if TYPE_CHECKING:
     from kdjax import losses, methods, models, report
     from kdjax.api import fit, sweep
-    from kdjax.export import Student, load
+    from kdjax.problem.splits import Split
     from kdjax.result import SweepResult
-    from kdjax.splits import Split
-    from kdjax.teachers import Teacher
-    from kdjax.training import Batch, State, init, step
+    from kdjax.student import Student, load
+    from kdjax.teachers.teacher import Teacher
+    from kdjax.training.step import Batch, State, init, step
 
 __all__ = [
     "Batch",
@@ -38,15 +38,15 @@ __all__ = [
 _HOMES = {
     "fit": "api",
     "sweep": "api",
-    "Student": "export",
-    "load": "export",
+    "Student": "student",
+    "load": "student",
     "SweepResult": "result",
-    "Split": "splits",
-    "Teacher": "teachers",
-    "Batch": "training",
-    "State": "training",
-    "init": "training",
-    "step": "training",
+    "Split": "problem.splits",
+    "Teacher": "teachers.teacher",
+    "Batch": "training.step",
+    "State": "training.step",
+    "init": "training.step",
+    "step": "training.step",
 }
 
 

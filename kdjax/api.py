@@ -12,25 +12,25 @@ import jax
 import numpy as np
 import optax
 
-from kdjax import grid as grids
-from kdjax import identity, runtime
+from kdjax import runtime
+from kdjax.checkpoint.journal import open_journal
 from kdjax.errors import InputError
-from kdjax.export import Student
-from kdjax.inputs import Augment, Inputs, Splits
 from kdjax.methods import TC, Method
 from kdjax.methods.catalogue import check_suits
 from kdjax.models.catalogue import check_reads, default_model
+from kdjax.problem.encoder import fit_scaling
+from kdjax.progress import Progress
 from kdjax.report.record import Label, Plan
 from kdjax.result import SweepResult
-from kdjax.rows import fit_scaling
-from kdjax.saving.journal import open_journal
-from kdjax.training import Problem
+from kdjax.student import Student
+from kdjax.sweeping import grid as grids
+from kdjax.sweeping import identity
+from kdjax.sweeping.inputs import Augment, Inputs, Splits
 from kdjax.training.engine import Engine
 from kdjax.training.metrics import check_defined, metric_name
 from kdjax.training.optimizer import Optimizer, clipped_adam, default_batch_size
-from kdjax.training.progress import Progress
 from kdjax.training.runs import Run
-from kdjax.training.stage import Data
+from kdjax.training.stage import Data, Problem
 
 
 def fit(x: Any, y: Any = None, *, seed: int = 0, **options: Any) -> Student:

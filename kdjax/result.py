@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from kdjax.errors import DivergedError, InputError
-from kdjax.export import Student
+from kdjax.models.trained import Trained
 from kdjax.report import folder as folders
 from kdjax.report.record import Label, Plan, Record
-from kdjax.training import Trained
+from kdjax.student import Student
 from kdjax.training.metrics import METRICS
 from kdjax.training.runs import Outcome
 from kdjax.training.validation import metric_names

@@ -7,8 +7,9 @@ import pytest
 
 import kdjax
 from kdjax import Split
-from kdjax.rows import as_rows, fit_scaling
-from kdjax.splits import hold_out
+from kdjax.problem.encoder import fit_scaling
+from kdjax.problem.rows import as_rows
+from kdjax.problem.splits import hold_out
 
 X, Y = np.ones((12, 3)), np.arange(12) % 3
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kdjax import InputError, Teacher
-from kdjax.inputs import Inputs
-from kdjax.rows import as_rows
+from kdjax.problem.rows import as_rows
+from kdjax.sweeping.inputs import Inputs
 
 GAPS = np.array([[np.nan, 1, np.nan, np.nan, 7, np.nan], [0, 1, 2, 3, np.nan, 5]], np.float32)
 FILLED = np.array([[1, 1, 3, 5, 7, 7], [0, 1, 2, 3, 4, 5]])

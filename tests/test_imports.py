@@ -11,13 +11,17 @@ PACKAGE = Path(kdjax.__file__).parent
 PARTS = sorted({Path(path.relative_to(PACKAGE).parts[0]).stem for path in PACKAGE.rglob("*.py")})
 #: A part may import only from the layers before its own.
 LAYERS = [
-    "losses kernels errors folders console lazy runtime storage answers",
-    "classes rows splits data models saving",
-    "training plain",
-    "export inference",
-    "teachers methods",
-    "inputs grid",
-    "identity report",
+    "losses kernels errors folders progress runtime",
+    "storage",
+    "problem checkpoint",
+    "data models",
+    "export",
+    "student",
+    "teachers",
+    "training",
+    "methods",
+    "sweeping",
+    "report",
     "result",
     "api",
     "__init__",
@@ -38,7 +42,7 @@ def imported(path):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_a_part_imports_only_earlier_layers(part):
-    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
+    paths = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     names = [[*name.split("."), ""] for path in paths for name in imported(path)]
     assert not {name[0] for name in names} & {"experiments", "benchmarks", "tests"}
     used = {name[1] if name[1] in LAYER else "__init__" for name in names if name[0] == "kdjax"}

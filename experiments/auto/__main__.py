@@ -15,7 +15,7 @@ from experiments.datasets import load_series
 from experiments.references import PerfectTrust, labels_alone
 from experiments.sampling import few_labels, split_off
 from experiments.ska import design, protocol, teachers
-from kdjax.rows import select
+from kdjax.problem.rows import select
 
 #: For each set, aeon's loader and the last class of one teacher and the first of the other.
 UNSEEN = {"JapaneseVowels": ("load_japanese_vowels", 5, 4), "OSULeaf": ("load_osuleaf", 4, 3)}

@@ -66,10 +66,10 @@ def fit(
     seed: options.Seed = 0,
 ) -> None:
     """Train one student."""
+    from kdjax.checkpoint.store import locked
     from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.export import check_destination
-    from kdjax.saving.checkpoint import locked
 
     check_destination(out)
     fixed = parse_settings(settings or [])
@@ -143,11 +143,11 @@ def sweep(
     process_id: options.ProcessId = None,
 ) -> None:
     """Train a grid of settings together, and keep the best student."""
+    from kdjax.checkpoint.store import locked
     from kdjax.cli.launch import join_hosts
     from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.report import check_folder
-    from kdjax.saving.checkpoint import locked
 
     fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
     if writes := join_hosts(distributed, coordinator, processes, process_id) == 0:

@@ -11,7 +11,7 @@ from kdjax.data.classes import ClassName
 from kdjax.data.places import unit
 from kdjax.data.rows import Rows
 from kdjax.data.writing import write_csv
-from kdjax.inference.report import Report
+from kdjax.methods.auto.report import Report
 from kdjax.training.metrics import METRICS, metric_name
 
 _MOST_SETTINGS = 10

@@ -8,11 +8,11 @@ from types import ModuleType
 import numpy as np
 import pandas as pd
 
-from kdjax import lazy
 from kdjax.data.classes import clean_labels
 from kdjax.data.places import place, row_numbers
 from kdjax.data.rows import Rows
 from kdjax.errors import InputError
+from kdjax.problem import lazy
 
 MAX_BYTES = 2**32
 FILL_REMEDY = "Put a number there, or close the gaps in series with --fill interpolate"

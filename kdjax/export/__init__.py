@@ -1,6 +1,5 @@
-"""Students, and the forms in which they leave the process."""
+"""The forms in which a student leaves the process."""
 
 from kdjax.export.folder import check_destination
-from kdjax.export.student import Student, load
 
-__all__ = ["Student", "check_destination", "load"]
+__all__ = ["check_destination"]

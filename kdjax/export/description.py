@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdjax.classes import ClassName
 from kdjax.errors import InputError
 from kdjax.models import Model
 from kdjax.models.catalogue import MODELS, as_model
-from kdjax.rows import Scaling
+from kdjax.problem.classes import ClassName
+from kdjax.problem.encoder import Scaling
 
 FORMAT = "kdjax-student"
 VERSION = 1

@@ -1,6 +1,5 @@
 """Ways to turn teachers and labels into a student, and the interface for writing another."""
 
-from kdjax.answers import Answers
 from kdjax.methods.auto import Auto
 from kdjax.methods.base import Method
 from kdjax.methods.classic import DIST, DecoupledKD, Hinton, StandardisedKD, TopK
@@ -11,7 +10,9 @@ from kdjax.methods.sup_uhc import SupUHC
 from kdjax.methods.supervised import Supervised
 from kdjax.methods.tc import TC
 from kdjax.methods.uhc import UHC
-from kdjax.training import Problem, Stage, Targets, Trained
+from kdjax.models.trained import Trained
+from kdjax.teachers.answers import Answers
+from kdjax.training.stage import Problem, Stage, Targets
 
 __all__ = [
     "DIST",

@@ -4,7 +4,7 @@ import warnings
 
 from scipy.sparse.csgraph import connected_components
 
-from kdjax.training import Problem
+from kdjax.training.stage import Problem
 
 
 def warn_of_untaught_classes(problem: Problem, method: str) -> None:

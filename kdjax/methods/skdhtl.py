@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from kdjax.methods.base import Method
 from kdjax.methods.dkdhtl import DKDHTL
-from kdjax.training import Stage
+from kdjax.training.stage import Stage
 
 
 class SKDHTL(Method):

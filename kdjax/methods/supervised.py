@@ -8,7 +8,9 @@ from jax import Array
 from kdjax import losses
 from kdjax.methods.base import Method
 from kdjax.models import Outputs
-from kdjax.training import Batch, Problem, Targets, Trained
+from kdjax.models.trained import Trained
+from kdjax.training.stage import Problem, Targets
+from kdjax.training.step import Batch
 
 
 class Supervised(Method):

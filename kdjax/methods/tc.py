@@ -12,7 +12,9 @@ from kdjax import losses
 from kdjax.methods.base import Method, unless_positive
 from kdjax.methods.coverage import warn_of_untaught_classes
 from kdjax.models import Outputs
-from kdjax.training import Batch, Problem, Stage, Targets, Trained
+from kdjax.models.trained import Trained
+from kdjax.training.stage import Problem, Stage, Targets
+from kdjax.training.step import Batch
 
 
 class TrustLearner(Stage):

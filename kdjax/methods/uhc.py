@@ -9,7 +9,9 @@ from kdjax import losses
 from kdjax.methods.base import Method, unless_positive
 from kdjax.methods.coverage import warn_of_disjoint_teachers, warn_of_untaught_classes
 from kdjax.models import Outputs
-from kdjax.training import Batch, Problem, Targets, Trained
+from kdjax.models.trained import Trained
+from kdjax.training.stage import Problem, Targets
+from kdjax.training.step import Batch
 
 
 class UHC(Method):

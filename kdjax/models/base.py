@@ -30,6 +30,22 @@ class Model(nn.Module):
         return True
 
     @nn.nowrap
+    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+        """Whether a CPU trains it well in a compiled loop and under `vmap`.
+
+        XLA's own convolutions do not: their gradient is several times slower in either.
+        """
+        return True
+
+    @nn.nowrap
+    def portable(self) -> Self:
+        """The same function of the same weights, with no custom kernel.
+
+        This is the form that is exported, and that the compiler can divide among devices.
+        """
+        return self
+
+    @nn.nowrap
     def sized(self, outputs: int) -> Self:
         """This model with `outputs` logits."""
         return self.clone(outputs=outputs)

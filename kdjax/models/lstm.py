@@ -1,6 +1,6 @@
 """A stacked, optionally bidirectional LSTM."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -31,6 +31,10 @@ class LSTM(Model):
     @nn.nowrap
     def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
         return len(row_shape) == 2
+
+    @nn.nowrap
+    def portable(self) -> Self:
+        return self.clone(implementation="scan")
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:

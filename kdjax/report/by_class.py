@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from kdjax import lazy
-from kdjax.training import Trained
+from kdjax.models.trained import Trained
+from kdjax.problem import lazy
 from kdjax.training.runs import Run
 from kdjax.training.stage import Data
 

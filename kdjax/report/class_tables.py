@@ -39,7 +39,7 @@ def accuracy(record: Record) -> Html:
 
 
 def trust(record: Record) -> Html:
-    from kdjax.inference.report import Report  # scikit-learn is slow to import
+    from kdjax.methods.auto.report import Report  # scikit-learn is slow to import
 
     row, data = record.best or 0, record.plan.data
     run, found, parts = record.plan.runs[row], record.outcomes[row].report, []

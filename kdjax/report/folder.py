@@ -5,10 +5,11 @@ import warnings
 from pathlib import Path
 
 from kdjax.errors import InputError
-from kdjax.export import Student, check_destination
+from kdjax.export import check_destination
 from kdjax.folders import CHECKPOINT, PAGE, RUNS, SETTINGS, STUDENT
 from kdjax.report import page, settings
 from kdjax.report.record import Record
+from kdjax.student import Student
 
 
 def check_folder(path: str | os.PathLike[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kdjax.grid import Setting
+from kdjax.sweeping.grid import Setting
 from kdjax.training.runs import Outcome, Run
 from kdjax.training.stage import Data
 

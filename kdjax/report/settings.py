@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kdjax.grid import Setting
-from kdjax.plain import plain
 from kdjax.report.record import Label, Record
+from kdjax.sweeping.grid import Setting
+from kdjax.sweeping.plain import plain
 from kdjax.training.runs import Outcome, Run
 
 FORMAT = "kdjax-sweep"

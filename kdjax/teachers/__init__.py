@@ -1,5 +1,1 @@
-"""Black-box teachers: asking them, checking what they say, and aligning their classes."""
-
-from kdjax.teachers.teacher import Teacher
-
-__all__ = ["Teacher"]
+"""Black boxes, the questions that they are asked, and their answers."""

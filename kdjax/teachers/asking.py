@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import rich.markup
 
-from kdjax.console import progress_bars
 from kdjax.errors import InputError
-from kdjax.rows import check_index, index_of, select
+from kdjax.problem.rows import check_index, index_of, select
+from kdjax.progress import progress_bars
 from kdjax.teachers.cache import Cache
 from kdjax.teachers.checks import normalised
 from kdjax.teachers.outputs import DECODERS, Names, two_columns

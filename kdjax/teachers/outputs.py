@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from kdjax.classes import ClassName, class_names
+from kdjax.problem.classes import ClassName, class_names
 
 Names = tuple[ClassName, ...] | None
 

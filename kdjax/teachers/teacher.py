@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from kdjax.classes import ClassName, class_names
 from kdjax.errors import InputError
-from kdjax.export import Student, load
-from kdjax.rows import select
+from kdjax.problem.classes import ClassName, class_names
+from kdjax.problem.rows import select
+from kdjax.student import Student, load
 from kdjax.teachers import onnx_file, pytorch, scikit
 from kdjax.teachers.outputs import DECODERS, has_named_columns
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import jax
 
-from kdjax.saving.journal import Journal
+from kdjax.checkpoint.journal import Journal
+from kdjax.progress import Progress
 from kdjax.training import lanes
 from kdjax.training.group import Group
 from kdjax.training.layout import plan, without_kernel
 from kdjax.training.optimizer import Optimizer
 from kdjax.training.outcomes import settle
 from kdjax.training.program import Feeder, Program, Shared
-from kdjax.training.progress import Progress
 from kdjax.training.resident import Resident
 from kdjax.training.runs import Job, Outcome, Run, compilation_key, prepare_jobs
 from kdjax.training.stage import Data

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdjax.saving import snapshots
-from kdjax.saving.snapshots import Snapshot
+from kdjax.checkpoint import snapshots
+from kdjax.checkpoint.snapshots import Snapshot
 from kdjax.training import validation
 from kdjax.training.metrics import METRICS
 from kdjax.training.program import Feeder, Program
 from kdjax.training.runs import Job
-from kdjax.training.update import State
+from kdjax.training.step import State
 
 
 class Log(NamedTuple):

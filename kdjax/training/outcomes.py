@@ -8,15 +8,15 @@ import jax
 import numpy as np
 import optax
 
+from kdjax.checkpoint import snapshots
 from kdjax.models import Model
-from kdjax.saving import snapshots
+from kdjax.models.trained import Trained
 from kdjax.training import lanes
 from kdjax.training.layout import without_kernel
 from kdjax.training.program import Shared
 from kdjax.training.runs import Job
 from kdjax.training.stage import Stage
-from kdjax.training.trained import Trained
-from kdjax.training.update import Batch, init
+from kdjax.training.step import Batch, init
 from kdjax.training.validation import metric_names
 
 

@@ -9,14 +9,15 @@ import numpy as np
 import optax
 from jax import Array
 
-from kdjax.answers import Answers
 from kdjax.models import Model
-from kdjax.rows import Rows, Scaling
+from kdjax.models.trained import predict
+from kdjax.problem.encoder import Scaling
+from kdjax.problem.rows import Rows
+from kdjax.teachers.answers import Answers
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
 from kdjax.training.stage import Stage
-from kdjax.training.trained import predict
-from kdjax.training.update import Batch, State, init, step
+from kdjax.training.step import Batch, State, init, step
 
 
 class Lane(NamedTuple):

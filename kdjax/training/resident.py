@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdjax.rows import Rows
+from kdjax.problem.rows import Rows
 from kdjax.training.program import Lane, Program, Shared, shuffle_seed
 from kdjax.training.shuffle import batch_positions
-from kdjax.training.update import Batch, State
+from kdjax.training.step import Batch, State
 
 
 class Resident:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kdjax.checkpoint.shelf import Shelf
+from kdjax.checkpoint.snapshots import Key
 from kdjax.errors import InputError
 from kdjax.models import Model
-from kdjax.saving.shelf import Shelf
-from kdjax.saving.snapshots import Key
+from kdjax.models.trained import Trained
 from kdjax.training import optimizer as optimizers
 from kdjax.training.stage import Problem, Stage, Targets
-from kdjax.training.trained import Trained
 from kdjax.training.validation import Validation
 
 _MOST_CHECKS = 100

@@ -8,13 +8,14 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from kdjax import lazy
-from kdjax.answers import Answers
-from kdjax.classes import ClassName
 from kdjax.models import Outputs
-from kdjax.rows import Rows, Scaling
-from kdjax.training.trained import Trained
-from kdjax.training.update import Batch
+from kdjax.models.trained import Trained
+from kdjax.problem import lazy
+from kdjax.problem.classes import ClassName
+from kdjax.problem.encoder import Scaling
+from kdjax.problem.rows import Rows
+from kdjax.teachers.answers import Answers
+from kdjax.training.step import Batch
 
 
 class Data(NamedTuple):

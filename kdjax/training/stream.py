@@ -11,7 +11,7 @@ from jax import Array
 
 from kdjax.training.program import Lane, Program, Shared, shuffle_seed
 from kdjax.training.shuffle import batch_positions
-from kdjax.training.update import Batch, State
+from kdjax.training.step import Batch, State
 
 #: Changes a batch on the host, given its rows' indices and a source of randomness.
 Transform = Callable[[Batch, np.ndarray, np.random.Generator], Batch]

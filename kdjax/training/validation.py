@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdjax.models.trained import rows_a_call
 from kdjax.training.metrics import METRICS
 from kdjax.training.program import Feeder
-from kdjax.training.trained import rows_a_call
 
 
 class Validation(NamedTuple):

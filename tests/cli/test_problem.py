@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import kdjax
-from kdjax.inputs import Inputs
+from kdjax.sweeping.inputs import Inputs
 
 X = np.array([[1.0, 0.0], [0.0, 2.0], [3.0, 3.0]])
 SOFTMAX = np.exp(X) / np.exp(X).sum(axis=1, keepdims=True)

@@ -14,8 +14,8 @@ import safetensors.numpy
 import kdjax
 from kdjax.models import CNN, LSTM, MLP
 from kdjax.models.catalogue import as_model
-from kdjax.rows import Scaling
-from kdjax.training import Trained
+from kdjax.models.trained import Trained
+from kdjax.problem.encoder import Scaling
 
 STORED = Path(__file__).parent / "students"
 CLASSES = ("=1+1", "None", "Rosé")

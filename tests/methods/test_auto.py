@@ -5,12 +5,13 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import kdjax
-from kdjax import Teacher, grid
+from kdjax import Teacher
 from kdjax.api import _runs
-from kdjax.inference import posterior
-from kdjax.inference.convolutions import RandomConvolutions
-from kdjax.inputs import Inputs
 from kdjax.methods import Auto
+from kdjax.methods.auto import posterior
+from kdjax.methods.auto.convolutions import RandomConvolutions
+from kdjax.sweeping import grid
+from kdjax.sweeping.inputs import Inputs
 
 IMAGES, DIGITS = load_digits(return_X_y=True)
 X, Y = IMAGES[1::3] / 16, DIGITS[1::3]

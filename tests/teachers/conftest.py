@@ -1,6 +1,6 @@
 import pytest
 
-from kdjax.inputs import Inputs
+from kdjax.sweeping.inputs import Inputs
 
 
 @pytest.fixture

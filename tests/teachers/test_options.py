@@ -3,7 +3,9 @@ import pandas as pd
 import pytest
 from scipy.special import expit, softmax
 
-from kdjax import InputError, Teacher, inputs, rows
+from kdjax import InputError, Teacher
+from kdjax.problem import rows
+from kdjax.sweeping import inputs
 
 X = np.random.default_rng(0).normal(size=(30, 2))
 PROBS = softmax(X, axis=1)

@@ -5,7 +5,7 @@ import pytest
 
 import kdjax
 from kdjax import InputError, Teacher
-from kdjax.inputs import Inputs
+from kdjax.sweeping.inputs import Inputs
 
 X = np.arange(12.0).reshape(6, 2)
 GOOD = np.tile([0.5, 0.3, 0.2], (6, 1))

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 
 import kdjax
-from kdjax import Split, lazy
+from kdjax import Split
+from kdjax.checkpoint import shelf
 from kdjax.models import LSTM, MLP
-from kdjax.saving import shelf
+from kdjax.problem import lazy
 from kdjax.training import engine, layout
 
 
@@ -93,7 +94,7 @@ def test_a_memory_mapped_file_is_never_read_whole(tmp_path, monkeypatch, method)
     monkeypatch.setattr(lazy, "BLOCK_BYTES", 2**20)
     monkeypatch.setattr(layout, "_CPU_MEMORY_BYTES", 2**24)
     monkeypatch.setattr(engine, "_STREAMED_BYTES", 2**20)
-    monkeypatch.setattr("kdjax.inference.embedding._SAMPLE_VALUES", 2**18)
+    monkeypatch.setattr("kdjax.methods.auto.embedding._SAMPLE_VALUES", 2**18)
 
     def accuracy(folder):
         labels = np.where(np.arange(4000) < 200, y, np.nan)

@@ -11,8 +11,8 @@ import pytest
 
 import kdjax
 from kdjax import InputError
+from kdjax.checkpoint import parcel
 from kdjax.models import MLP
-from kdjax.saving import parcel
 
 STEPS, A_SAVE = 16, 4
 

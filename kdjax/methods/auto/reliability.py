@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
-from kdjax.answers import Answers
+from kdjax.teachers.answers import Answers
 
 # Before any label, a teacher is most likely good, but may well be useless.
 _LEVELS = np.array([0.0, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99, 0.999])

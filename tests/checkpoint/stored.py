@@ -1,4 +1,4 @@
-"""Writes what `test_versions.py` opens: `python tests/saving/stored.py FOLDER`.
+"""Writes what `test_versions.py` opens: `python tests/checkpoint/stored.py FOLDER`.
 
 Committed checkpoints are of this sweep, so it must never change.
 """
@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import kdjax
-from kdjax.training.progress import Progress
+from kdjax.progress import Progress
 
 Y = np.arange(24) % 3
 X = ((np.arange(24 * 6).reshape(24, 6) * 7 % 11) / 8 + Y[:, None]).reshape(24, 3, 2)

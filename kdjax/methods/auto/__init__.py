@@ -9,7 +9,9 @@ from kdjax import losses
 from kdjax.methods.base import Method
 from kdjax.methods.coverage import warn_of_disjoint_teachers
 from kdjax.models import Outputs
-from kdjax.training import Batch, Problem, Targets, Trained
+from kdjax.models.trained import Trained
+from kdjax.training.stage import Problem, Targets
+from kdjax.training.step import Batch
 
 
 class Auto(Method):
@@ -22,7 +24,7 @@ class Auto(Method):
     name: ClassVar[str] = "auto"
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
-        from kdjax.inference import targets  # scikit-learn is slow to import
+        from kdjax.methods.auto import targets  # scikit-learn is slow to import
 
         if not problem.labelled.any():
             warn_of_disjoint_teachers(problem)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kdjax import lazy
-from kdjax.grid import Setting
-from kdjax.inputs import Inputs
-from kdjax.plain import plain
-from kdjax.saving.differences import DIGEST, MEASURED, Identity
+from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity
+from kdjax.problem import lazy
+from kdjax.sweeping.grid import Setting
+from kdjax.sweeping.inputs import Inputs
+from kdjax.sweeping.plain import plain
 from kdjax.training import optimizer as optimizers
 
 _TRIAL_STEPS = 1000

@@ -18,11 +18,11 @@ from pathlib import Path
 import filelock
 
 from kdjax import storage
+from kdjax.checkpoint import parcel
+from kdjax.checkpoint.differences import Identity, differences
+from kdjax.checkpoint.snapshots import Arrays, Snapshot, pack, unpack
 from kdjax.errors import InputError
 from kdjax.folders import CHECKPOINT
-from kdjax.saving import parcel
-from kdjax.saving.differences import Identity, differences
-from kdjax.saving.snapshots import Arrays, Snapshot, pack, unpack
 
 FORMAT = "kdjax-checkpoint"
 VERSION = 1

@@ -1,4 +1,4 @@
-"""The user's rows as checked arrays, and their scaling."""
+"""The user's rows as checked arrays."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kdjax import lazy
 from kdjax.errors import InputError
+from kdjax.problem import lazy
 
 MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
@@ -184,33 +184,3 @@ def concatenate(first: Rows, second: Rows) -> Rows:
         return Rows(joined if joined.nbytes > lazy.BLOCK_BYTES else np.asarray(joined))
     parts = (first, second)
     return _pad([s[:n] for p in parts for s, n in zip(p.values, p.filled_lengths(), strict=True)])
-
-
-class Scaling(NamedTuple):
-    """A mean and a deviation for each feature or channel, or one of each for all values."""
-
-    mean: Any
-    deviation: Any
-
-    def __call__(self, x: Any) -> Any:
-        shape = (1,) * (x.ndim - 1) + (-1,)
-        return (x.astype(np.float32) - self.mean.reshape(shape)) / self.deviation.reshape(shape)
-
-
-def fit_scaling(rows: Rows, index: np.ndarray, *, per_feature: bool) -> Scaling:
-    """Standardises the rows `index`, padding aside. A constant feature is only centred."""
-    width = rows.values.shape[-1] if per_feature else 1
-    origin = rows.values[index[0]].reshape(-1, width)[0].astype(np.float64)
-    count, total, squares = 0, np.zeros(width), np.zeros(width)
-    for block in lazy.blocks(index, rows.values):
-        values, lengths = rows.take(block)
-        if lengths is not None:
-            values = values[np.arange(values.shape[1]) < lengths[:, None]]
-        # Measured from a value of the data, the sums do not cancel and a constant gives exactly 0.
-        offsets = values.reshape(-1, width) - origin
-        count += len(offsets)
-        total += offsets.sum(0)
-        squares += np.einsum("ij,ij->j", offsets, offsets)
-    deviation = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)).astype(np.float32)
-    deviation[deviation < np.finfo(np.float32).tiny] = 1
-    return Scaling((origin + total / count).astype(np.float32), deviation)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kdjax.models import Model, Outputs
-from kdjax.rows import Scaling
+from kdjax.models.base import Model, Outputs
+from kdjax.problem.encoder import Scaling
 
 _VALUES_A_CALL = 2**18
 _MOST_ROWS_A_CALL = 1024

@@ -5,9 +5,9 @@ import pandas as pd
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from kdjax.inference import embedding, posterior, reliability, report
-from kdjax.rows import Rows
-from kdjax.training import Problem, Targets
+from kdjax.methods.auto import embedding, posterior, reliability, report
+from kdjax.problem.rows import Rows
+from kdjax.training.stage import Problem, Targets
 
 _SOFT_SHARE = 0.5
 

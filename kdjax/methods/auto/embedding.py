@@ -7,8 +7,9 @@ import numpy as np
 from sklearn.linear_model import Ridge
 from sklearn.utils.extmath import randomized_svd
 
-from kdjax.inference.convolutions import RandomConvolutions
-from kdjax.rows import Rows, Scaling
+from kdjax.methods.auto.convolutions import RandomConvolutions
+from kdjax.problem.encoder import Scaling
+from kdjax.problem.rows import Rows
 
 _DIMENSIONS = 48
 _SAMPLE_ROWS = 2000

@@ -24,7 +24,7 @@ SWEEP = (
 SLOWED = """
 import sys, time
 from kdjax.cli import launch, main
-from kdjax.training.progress import Progress
+from kdjax.progress import Progress
 
 def start(self, stage, *steps):
     Progress.advance = lambda *_: stage and time.sleep(float(sys.argv[1]))

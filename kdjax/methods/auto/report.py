@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.cluster import kmeans_plusplus
 
-from kdjax.answers import Answers
+from kdjax.teachers.answers import Answers
 
 _SUGGESTIONS = 20
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import kdjax
-from tests.saving import stored
+from tests.checkpoint import stored
 
 FOLDERS = sorted(Path(os.environ.get("KDJAX_STORED", Path(__file__).parent / "sweeps")).iterdir())
 

@@ -1,8 +1,17 @@
-"""The progress of training."""
+"""Progress bars on standard error."""
 
-from typing import Any, Self
+from typing import Self
 
-from kdjax.console import progress_bars
+import rich.console
+import rich.progress
+
+
+def progress_bars(show: bool | None) -> rich.progress.Progress:
+    """None shows them only on a terminal."""
+    console = rich.console.Console(stderr=True)
+    show = console.is_terminal if show is None else show
+    console.quiet = not show  # some versions of rich end even a disabled bar with a blank line
+    return rich.progress.Progress(console=console, redirect_stdout=False, disable=not show)
 
 
 class Progress:
@@ -15,7 +24,7 @@ class Progress:
         self._bars.start()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._bars.stop()
 
     def start(self, stage: int, steps: int, done: int) -> None:

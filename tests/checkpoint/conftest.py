@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kdjax.saving import pace
-from kdjax.training.progress import Progress
+from kdjax.checkpoint import pace
+from kdjax.progress import Progress
 from kdjax.training.resident import Resident
 
 

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from kdjax.checkpoint.differences import Identity, differences
+from kdjax.checkpoint.hosts import Hosts
+from kdjax.checkpoint.pace import Pace
+from kdjax.checkpoint.shelf import Shelf
+from kdjax.checkpoint.signals import Signals, Stopped
+from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, key_of, pack, unpack
+from kdjax.checkpoint.store import Checkpoint, locked
 from kdjax.errors import InputError
-from kdjax.saving.checkpoint import Checkpoint, locked
-from kdjax.saving.differences import Identity, differences
-from kdjax.saving.hosts import Hosts
-from kdjax.saving.pace import Pace
-from kdjax.saving.shelf import Shelf
-from kdjax.saving.signals import Signals, Stopped
-from kdjax.saving.snapshots import Arrays, Key, Snapshot, key_of, pack, unpack
 
 _ARRIVAL_SECONDS = 1800
 _PARTING_SECONDS = 10

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
-from kdjax import rows as row_arrays
-from kdjax.classes import ClassName
 from kdjax.errors import InputError
 from kdjax.export import checks, description, folder, stablehlo, tensors
 from kdjax.models.catalogue import MODELS
-from kdjax.training import Trained
+from kdjax.models.trained import Trained
+from kdjax.problem import rows as row_arrays
+from kdjax.problem.classes import ClassName
 
 
 class Student:

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kdjax import rows as row_arrays
-from kdjax.answers import Answers
-from kdjax.classes import UNLABELLED, Classes, as_labels, class_names, distinct
 from kdjax.errors import InputError
-from kdjax.splits import Split, checked, hold_out
-from kdjax.teachers import Teacher, asking
-from kdjax.training import Batch
+from kdjax.problem import rows as row_arrays
+from kdjax.problem.classes import UNLABELLED, Classes, as_labels, class_names, distinct
+from kdjax.problem.splits import Split, checked, hold_out
+from kdjax.teachers import asking
+from kdjax.teachers.answers import Answers
+from kdjax.teachers.teacher import Teacher
 from kdjax.training.stage import Data
+from kdjax.training.step import Batch
 from kdjax.training.stream import Transform
 from kdjax.training.validation import Validation
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from kdjax import storage
-from kdjax.saving.snapshots import Arrays
+from kdjax.checkpoint.snapshots import Arrays
 
 _INDEX = "index.json"
 _ARRAYS = "arrays"

@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from kdjax.inference.neighbours import Graph
+from kdjax.methods.auto.neighbours import Graph
 
 _CORE_ROWS = 8000
 _FOLDS = 4

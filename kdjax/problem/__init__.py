@@ -1,0 +1,1 @@
+"""The rows, labels, classes and splits that a sweep learns from."""

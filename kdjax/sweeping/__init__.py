@@ -1,0 +1,1 @@
+"""From a grid to its runs, and what makes two sweeps the same."""
