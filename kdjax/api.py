@@ -168,7 +168,7 @@ def sweep(
     with open_journal(folder, describe) as journal:
         asked = asks and inputs.teachers
         data = inputs.data(journal.answers(inputs.ask, inputs.change_since) if asked else None)
-        runs, labels = _runs(points, inputs, data)
+        runs, labels = _runs(points, inputs, data, augment is not None)
         with Progress(progress if journal.hosts.leads else False) as bar:
             engine = Engine(
                 data,
@@ -221,7 +221,7 @@ def _check_model(point: grids.Setting, inputs: Inputs, fill: str | None) -> None
 
 
 def _runs(
-    points: Sequence[grids.Setting], inputs: Inputs, data: Data
+    points: Sequence[grids.Setting], inputs: Inputs, data: Data, augmented: bool = False
 ) -> tuple[list[Run], list[Label]]:
     """A run for each setting, split and seed, and how the table names it."""
     splits = {id(split): split for split in inputs.splits.values()}
@@ -231,7 +231,7 @@ def _runs(
     def problem(key: int, per_feature: bool, sequential: bool) -> Problem:
         split = splits[key]
         scaling = fit_scaling(data.rows, split.train, per_feature=per_feature)
-        return Problem(inputs.labels_of(split), scaling, sequential, data, split.train)
+        return Problem(inputs.labels_of(split), scaling, sequential, data, split.train, augmented)
 
     runs, labels = [], []
     for number, point in enumerate(points):

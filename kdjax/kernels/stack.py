@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kdjax.kernels import scan
+from kdjax.kernels import gpu, scan
 from kdjax.kernels.cell import Cell
 from kdjax.kernels.mesh import vary_like
 
 Layers = Sequence[Sequence[Cell]]
-
-_WARP = 32  # The kernel gives each hidden unit of a row one lane of a warp.
 
 
 def lstm(
@@ -44,9 +42,9 @@ def lstm(
     operands = vary_like((layers, x, lengths), (layers, x, lengths))
 
     with_scan = functools.partial(_run, scan.layer)
-    if implementation == "scan" or (implementation == "auto" and not _gpu_runs_kernel()):
+    if implementation == "scan" or (implementation == "auto" and not gpu.runs_kernel()):
         return with_scan(*operands)
-    if obstacle := _kernel_obstacle(layers, x):
+    if obstacle := gpu.obstacle(layers, x):
         if implementation == "fused":
             raise ValueError(f"the fused LSTM {obstacle}; use implementation='scan'")
         return with_scan(*operands)
@@ -94,26 +92,3 @@ def _check_shapes(layers: Layers, x: Array, lengths: Array | None) -> None:
             if (shapes := [array.shape for array in cell]) != expected:
                 raise ValueError(f"layer {index} needs shapes {expected}, not {shapes}")
         features = hidden * len(cells)
-
-
-def _gpu_runs_kernel() -> bool:
-    """Whether the default device is one that Mosaic GPU compiles for: NVIDIA Hopper or later."""
-    device = jax.local_devices()[0]
-    return (
-        "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 9
-    )
-
-
-def _kernel_obstacle(layers: Layers, x: Array) -> str | None:
-    """Why the kernel cannot run this problem, if it cannot."""
-    if x.dtype != jnp.float32:
-        return f"needs float32, not {x.dtype}"
-    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in x.shape):
-        return f"needs a fixed, non-empty shape, not {x.shape}"
-    if any(cells[0].recurrent_kernel.shape[0] > _WARP for cells in layers):
-        return f"holds at most {_WARP} hidden units"
-    try:
-        import kdjax.kernels.warp  # noqa: F401
-    except ImportError:
-        return "needs Pallas's Mosaic GPU back end, which failed to import"
-    return None

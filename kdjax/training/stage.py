@@ -36,6 +36,8 @@ class Problem:
         labels: A class index for each row, -1 where it has none or the split hides it.
         scaling: Takes `x` to what the model reads.
         sequential: Whether the model takes a row for a sequence.
+        augmented: Whether rows are changed before each step. The teachers are then asked about
+            the changed rows, and `batch.teachers` holds those answers.
     """
 
     labels: np.ndarray
@@ -43,6 +45,7 @@ class Problem:
     sequential: bool
     _data: Data
     _index: np.ndarray
+    augmented: bool = False
 
     @property
     def x(self) -> np.ndarray:

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from kdjax.kernels import Cell, lstm, stack, warp
+from kdjax.kernels import Cell, gpu, lstm, warp
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -203,7 +203,7 @@ def test_the_kernel_writes_no_input_gradient_unless_asked(monkeypatch):
 
 def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
     """Without a GPU, this is also the check that the kernel still lowers through Mosaic."""
-    monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
+    monkeypatch.setattr(gpu, "runs_kernel", lambda: True)
     monkeypatch.setattr(warp, "_interpreted", lambda: False)
     runs = jax.vmap(functools.partial(evaluate, "auto"))
     sharded = jax.shard_map(
@@ -224,7 +224,7 @@ def test_auto_is_the_kernel_on_a_gpu():
 
 
 def test_auto_falls_back_where_mosaic_cannot_be_imported(monkeypatch):
-    monkeypatch.setattr(stack, "_gpu_runs_kernel", lambda: True)
+    monkeypatch.setattr(gpu, "runs_kernel", lambda: True)
     monkeypatch.setitem(sys.modules, "kdjax.kernels.warp", None)
     inputs = problem(TINY)
     np.testing.assert_allclose(jit(lambda: lstm(*inputs))(), textbook(*inputs), atol=1e-6)

@@ -209,7 +209,7 @@ def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch):
         )
         raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
-    monkeypatch.setattr("kdjax.kernels.stack._gpu_runs_kernel", lambda: True)
+    monkeypatch.setattr("kdjax.kernels.gpu.runs_kernel", lambda: True)
     monkeypatch.setattr("kdjax.kernels.warp._interpreted", lambda: False)
     monkeypatch.setattr(resident, "_advance", lower)
     with pytest.raises(Lowered, match="mosaic_gpu"):
