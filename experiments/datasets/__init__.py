@@ -1,4 +1,4 @@
-"""Loaders for the public data sets of both papers. See docs/datasets.md."""
+"""Loaders for the public data sets of the experiments. See docs/datasets.md."""
 
 from experiments.datasets.lookup import cache_dir
 from experiments.datasets.mimic import load_mimic
@@ -14,6 +14,8 @@ from experiments.datasets.physionet import load_physionet2012
 from experiments.datasets.rows import Rows
 from experiments.datasets.series import SERIES, load_series, load_ska_teachers
 from experiments.datasets.stays import Stays
+from experiments.datasets.tables import load_adult, load_letter
+from experiments.datasets.text import load_ag_news, load_ruled_text
 
 __all__ = [
     "DOMAINS",
@@ -22,10 +24,14 @@ __all__ = [
     "Rows",
     "Stays",
     "cache_dir",
+    "load_adult",
+    "load_ag_news",
+    "load_letter",
     "load_mimic",
     "load_mnist",
     "load_office31",
     "load_physionet2012",
+    "load_ruled_text",
     "load_series",
     "load_ska_teachers",
     "office31_features",

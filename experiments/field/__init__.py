@@ -1,0 +1,1 @@
+"""The default method beside simple baselines, on problems unlike the papers'."""
