@@ -15,8 +15,7 @@ import optax
 from kdjax import runtime
 from kdjax.checkpoint.journal import open_journal
 from kdjax.errors import InputError
-from kdjax.methods import TC, Method
-from kdjax.methods.catalogue import check_suits
+from kdjax.methods import TC, Method, check_suits
 from kdjax.models.catalogue import check_reads, default_model
 from kdjax.problem.encoder import fit_scaling
 from kdjax.progress import Progress

@@ -1,4 +1,4 @@
-"""dkdHTL: one teacher, trusted row by row (Yu et al., 2020)."""
+"""dkdHTL, which trusts one teacher row by row, and its static form skdHTL (Yu et al., 2020)."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from kdjax import losses
 from kdjax.methods.base import Method, unless_positive
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
-from kdjax.training.stage import Problem, Targets
+from kdjax.training.stage import Problem, Stage, Targets
 from kdjax.training.step import Batch
 
 
@@ -54,3 +54,25 @@ class DKDHTL(Method):
             scale_by_t2=self.scale_by_t2,
             where=batch.mask,
         )
+
+
+class SKDHTL(Method):
+    """On the labelled rows, `lam` of the label loss and `1 - lam` of the distillation loss."""
+
+    lam: float = 0.5
+    temperature: float = 2.0
+    scale_by_t2: bool = False
+
+    name: ClassVar[str] = "skdhtl"
+
+    def _dynamic(self) -> DKDHTL:
+        return DKDHTL(self.lam, 0.0, self.temperature, self.scale_by_t2)
+
+    def stages(self) -> Sequence[Stage]:
+        return [self._dynamic()]
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return self._dynamic().lacks(teachers=teachers, labels=labels)
+
+    def rules_out(self) -> str | None:
+        return self._dynamic().rules_out()

@@ -1,15 +1,18 @@
-"""Training on the labels alone."""
+"""Methods that ask no teacher: the labels alone, and self-training."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+from flax import struct
 from jax import Array
+from scipy.special import softmax
 
 from kdjax import losses
-from kdjax.methods.base import Method
+from kdjax.methods.base import Method, unless_positive
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
-from kdjax.training.stage import Problem, Targets
+from kdjax.training.stage import Problem, Stage, Targets
 from kdjax.training.step import Batch
 
 
@@ -27,3 +30,41 @@ class Supervised(Method):
 
     def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
         return losses.label_loss(outputs.logits, batch.labels, where=batch.mask)
+
+
+class SelfTrain(Method):
+    """Trains on the labels, then again and again on them and its own confident predictions.
+
+    Attributes:
+        confidence: The probability at which a prediction becomes a label for the next round.
+        rounds: Each continues from the last one's weights. Together they take the budget once more.
+    """
+
+    confidence: float = 0.9
+    rounds: int = struct.field(pytree_node=False, default=5)
+
+    name: ClassVar[str] = "self_train"
+    asks_teachers: ClassVar[bool] = False
+    warm_start: ClassVar[bool] = True
+
+    def stages(self) -> Sequence[Stage]:
+        return [Supervised(), *[self] * int(self.rounds)]
+
+    def steps(self, budget: int, epoch: int) -> int:
+        return max(1, budget // self.rounds)
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if labels else "labels"
+
+    def rules_out(self) -> str | None:
+        if not 0 <= self.confidence <= 1:
+            return "confidence must be from 0 to 1"
+        return unless_positive(rounds=self.rounds // 1)
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        probs = softmax(earlier[-1].logits(problem.lazy_x, problem.lengths), axis=1)
+        guesses = np.where(problem.labelled, problem.labels, probs.argmax(1)).astype(np.int32)
+        return Targets(guesses, where=problem.labelled | (probs.max(1) >= self.confidence))
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        return losses.label_loss(outputs.logits, batch.targets, where=batch.mask)

@@ -9,8 +9,7 @@ import optax
 from jax import Array
 
 from kdjax import losses
-from kdjax.methods.base import Method, unless_positive
-from kdjax.methods.coverage import warn_of_untaught_classes
+from kdjax.methods.base import Method, unless_positive, warn_of_untaught_classes
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
 from kdjax.training.stage import Problem, Stage, Targets

@@ -1,4 +1,4 @@
-"""Unifying heterogeneous classifiers (Vongkulbhisal et al., 2019)."""
+"""Unifying heterogeneous classifiers (Vongkulbhisal et al., 2019), without labels and with them."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -6,8 +6,12 @@ from typing import Any, ClassVar
 from jax import Array
 
 from kdjax import losses
-from kdjax.methods.base import Method, unless_positive
-from kdjax.methods.coverage import warn_of_disjoint_teachers, warn_of_untaught_classes
+from kdjax.methods.base import (
+    Method,
+    unless_positive,
+    warn_of_disjoint_teachers,
+    warn_of_untaught_classes,
+)
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
 from kdjax.training.stage import Problem, Targets
@@ -40,3 +44,19 @@ class UHC(Method):
             temperature=self.temperature,
             where=batch.mask,
         )
+
+
+class SupUHC(UHC):
+    """UHC's loss plus the label loss, on the labelled rows only: a baseline of TC's paper."""
+
+    name: ClassVar[str] = "sup_uhc"
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if teachers and labels else "a teacher, and labels"
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        return Targets(where=problem.labelled)
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
+        labelled = losses.label_loss(outputs.logits, batch.labels, where=batch.mask)
+        return super().loss(outputs, extra, batch) + labelled

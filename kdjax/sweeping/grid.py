@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kdjax.errors import InputError
-from kdjax.methods import Method
-from kdjax.methods.catalogue import as_method
+from kdjax.methods import Method, as_method
 from kdjax.models import Model
 from kdjax.models.catalogue import as_model
 

@@ -16,7 +16,7 @@ def few(y, count=8):
     return np.where(np.arange(len(y)) < count, y, None)
 
 
-@pytest.mark.parametrize("method", ["tc", "uhc", "sup_uhc", "self_train"])
+@pytest.mark.parametrize("method", ["tc", "uhc", "sup_uhc", "self_train", "vote"])
 def test_two_teachers_and_a_few_labels_give_all_classes(blobs, blob_teacher, method):
     x, y = blobs
     teachers = [blob_teacher([0, 1, 2]), blob_teacher([3, 2, 1])]

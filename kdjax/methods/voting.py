@@ -1,0 +1,135 @@
+"""The classic ways to join teachers: a vote, and Dawid and Skene's model of their errors."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import softmax
+
+from kdjax import losses
+from kdjax.methods.base import Method
+from kdjax.models import Outputs
+from kdjax.models.trained import Trained
+from kdjax.teachers.answers import Answers
+from kdjax.training.stage import Problem, Targets
+from kdjax.training.step import Batch
+
+_MOST_ITERATIONS = 100
+_TOLERANCE = 1e-4
+_PSEUDOCOUNT = 0.01
+
+
+def choices(probs: np.ndarray) -> np.ndarray:
+    """One vote a row for its likeliest class. A tie shares it, and a row of zeros has none."""
+    return normalised((probs == probs.max(1, keepdims=True)) & (probs > 0))
+
+
+def normalised(weights: np.ndarray) -> np.ndarray:
+    """Rows that sum to 1, or stay zeros."""
+    total = weights.sum(1, keepdims=True, dtype=np.float32)
+    return weights / np.where(total > 0, total, 1)
+
+
+def tally(teachers: Answers, ballots: Sequence[np.ndarray]) -> np.ndarray:
+    """`[rows, C]`: the sum of an array for each teacher, each over that teacher's classes."""
+    total = np.zeros((len(teachers.probs), teachers.num_classes), np.float32)
+    for ballot, classes in zip(ballots, teachers.columns, strict=True):
+        total[:, classes] += ballot
+    return total
+
+
+def with_labels(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`probs`, but one-hot where a row has a label."""
+    return np.where(labels[:, None] >= 0, labels[:, None] == np.arange(probs.shape[1]), probs)
+
+
+class Pooled(Method):
+    """Trains on one target a row, which `prepare` pools from the teachers and the labels.
+
+    Augmentation may change a row's class. The target then moves as the teachers' mean does,
+    and keeps its own departure from that mean only as far as their answer stayed the same.
+    """
+
+    def targets(
+        self,
+        problem: Problem,
+        probs: np.ndarray,
+        where: np.ndarray | None,
+        weights: np.ndarray | None = None,
+    ) -> Targets:
+        """Trains the rows `where` on `probs`. `weights` are the teachers', by default equal."""
+        if not (problem.augmented and problem.teacher_names):
+            return Targets(probs, where)
+        teachers = problem.teachers
+        weights = np.ones(len(teachers.columns)) if weights is None else weights
+        before = tally(teachers, [w * own for w, own in zip(weights, teachers.own(), strict=True)])
+        each_row = np.tile(weights.astype(np.float32), (len(probs), 1))
+        return Targets((probs, normalised(before), each_row), where)
+
+    def loss(self, outputs: Outputs, extra: None, batch: Batch) -> Array:
+        target = batch.targets
+        if isinstance(target, tuple):
+            target, before, weights = target
+            now = losses.amalgamate(batch.teachers.dense(), weights)
+            total = now.sum(-1, keepdims=True)
+            now = jnp.where(total > 0, now / total, before)
+            unchanged = 1 - jnp.maximum(now - before, 0).sum(-1, keepdims=True)
+            target = jnp.maximum(now + unchanged * (target - before), 0)
+        # This renormalises the target.
+        return losses.distillation_loss(outputs.logits, target, where=batch.mask)
+
+
+class Vote(Pooled):
+    """Trains on the class that most teachers choose, or on a row's label where it has one.
+
+    A tie is shared, and a row with neither an answer nor a label is left out.
+
+    Attributes:
+        soft: Trains on the mean of the teachers' probabilities instead.
+    """
+
+    soft: bool = False
+
+    name: ClassVar[str] = "vote"
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if teachers else "a teacher"
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        teachers = problem.teachers
+        if self.soft:
+            probs = normalised(tally(teachers, teachers.own()))
+        else:
+            probs = choices(tally(teachers, [choices(own) for own in teachers.own()]))
+        probs = with_labels(probs, problem.labels)
+        return self.targets(problem, probs, probs.any(1))
+
+
+class DawidSkene(Pooled):
+    """Fits a confusion matrix to each teacher's choices by EM (Dawid and Skene, 1979).
+
+    It trains on the resulting class probabilities. A labelled row's class is taken as known, and
+    a teacher that does not answer a row says nothing about it.
+    """
+
+    name: ClassVar[str] = "dawid_skene"
+
+    def lacks(self, *, teachers: int, labels: int) -> str | None:
+        return None if teachers else "a teacher"
+
+    def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
+        teachers, labels = problem.teachers, problem.labels
+        votes = [choices(own) for own in teachers.own()]
+        probs = with_labels(normalised(tally(teachers, votes)), labels)
+        used = probs.any(1, keepdims=True)
+        for _ in range(_MOST_ITERATIONS):
+            scores = np.log(probs.sum(0) + _PSEUDOCOUNT)
+            for vote in votes:
+                confusion = normalised(probs.T @ vote + _PSEUDOCOUNT)  # [true class, choice]
+                scores = scores + vote @ np.log(confusion).T
+            before, probs = probs, used * with_labels(softmax(scores, axis=1), labels)
+            if np.abs(probs - before).max() < _TOLERANCE:
+                break
+        return self.targets(problem, probs, used[:, 0])
