@@ -1,12 +1,12 @@
 """An LSTM layer as two GPU kernels, one forward and one backward.
 
 A lane of a warp owns one hidden unit of one row for the whole sequence, and keeps that unit's
-state, weights and weight gradients in registers. `docs/lstm.md` explains the scheme.
+state, weights and weight gradients in registers. `docs/gpu.md` explains the scheme.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,13 @@ from kdjax.kernels.warp import Ref
 
 Block = tuple[Array, Array]  # A block's place in the grid: its group of rows, and its direction.
 
-# A lane holds four weights and four gradients for each feature and hidden unit, and has 255
-# registers. Wider inputs are multiplied by their kernel beforehand.
-_MAX_OPERANDS = 24
+Loaded = TypeVar("Loaded")
+State = TypeVar("State")
+
+# Of a lane's 255 registers, the backward kernel needs about nine for each feature and hidden unit
+# (it, four weights and four gradients), and as many for each value of `x` that it loads a step.
+# This many of those fit. Beyond it, XLA takes over the input kernel and then the weights' gradient.
+_CAPACITY = 21
 # Loads run up to this many steps ahead, which is about the latency of device memory.
 _UNROLL = 4
 
@@ -42,7 +46,7 @@ def layer(cells: Sequence[Cell], x: Array, lengths: Array | None) -> Array:
 
     input_kernels, recurrent_kernels, biases = zip(*cells, strict=True)
     weights = [stack(recurrent_kernels, units), stack(biases, 1)]
-    if columns + units <= _MAX_OPERANDS:
+    if columns + units + pl.cdiv(columns, units) <= _CAPACITY:
         weights.insert(0, stack(input_kernels, columns))
         x = _pad(x, {2: columns})[None]
     else:
@@ -93,12 +97,24 @@ def _forward(
 
 def _backward(saved: tuple, dhs: Array) -> tuple[Array, Array | None, None]:
     (weights, x, lengths), hs, cs, wants_dx = saved
+    inputs = [weights, x, lengths, hs, cs, dhs]
+    launch = functools.partial(warp.launch, _backward_kernel, _grid(weights, x), inputs)
+    if hs.shape[3] > _CAPACITY:  # The input kernel has been applied, so `dx` is the gates'.
+        _, dx = launch([None, x.shape])
+        return _weight_gradients(hs, dx), dx, None
     dx_shape = None if wants_dx is None else (len(weights), *x.shape[1:])
-    inputs, outputs = [weights, x, lengths, hs, cs, dhs], [(x.shape[2], *weights.shape), dx_shape]
-    dw, dx = warp.launch(_backward_kernel, _grid(weights, x), inputs, outputs)
+    dw, dx = launch([(x.shape[2], *weights.shape), dx_shape])
     if dx is not None and len(dx) != len(x):
         dx = dx.sum(axis=0, keepdims=True)
     return dw.sum(axis=0), dx, None
+
+
+def _weight_gradients(hs: Array, dz: Array) -> Array:
+    """Of the recurrent kernel and the bias, from those of the gates, `[directions, T, B, 4H]`."""
+    padded = jnp.pad(hs, [(1, 1), (0, 0), (0, 0), (0, 0)])
+    before = jnp.stack([padded[:-2, :, 0], padded[2:, :, -1]][: len(dz)])
+    operands = jnp.concatenate([before, jnp.ones_like(before[..., :1])], axis=3)
+    return jnp.einsum("dtbk,dtbg->dkg", operands, dz, precision="highest")
 
 
 _recur.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -183,7 +199,12 @@ def _sum(terms: list[Array]) -> Array:
     return functools.reduce(lax.add, terms)
 
 
-def _pipeline(steps: int, load: Callable, compute: Callable, state: Any) -> Any:
+def _pipeline(
+    steps: int,
+    load: Callable[[Array], Loaded],
+    compute: Callable[[Array, Loaded, State], State],
+    state: State,
+) -> State:
     """Folds `compute(n, load(n), state)` over the steps, loading ahead to hide memory's latency."""
     unroll = max(u for u in range(1, _UNROLL + 1) if steps % u == 0)
 
@@ -227,7 +248,7 @@ def _backward_kernel(
     hs_ref: Ref,
     cs_ref: Ref,
     dhs_ref: Ref,
-    dw_ref: Ref,
+    dw_ref: Ref | None,
     dx_ref: Ref | None,
 ) -> None:
     lane = _Lane(block, w_ref, x_ref, lengths_ref)
@@ -249,13 +270,13 @@ def _backward_kernel(
             dx = [lane.pull_back(dz, start, lane.group) for start in starts] if starts else dz
             for column, value in zip(lane.x_columns, dx, strict=True):
                 warp.store(dx_ref, (lane.direction, lane.time(step), lane.row, column), value)
-        terms = [*([operand * d for d in dz] for operand in operands), dz]
-        return dh, dc, jax.tree.map(lax.add, dw, terms)
+        if dw_ref is not None:
+            terms = [*([operand * d for d in dz] for operand in operands), dz]
+            dw = jax.tree.map(lax.add, dw, terms)
+        return dh, dc, dw
 
-    zero = warp.zeros()
-    *_, dw = _pipeline(
-        lane.steps, load, compute, (zero, zero, [[zero] * 4 for _ in lane.weight_rows])
-    )
-    for k, by_gate in zip(lane.weight_rows, dw, strict=True):
+    zero, rows = warp.zeros(), [] if dw_ref is None else lane.weight_rows
+    *_, dw = _pipeline(lane.steps, load, compute, (zero, zero, [[zero] * 4 for _ in rows]))
+    for k, by_gate in zip(rows, dw, strict=True):
         for column, value in zip(lane.gate_columns, by_gate, strict=True):
             warp.store(dw_ref, (lane.row, lane.direction, k, column), value)

@@ -6,12 +6,14 @@ has no threads, so there a value is a vector with an element for each lane.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -31,20 +33,48 @@ _LOG2_E = 1.4426950408889634
 def launch(
     kernel: Callable[..., None],
     grid: tuple[int, ...],
-    inputs: Sequence[Any],
+    inputs: Sequence[Array | None],
     outputs: Sequence[tuple[int, ...] | None],
 ) -> list[Any]:
     """Runs `kernel(block_ids, *input_refs, *output_refs)` for each block of the grid.
 
     `outputs` lists the shapes of the float32 results. `None`, there or in `inputs`, is passed on.
+    Each `vmap` adds an axis to the grid.
     """
-    names = tuple(f"block_{axis}" for axis in range(len(grid)))
+
+    @custom_vmap
+    def call(*inputs: Array | None) -> list[Any]:
+        return _launch_flat(kernel, grid, inputs, outputs)
+
+    @call.def_vmap
+    def call_mapped(size: int, mapped: Sequence[bool | None], *inputs: Array | None) -> tuple:
+        is_mapped = [*mapped, *(shape is not None for shape in outputs)]
+
+        @functools.wraps(kernel)
+        def kernel_of_one(block: tuple[Array, ...], *refs: Ref) -> None:
+            pairs = zip(refs, is_mapped, strict=True)
+            kernel(block[1:], *(ref.at[block[0]] if sliced else ref for ref, sliced in pairs))
+
+        shapes = [None if shape is None else (size, *shape) for shape in outputs]
+        results = launch(kernel_of_one, (size, *grid), inputs, shapes)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(*inputs)
+
+
+def _launch_flat(
+    kernel: Callable[..., None],
+    grid: tuple[int, ...],
+    inputs: Sequence[Array | None],
+    outputs: Sequence[tuple[int, ...] | None],
+) -> list[Any]:
+    """Lays the grid along one axis: CUDA allows 2³¹ − 1 blocks there, and 65,535 on the others."""
     interpreted = _interpreted()
 
     @functools.wraps(kernel)
     def body(*refs: Ref) -> None:
-        ids = map(pl.program_id, range(len(grid))) if interpreted else map(lax.axis_index, names)
-        kernel(tuple(ids), *_with_gaps(refs, [*inputs, *outputs]))
+        index = pl.program_id(0) if interpreted else lax.axis_index("block")
+        kernel(_unravel(index, grid), *_with_gaps(refs, [*inputs, *outputs]))
 
     mesh_axes = jax.typeof(inputs[0]).manual_axis_type
     out_type = [
@@ -52,22 +82,28 @@ def launch(
         for shape in outputs
         if shape is not None
     ]
+    blocks = (math.prod(grid),)
     if interpreted:
-        call = pl.pallas_call(body, out_type, grid=grid, interpret=True)
+        call = pl.pallas_call(body, out_type, grid=blocks, interpret=True)
     else:
         # No lane reads what another writes, so there is nothing for a barrier to order.
         params = plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
         )
         call = plgpu.kernel(
-            body,
-            out_type=out_type,
-            grid=grid,
-            grid_names=names,
-            compiler_params=params,
+            body, out_type=out_type, grid=blocks, grid_names=("block",), compiler_params=params
         )
     results = call(*(array for array in inputs if array is not None))
     return _with_gaps(vary_like(results, inputs), outputs)
+
+
+def _unravel(index: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """`jnp.unravel_index`, in the few operations that Mosaic GPU has for scalars."""
+    inner = []
+    for size in map(jnp.int32, reversed(shape[1:])):
+        inner.append(lax.rem(index, size))
+        index = lax.div(index, size)
+    return index, *reversed(inner)
 
 
 def lane_ids() -> Array:

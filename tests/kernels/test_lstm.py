@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from kdjax.kernels import Cell, gpu, lstm, warp
+from kdjax.kernels import Cell, fused, gpu, lstm, warp
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -20,7 +20,9 @@ jit = functools.partial(
     jax.jit, compiler_options={} if ON_GPU else {"xla_backend_optimization_level": 0}
 )
 both = pytest.mark.parametrize("implementation", ["scan", "fused"])
-every = pytest.mark.parametrize("implementation", ["scan", "fused", *["auto"] * ON_GPU])
+every = pytest.mark.parametrize(
+    "implementation", ["scan", "fused", "auto"] if ON_GPU else ["scan", "fused"]
+)
 
 
 class Shape(NamedTuple):
@@ -33,12 +35,16 @@ class Shape(NamedTuple):
     masked: bool = False
 
 
-TINY = Shape(4, 3, 1, 1, masked=True)
+# The kernel unrolls nothing at five steps, which makes it several times quicker to compile.
+TINY = Shape(4, 5, 1, 1, masked=True)
 SMALL = {
     "one of everything": Shape(1, 1, 1, 1),
-    "padded units and two blocks": Shape(35, 3, 1, 3),
+    "padded units and two blocks": Shape(35, 5, 1, 3),
+}
+MEDIUM = {
+    "unrolled": Shape(3, 6, 1, 1, directions=2),
     "a length that unrolling does not divide": Shape(3, 7, 1, 1, directions=2),
-    "stacked bidirectional masked": Shape(5, 6, 3, 2, layers=2, directions=2, masked=True),
+    "stacked bidirectional masked": Shape(5, 5, 3, 2, layers=2, directions=2, masked=True),
     "wide input": Shape(3, 4, 37, 2, directions=2, masked=True),
 }
 # Interpreting these takes minutes of compilation.
@@ -132,9 +138,32 @@ def check(implementation, layers, x, lengths):
 
 
 @every
-@pytest.mark.parametrize("name", [*SMALL, *(LARGE if ON_GPU else ())])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *SMALL,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in MEDIUM),
+        *(LARGE if ON_GPU else ()),
+    ],
+)
 def test_values_and_gradients(implementation, name):
-    check(implementation, *problem((SMALL | LARGE)[name]))
+    check(implementation, *problem((SMALL | MEDIUM | LARGE)[name]))
+
+
+def test_weight_gradients_that_do_not_fit_in_registers(monkeypatch):
+    """The path of 17 to 32 units, at a size that is quick to interpret."""
+    monkeypatch.setattr(fused, "_CAPACITY", 1)
+    check("fused", *problem(Shape(6, 5, 2, 2, directions=2, masked=True)))
+
+
+@pytest.mark.slow
+def test_nested_maps_over_weights_and_over_rows():
+    problems = [problem(TINY, seed) for seed in range(3)]
+    layers, x, lengths = jax.tree.map(lambda *leaves: np.stack(leaves), *problems)
+    over_rows = jax.vmap(functools.partial(lstm, implementation="fused"), (None, 0, 0))
+    actual = jit(jax.vmap(over_rows, (0, None, None)))(layers, x[:2], lengths[:2])
+    expected = [[textbook(run[0], *rows[1:]) for rows in problems[:2]] for run in problems]
+    np.testing.assert_allclose(actual, expected, atol=3e-6)
 
 
 def test_more_units_than_the_kernel_holds():
@@ -146,7 +175,7 @@ def test_more_units_than_the_kernel_holds():
 
 @both
 def test_saturated_gates_without_differentiation(implementation):
-    layers, x, _ = problem(Shape(4, 3, 1, 1))
+    layers, x, _ = problem(Shape(4, 5, 1, 1))
     x *= 1e4
     with np.errstate(over="ignore"):
         expected = textbook(layers, x.astype(np.float64), None)
@@ -155,7 +184,7 @@ def test_saturated_gates_without_differentiation(implementation):
 
 
 @every
-@pytest.mark.parametrize("transform", ["pmap", "shard_map"])
+@pytest.mark.parametrize("transform", [pytest.param("pmap", marks=pytest.mark.slow), "shard_map"])
 def test_runs_with_their_own_weights_and_rows(implementation, transform):
     devices = jax.devices()[:2]
     problems = [problem(TINY, seed) for seed in range(2 * len(devices))]
@@ -218,7 +247,23 @@ def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
         assert ("stablehlo.tanh" in text) == (platform != "cuda")
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_the_grid_has_one_axis_so_that_cuda_takes_any_number_of_runs(monkeypatch):
+    monkeypatch.setattr(warp, "_interpreted", lambda: False)
+    kernel, grids = warp.plgpu.kernel, []
+
+    def recording(body, **options):
+        grids.append(options["grid"])
+        return kernel(body, **options)
+
+    monkeypatch.setattr(warp.plgpu, "kernel", recording)
+    one_run = problem(Shape(130, 1, 1, 1, directions=2))
+    runs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((70_000, *a.shape), a.dtype), one_run)
+    jax.eval_shape(jax.vmap(functools.partial(evaluate, "fused")), *runs)
+    assert {len(grid) for grid in grids} == {1}
+    assert max(grids) == (70_000 * 2 * 2,)  # runs, blocks of rows and directions
+
+
+@pytest.mark.skipif(not (ON_GPU and gpu._is_supported(jax.devices()[0])), reason="needs a GPU")
 def test_auto_is_the_kernel_on_a_gpu():
     assert "mosaic_gpu" in jit(lstm).lower(*problem(TINY)).as_text()
 
