@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from sklearn.naive_bayes import GaussianNB
 
 import kdjax
-from kdjax.checkpoint import parcel
+from kdjax.checkpoint import store
 from kdjax.checkpoint.snapshots import Key, Snapshot, key_of, unpack
 
 # Two stages, and two groups of runs in each.
@@ -52,7 +52,7 @@ def finish(process: Process) -> None:
 
 def saves(out: Path, *, whole: bool = True) -> list[Path]:
     found = out.glob("checkpoint/[fr]*-*")
-    return sorted(save for save in found if parcel.was_finished(save) == whole)
+    return sorted(save for save in found if store.is_whole(save) == whole)
 
 
 def steps_saved(out: Path) -> int:
@@ -71,5 +71,5 @@ def result(out: Path) -> Any:
 
 def _snapshots(out: Path) -> dict[Key, Snapshot]:
     """The furthest of each stage of each run."""
-    found = [one for save in saves(out) for one in unpack(parcel.read(save))]
+    found = [one for save in saves(out) for one in unpack(store.read_save(save))]
     return {key_of(one): one for one in sorted(found, key=lambda s: (s["log/step"], s["finished"]))}

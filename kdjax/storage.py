@@ -1,26 +1,130 @@
-"""Arrays and text on disk. This is the only module that uses Orbax, which is slow to import."""
+"""How kdjax writes to disk: whole or not at all, and never over a file that is not its own.
 
+This is the only module that uses Orbax. It and JAX are imported late, since they are slow to load.
+"""
+
+import contextlib
+import json
 import os
+import re
+import shutil
 import textwrap
+import uuid
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import numpy as np
+from kdjax.errors import InputError
+
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
+    from chex import ArrayTree
+
+# The names in an output folder.
+CHECKPOINT = "checkpoint"
+PAGE = "report.html"
+RUNS = "runs.csv"
+SETTINGS = "settings.json"
+STUDENT = "student"
+
+# `Path` collapses gs://bucket to gs:/bucket. One letter before the colon is a Windows drive.
+_URL = re.compile(r"[A-Za-z][\w+.-]+:([/\\]|$)")
+_DRAFT = re.compile(r"\.kdjax-draft-[0-9a-f]{32}")
+_ORBAX_FILE = re.compile(
+    r"_CHECKPOINT_METADATA|_METADATA|commit_success\.txt"
+    r"|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})(\.__lock)?"
+)
+_ORBAX_FOLDER = re.compile(r"d|ocdbt\.process_\d+(/d)?")
 
 
-def write_arrays(folder: Path, tree: Any) -> None:
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """`path` as a `Path`. A URL is refused, since it would become a local folder such as `gs:`."""
+    if _URL.match(text := os.fspath(path)):
+        raise InputError(
+            f"{text} is a URL, and kdjax takes only local paths. Mount the bucket as a folder, "
+            "or work in a local folder and copy it."
+        )
+    return Path(path)
+
+
+def check_writable(folder: Path, action: str) -> None:
+    """Refuses a folder that can be neither written nor made. `action` follows "Cannot"."""
+    folder = local_path(folder).absolute()
+    nearest = _nearest_existing(folder)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot {action}: {nearest} is not a writable folder.")
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A place for a file or folder that becomes `path` if the block succeeds.
+
+    A failure leaves no trace. A kill leaves a hidden folder, which `remove_drafts` knows.
+    """
+    scratch = _nearest_existing(path.absolute().parent) / f".kdjax-draft-{uuid.uuid4().hex}"
+    scratch.mkdir()
+    try:
+        yield (draft := scratch / "draft")
+        if draft.is_file():
+            with draft.open("ab") as file:
+                os.fsync(file.fileno())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def is_draft(path: Path) -> bool:
+    return bool(_DRAFT.fullmatch(path.name))
+
+
+def remove_drafts(folder: Path) -> None:
+    """Removes what killed writes left in `folder`, where no other process may be writing."""
+    for draft in filter(is_draft, list(folder.glob(".*"))):
+        shutil.rmtree(draft, ignore_errors=True)  # It follows no link.
+
+
+def write_text(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_bytes(text.encode())
+
+
+def is_regular_file(path: Path) -> bool:
+    """Whether it is a file and no link. kdjax makes no links, so a link is always the user's."""
+    return path.is_file() and not path.is_symlink()
+
+
+def own_document(path: Path, format: str) -> dict[str, Any] | None:
+    """The JSON at `path`, if its "format" shows that kdjax wrote it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if is_regular_file(path) and (found := json.loads(path.read_bytes()))["format"] == format:
+            return found
+    return None
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def write_arrays(folder: Path, tree: "ArrayTree") -> None:
     """Writes a new folder. Of several hosts, Orbax lets only the first write NumPy arrays.
 
     Raises:
-        OSError: If it cannot be written, as on a full disk.
+        OSError: If it cannot be written, as on a full disk. Nothing is left of it.
     """
+    import jax
+    import numpy as np
     import orbax.checkpoint as ocp
 
     arrays = ocp.args.StandardSave(jax.tree.map(np.asarray, tree))
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(folder.resolve(), args=arrays)
+        with drafting(folder) as draft, _checkpointer() as checkpointer:
+            checkpointer.save(draft.resolve(), args=arrays)
     except Exception as error:  # TensorStore reports the system's errors as `ValueError`
         raise OSError(f"Cannot write {folder}: {_brief(error)}") from error
 
@@ -31,6 +135,8 @@ def read_arrays(folder: Path, shapes: Any) -> Any:
     Raises:
         ValueError: If the folder is damaged, or holds other arrays.
     """
+    import jax
+    import numpy as np
     import orbax.checkpoint as ocp
 
     try:
@@ -44,20 +150,42 @@ def read_arrays(folder: Path, shapes: Any) -> Any:
     return tree
 
 
-def replace_text(path: Path, text: str, *, draft: Path) -> None:
-    """Writes `path` whole or not at all, by way of `draft`."""
-    with draft.open("w", encoding="utf-8") as file:
-        print(text, file=file, flush=True)
-        os.fsync(file.fileno())
-    draft.replace(path)
+def array_entries(folder: Path) -> list[Path]:
+    """The files and folders that `write_arrays` makes inside `folder`, each before its parent."""
+
+    def within(parent: Path) -> Iterator[Path]:
+        if parent.is_dir() and not parent.is_symlink():
+            for entry in sorted(parent.iterdir()):
+                name = entry.relative_to(folder).as_posix()
+                if _ORBAX_FOLDER.fullmatch(name) and entry.is_dir() and not entry.is_symlink():
+                    yield from (*within(entry), entry)
+                elif _ORBAX_FILE.fullmatch(name) and is_regular_file(entry):
+                    yield entry
+
+    return list(within(folder))
+
+
+def remove_arrays(folder: Path) -> None:
+    """Removes what `write_arrays` wrote. Anything else stays, and so do the folders above it."""
+    for entry in (*array_entries(folder), folder):
+        with contextlib.suppress(OSError):
+            if entry != folder and entry.is_file():
+                entry.unlink()
+            else:
+                entry.rmdir()
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.lexists, (path, *path.parents)))
 
 
 def _brief(error: Exception) -> str:
     return textwrap.shorten(str(error), 200, placeholder=" ...")
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> "ocp.Checkpointer":
     """One that waits for no other host."""
+    import jax
     import orbax.checkpoint as ocp
 
     host = jax.process_index()

@@ -10,7 +10,7 @@ from kdjax.cli import options
 from kdjax.cli.console import say
 from kdjax.cli.folders import find_student
 from kdjax.cli.settings import parse_grid, parse_settings
-from kdjax.folders import PAGE, RUNS, STUDENT
+from kdjax.storage import PAGE, RUNS, STUDENT
 
 app = typer.Typer(
     help="Train a student model from black-box teachers.",

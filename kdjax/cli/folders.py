@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kdjax.errors import InputError
-from kdjax.folders import RUNS, STUDENT
+from kdjax.storage import RUNS, STUDENT
 
 
 def find_student(folder: Path) -> Path:

@@ -1,37 +1,57 @@
 """An export is written aside, run against its student, and only then put in place."""
 
 import contextlib
-import os
-import tempfile
+import mmap
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from kdjax import storage
 from kdjax.errors import InputError
-from kdjax.export.description import Description
+from kdjax.export import tensors
+from kdjax.export.description import FORMAT, Description
 
 _TOLERANCE = 1e-4
 _ROWS = 7
 _STEPS = 24
+# An ONNX file opens with its IR version and the name of its producer.
+_OUR_ONNX = re.compile(rb"\x08.\x12\x05kdjax", re.DOTALL)
 
 
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A temporary file that becomes `path` if the block succeeds, and otherwise leaves no trace."""
-    target = path.resolve()
+    """A temporary file that becomes `path` if the block succeeds, and otherwise leaves no trace.
+
+    Only an earlier export is replaced, or an empty file such as `tempfile` makes.
+    """
+    target = storage.local_path(path).resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"Cannot export to {path}: give the name of a file.")
-    folder = next(place for place in target.parents if place.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot export to {path}: {folder} is not a writable folder.")
-    with tempfile.TemporaryDirectory(prefix=".kdjax-", dir=folder) as scratch:
-        yield (draft := Path(scratch) / "draft")
-        with draft.open("ab") as file:
-            os.fsync(file.fileno())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.replace(target)
+    storage.check_writable(target.parent, f"export to {path}")
+    with storage.drafting(target) as draft:
+        yield draft
+        if target.exists() and target.stat().st_size and not _is_export(target):
+            raise InputError(
+                f"Cannot export to {path}: the file that is there is not an export of kdjax. "
+                "Move it, or choose another name."
+            )
+
+
+def _is_export(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(FORMAT.encode()) < 0:
+            return False
+        if _OUR_ONNX.match(content[:16]) or tensors.is_export(path):
+            return True
+        try:
+            jax.export.deserialize(bytearray(content))
+        except Exception:  # FlatBuffers fails on other bytes in many ways
+            return False
+        return True
 
 
 def trial_rows(student: Description) -> tuple[Any, dict[str, np.ndarray]]:

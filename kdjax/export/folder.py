@@ -7,16 +7,15 @@ renames one file, so a save that is cut short leaves the old student whole.
 import json
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from chex import ArrayTree
+
 from kdjax import storage
 from kdjax.errors import InputError
-from kdjax.export import description
-from kdjax.folders import CHECKPOINT
+from kdjax.export import checksums, description
 
 _DESCRIPTION = "student.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{8}")
@@ -24,47 +23,74 @@ _WEIGHTS = re.compile(r"weights-[0-9a-f]{8}")
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """Refuses a place where saving a student would fail, or mix it with unrelated files."""
-    path = Path(path).absolute()
-    folder = next(place for place in (path, *path.parents) if place.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot save a student in {path}: {folder} is not a writable folder.")
-    if folder != path or (path / _DESCRIPTION).exists():
+    path = storage.local_path(path)
+    storage.check_writable(path, f"save a student in {path}")
+    if not path.exists() or storage.own_document(path / _DESCRIPTION, description.FORMAT):
         return
-    if any(not _WEIGHTS.match(e.name) and e.name != CHECKPOINT for e in path.iterdir()):
+    if os.path.lexists(path / _DESCRIPTION):
+        raise InputError(
+            f"{path} holds other files and no student: its {_DESCRIPTION} is not one that kdjax "
+            "wrote, or is damaged. Move it, or choose a new or empty folder."
+        )
+    if not all(e.name == storage.CHECKPOINT or _is_unfinished_save(e) for e in path.iterdir()):
         raise InputError(f"{path} holds other files and no student. Choose a new or empty folder.")
 
 
-def write(path: Path, student: description.Description, variables: Any) -> None:
+def _is_unfinished_save(entry: Path) -> bool:
+    """Whether a killed save may have left it. That is enough to save beside it, not to delete."""
+    if not _WEIGHTS.fullmatch(entry.name.partition(".")[0]):
+        return storage.is_draft(entry)
+    if entry.is_dir():
+        return set(entry.rglob("*")) == set(storage.array_entries(entry))
+    return bool(storage.own_document(entry, description.FORMAT))
+
+
+def write(path: Path, student: description.Description, variables: ArrayTree) -> None:
     check_destination(path)
+    old = storage.own_document(path / _DESCRIPTION, description.FORMAT) or {}
     weights = path / f"weights-{uuid.uuid4().hex[:8]}"
-    text = description.dumps(student, weights=weights.name)
+    path.mkdir(parents=True, exist_ok=True)
+    storage.remove_drafts(path)
+    storage.write_arrays(weights, variables)
     try:
-        storage.write_arrays(weights, variables)
-        storage.replace_text(path / _DESCRIPTION, text, draft=weights.with_suffix(".json"))
-    except OSError:
-        _remove(path.glob(f"{weights.name}*"))
+        text = checksums.dumps(student, _checksums(weights), weights=weights.name)
+        storage.write_text(path / _DESCRIPTION, text)
+    except Exception:
+        storage.remove_arrays(weights)
         raise
-    _remove(e for e in path.iterdir() if _WEIGHTS.match(e.name) and e.name != weights.name)
-
-
-def _remove(entries: Iterable[Path]) -> None:
-    for entry in list(entries):
-        (shutil.rmtree if entry.is_dir() else os.remove)(entry)
+    if _WEIGHTS.fullmatch(name := str(old.get("weights"))):
+        storage.remove_arrays(path / name)
 
 
 def read_description(path: Path) -> Any:
     try:
-        return json.loads((path / _DESCRIPTION).read_bytes())
+        document = json.loads((path / _DESCRIPTION).read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} is not a saved student: {error}.") from None
+        storage.local_path(path)
+        raise InputError(f"{path} is not a saved student, or is damaged: {error}.") from None
+    checksums.check_description(document, path)
+    return document
 
 
 def read_variables(path: Path, document: dict[str, Any], shapes: Any) -> Any:
     if not _WEIGHTS.fullmatch(name := str(document.get("weights"))):
         raise InputError(f"{path / _DESCRIPTION} names no folder of weights.")
+    checksums.check_weights(document, lambda file: _checksum_within(path / name, file), path)
     try:
         return storage.read_arrays(path / name, shapes)
     except ValueError as error:
         raise InputError(
             f"The weights in {path} are damaged or do not fit the model: {error}"
         ) from error
+
+
+def _checksums(weights: Path) -> dict[str, int]:
+    files = filter(Path.is_file, storage.array_entries(weights))
+    return {file.relative_to(weights).as_posix(): storage.file_checksum(file) for file in files}
+
+
+def _checksum_within(weights: Path, name: str) -> int | None:
+    # Links are followed, since git-annex, DVC and the Hugging Face cache store files as links.
+    file = weights / name
+    inside = file.is_relative_to(weights) and ".." not in Path(name).parts
+    return storage.file_checksum(file) if inside and file.is_file() else None

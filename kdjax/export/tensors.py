@@ -1,40 +1,46 @@
 """A student as one safetensors file: its arrays by name, and its description in the header."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from chex import ArrayTree
 
 from kdjax.errors import InputError
-from kdjax.export import description
+from kdjax.export import checksums, description
 
 
-def write(path: Path, student: description.Description, variables: Any) -> None:
+def write(path: Path, student: description.Description, variables: ArrayTree) -> None:
     # safetensors writes an array's memory as it lies, which scrambles any other order.
     arrays = {
         _name(keys): np.asarray(leaf, order="C")
         for keys, leaf in jax.tree.leaves_with_path(variables)
     }
+    text = checksums.dumps(student, _checksums(arrays))
     # `save_file` would leave a file that only its owner can read.
-    path.write_bytes(safetensors.numpy.save(arrays, {description.KEY: description.dumps(student)}))
+    path.write_bytes(safetensors.numpy.save(arrays, {description.KEY: text}))
 
 
 def read_description(path: Path) -> Any:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return json.loads((file.metadata() or {})[description.KEY])
+            document = json.loads((file.metadata() or {})[description.KEY])
     except (OSError, KeyError, ValueError, safetensors.SafetensorError):
         raise InputError(
             f"{path} is not a saved student, or is damaged. Give a student's folder, or a "
             "safetensors file that kdjax exported."
         ) from None
+    checksums.check_description(document, path)
+    return document
 
 
 def read_variables(path: Path, shapes: Any) -> Any:
     arrays = safetensors.numpy.load_file(path)
+    checksums.check_weights(read_description(path), _checksums(arrays).get, path)
     found = {name: array.shape for name, array in arrays.items()}
     needed = {_name(keys): leaf.shape for keys, leaf in jax.tree.leaves_with_path(shapes)}
     if differing := found.items() ^ needed.items():
@@ -42,5 +48,17 @@ def read_variables(path: Path, shapes: Any) -> Any:
     return jax.tree.map_with_path(lambda keys, _: arrays[_name(keys)], shapes)
 
 
-def _name(keys: Any) -> str:
+def is_export(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return description.FORMAT in (file.metadata() or {}).get(description.KEY, "")
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    return {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()}
+
+
+def _name(keys: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")

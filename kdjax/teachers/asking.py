@@ -10,8 +10,7 @@ from kdjax.errors import InputError
 from kdjax.problem.rows import check_index, index_of, select
 from kdjax.progress import progress_bars
 from kdjax.teachers.cache import Cache
-from kdjax.teachers.checks import normalised
-from kdjax.teachers.outputs import DECODERS, Names, two_columns
+from kdjax.teachers.outputs import DECODERS, Names, normalised, two_columns
 from kdjax.teachers.teacher import Teacher
 
 _ROWS_ASKED_AGAIN = 8

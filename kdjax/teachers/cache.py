@@ -15,27 +15,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kdjax import storage
 from kdjax.errors import InputError
 
 VERSION = 1
+
+_TABLE = "answers (key BLOB PRIMARY KEY, probs BLOB NOT NULL)"
 
 
 class Cache:
     """One teacher's part of the cache in `folder`. `identity` is any JSON that tells it apart."""
 
     def __init__(self, folder: Path, identity: Any):
-        self._path, self._identity = folder / "answers.sqlite", identity
+        self._path, self._identity = storage.local_path(folder) / "answers.sqlite", identity
         with self._transaction() as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
+            schema = [sql for (sql,) in database.execute("SELECT sql FROM sqlite_master")]
+            if version <= VERSION and schema and f"CREATE TABLE {_TABLE}" not in schema:
+                raise InputError(f"{self._path} is not a cache of kdjax. Choose another folder.")
             if version not in (0, VERSION):
                 raise InputError(
                     f"{self._path} is a cache of version {version}, and this kdjax reads version "
                     f"{VERSION}. Upgrade kdjax, or choose another folder."
                 )
             if not version:
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, probs BLOB NOT NULL)"
-                )
+                database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
                 database.execute(f"PRAGMA user_version = {VERSION}")
 
     def keys(self, rows: Any) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Whatever befalls a save, the one before it stands."""
 
 import contextlib
+import errno
 import json
 import os
 import resource
@@ -11,7 +12,7 @@ import pytest
 
 import kdjax
 from kdjax import InputError
-from kdjax.checkpoint import parcel
+from kdjax.checkpoint import store
 from kdjax.models import MLP
 
 STEPS, A_SAVE = 16, 4
@@ -53,8 +54,8 @@ def flip_bits(folder):
 
 def change_a_number(folder):
     index = (folder / "index.json").read_text()
-    arrays = parcel.read(folder)
-    parcel.write(folder, arrays | {"0/log/step": arrays["0/log/step"] + 1})
+    arrays = store.read_save(folder)
+    store.write_save(folder, arrays | {"0/log/step": arrays["0/log/step"] + 1})
     (folder / "index.json").write_text(index)
 
 
@@ -125,4 +126,41 @@ def test_a_later_format_or_a_damaged_description_is_refused(sweep, newest):
     path.write_text("")
     with pytest.raises(InputError, match=r"sweep\.json is damaged"):
         sweep()
-    assert parcel.read(newest)["0/log/step"] == [12]
+    assert store.read_save(newest)["0/log/step"] == [12]
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint", "checkpoint/lock", "checkpoint/sweep.json", "checkpoint/answers/a.txt"]
+)
+def test_the_users_own_checkpoint_is_refused_and_untouched(sweep, tmp_path, name):
+    (mine := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match=r"not a writable folder|other files|not one that kdjax"):
+        sweep()
+    assert files(tmp_path) == [mine]
+    assert mine.read_text() == "mine"
+
+
+def test_the_users_files_inside_a_checkpoint_stay(sweep, newest, tmp_path):
+    kept = shutil.copytree(newest, tmp_path / "kept")
+    newest.with_name("running-000001").symlink_to(kept)
+    names = [f"{newest.name}/a", f"{newest.name}/arrays/a", "running-1/a", "finished-000000/a"]
+    mine = [newest.parent / name for name in names]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    sweep()
+    assert all(path.read_text() == "mine" for path in mine)
+    assert sorted(files(newest)) == sorted(mine[:2])
+    assert store.read_save(newest.with_name("running-000001"))["0/log/step"] == [12]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_disk_without_flock_gives_a_warning(sweep, tmp_path, monkeypatch, code):
+    def unsupported(descriptor, operation):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with pytest.warns(UserWarning, match="cannot lock.*only one process"):
+        sweep()
+    assert list(tmp_path.glob("checkpoint/finished-*"))

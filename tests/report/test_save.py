@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import jax
@@ -10,6 +12,7 @@ import pytest
 import kdjax
 from kdjax.report import check_folder
 
+STORED = Path(__file__).parent / "sweeps"
 NAMES = np.array(["$x^2$", "<script>a</script>", "=1+1", "Rosé"])
 SMALL = {"hidden": 8, "steps": 8, "devices": 1}
 
@@ -139,8 +142,7 @@ def test_auto_reports_its_trust_and_asks_nothing_more(blobs, tmp_path):
 
 
 def test_without_a_best_run_the_rest_is_written(saved, blobs, tmp_path):
-    saved[0].best.save(tmp_path / "student")
-    (tmp_path / "runs.csv").write_text("earlier")
+    shutil.copytree(saved[1], tmp_path, dirs_exist_ok=True)
     result = kdjax.sweep(*blobs, method="supervised", learning_rate=1e30, **SMALL)
     with pytest.raises(kdjax.DivergedError), pytest.warns(UserWarning, match="earlier sweep"):
         result.save(tmp_path)
@@ -159,3 +161,58 @@ def test_a_folder_of_other_files_is_refused(saved, tmp_path):
         check_folder(mine)
     assert list(tmp_path.iterdir()) == [mine]
     assert mine.read_text() == "mine"
+
+
+@pytest.fixture(params=["this kdjax", "kdjax 0.1.0"])
+def earlier(request, saved, tmp_path):
+    source = saved[1] if request.param == "this kdjax" else STORED / "v1"
+    return shutil.copytree(source, tmp_path / "sweep")
+
+
+def test_an_earlier_sweep_is_replaced_and_the_users_notes_stay(saved, earlier):
+    (notes := earlier / "notes.txt").write_text("mine")
+    saved[0].save(earlier)
+    assert notes.read_text() == "mine"
+    for name in ("runs.csv", "settings.json", "report.html"):
+        assert (earlier / name).read_bytes() == (saved[1] / name).read_bytes()
+    assert kdjax.load(earlier / "student").classes == tuple(NAMES)
+
+
+@pytest.mark.parametrize(
+    "name", ["runs.csv", "settings.json", "report.html", "student/student.json"]
+)
+def test_the_users_own_file_or_link_is_never_replaced(saved, earlier, tmp_path, name):
+    (file := earlier / name).symlink_to(file.rename(tmp_path / "moved"))
+    with pytest.raises(kdjax.InputError, match=file.name):
+        saved[0].save(earlier)
+    file.unlink()
+    file.write_text('{"format": "mine"}')
+    with pytest.raises(kdjax.InputError, match=file.name):
+        saved[0].save(earlier)
+    assert file.read_text() == '{"format": "mine"}'
+
+
+def test_an_edited_table_or_a_linked_student_is_the_users(saved, tmp_path):
+    folder = shutil.copytree(saved[1], tmp_path / "sweep")
+    (link := folder / "student").symlink_to(link.rename(tmp_path / "deployed"))
+    with pytest.raises(kdjax.InputError, match="did not write student"):
+        check_folder(folder)
+    with (folder / "runs.csv").open("a") as table:
+        table.write("my note\n")
+    with pytest.raises(kdjax.InputError, match=r"runs\.csv, or it has been changed"):
+        check_folder(folder)
+
+
+@pytest.mark.parametrize("failing", ["runs.csv", "settings.json", "report.html"])
+def test_a_save_that_is_cut_short_can_be_repeated(saved, tmp_path, monkeypatch, failing):
+    folder, replace = shutil.copytree(STORED / "v1", tmp_path / "sweep"), Path.replace
+
+    def interrupted(draft, target):
+        if target.name == failing:
+            raise KeyboardInterrupt
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        saved[0].save(folder)
+    check_folder(folder)

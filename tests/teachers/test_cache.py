@@ -9,6 +9,7 @@ import pytest
 from scipy.special import softmax
 
 from kdjax import InputError, Teacher
+from kdjax.teachers.cache import Cache
 
 X = np.arange(40.0).reshape(20, 2) ** 0.5
 
@@ -88,3 +89,13 @@ def test_a_newer_or_damaged_cache_is_refused(cost, tmp_path):
     (tmp_path / "answers.sqlite").write_text("not a database" * 20)
     with pytest.raises(InputError, match="Cannot use the cache"):
         cost(X)
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_the_users_own_database_is_left_alone(tmp_path, version):
+    with contextlib.closing(sqlite3.connect(path := tmp_path / "answers.sqlite")) as database:
+        database.executescript(f"CREATE TABLE answers (key, probs); PRAGMA user_version={version}")
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="not a cache of kdjax"):
+        Cache(tmp_path, "teacher")
+    assert path.read_bytes() == before
