@@ -8,8 +8,7 @@ from typer import Option
 
 from kdjax.cli import options
 from kdjax.cli.console import say
-from kdjax.cli.folders import find_student
-from kdjax.cli.settings import parse_grid, parse_settings
+from kdjax.cli.options import find_student, parse_grid, parse_path, parse_settings
 from kdjax.storage import PAGE, RUNS, STUDENT
 
 app = typer.Typer(
@@ -67,13 +66,13 @@ def fit(
 ) -> None:
     """Train one student."""
     from kdjax.checkpoint.store import locked
-    from kdjax.cli.problem import read_problem
+    from kdjax.cli.inputs import read_files
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.export import check_destination
 
     check_destination(out)
     fixed = parse_settings(settings or [])
-    problem = read_problem(
+    files = read_files(
         data,
         teachers=teachers,
         class_map=class_map,
@@ -86,7 +85,7 @@ def fit(
         fill=fill,
         image_size=image_size,
     )
-    result = problem.train(
+    result = files.train(
         fixed,
         model=model,
         method=method,
@@ -101,7 +100,7 @@ def fit(
     with locked(out):
         result.student(0).save(out)
     print_summary(result.table, [], metric)
-    print_findings(result.report(0), problem.data)
+    print_findings(result.report(0), files.data)
     say(f"Saved the student in {out}")
 
 
@@ -109,7 +108,12 @@ def fit(
 def sweep(
     data: options.Data,
     out: Annotated[
-        Path, Option(metavar="DIR", help="The folder for the runs, a report and the best student.")
+        Path,
+        Option(
+            metavar="DIR",
+            parser=parse_path,
+            help="The folder for the runs, a report and the best student.",
+        ),
     ],
     teachers: options.Teachers = None,
     grid: Annotated[
@@ -144,15 +148,16 @@ def sweep(
 ) -> None:
     """Train a grid of settings together, and keep the best student."""
     from kdjax.checkpoint.store import locked
+    from kdjax.cli.inputs import read_files
     from kdjax.cli.launch import join_hosts
-    from kdjax.cli.problem import read_problem
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.report import check_folder
 
     fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
-    if writes := join_hosts(distributed, coordinator, processes, process_id) == 0:
+    writes = join_hosts(distributed, coordinator, processes, process_id) == 0
+    if writes:
         check_folder(out)
-    problem = read_problem(
+    files = read_files(
         data,
         teachers=teachers,
         class_map=class_map,
@@ -165,7 +170,7 @@ def sweep(
         fill=fill,
         image_size=image_size,
     )
-    result = problem.train(
+    result = files.train(
         fixed,
         model=model,
         method=method,
@@ -183,7 +188,7 @@ def sweep(
     print_summary(result.table, list(axes), metric)
     with locked(out):
         result.save(out)
-    print_findings(result.report(), problem.data)
+    print_findings(result.report(), files.data)
     say(f"Wrote a row a run to {out / RUNS}, and a report to {out / PAGE}")
     say(f"Saved the best student, run {result.best_row + 1} of that table, in {out / STUDENT}")
 
@@ -199,11 +204,11 @@ def predict(
     """Print each row's class and probabilities, as CSV."""
     from kdjax import load, runtime
     from kdjax.cli.results import print_predictions
-    from kdjax.data.files import read_rows_like
+    from kdjax.data.files import read_dataset
 
     runtime.cache_compilations()
     student = load(find_student(folder))
-    rows = read_rows_like(
+    rows = read_dataset(
         data,
         student.feature_names,
         student.input_shape,
@@ -217,7 +222,7 @@ def predict(
 def export(
     folder: options.Student,
     format: Annotated[Literal["safetensors", "stablehlo", "onnx"], Option(help="The file's form.")],
-    out: Annotated[Path, Option(metavar="PATH", help="The file to write.")],
+    out: Annotated[Path, Option(metavar="PATH", parser=parse_path, help="The file to write.")],
 ) -> None:
     """Write a student as one file that runs without kdjax."""
     from kdjax import load

@@ -1,20 +1,43 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share, and how their text is read."""
 
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from kdjax.errors import InputError
+from kdjax.storage import RUNS, STUDENT, local_path
+
+Value = bool | int | float | str
+
+_MOST_COUNT = 2**31 - 1
+
+
+def parse_path(text: str | Path) -> Path:
+    """Refuses a URL while it is still as it was typed."""
+    try:
+        return local_path(text)
+    except InputError as error:
+        raise BadParameter(str(error)) from None
+
 
 Data = Annotated[
     Path,
     Argument(
         metavar="DATA",
+        parser=parse_path,
         help="A CSV, TSV or Parquet table; a UCR .tsv, .txt or .ts file; a .npy, .npz or IDX "
         "array; a folder of images; or tfds:NAME.",
     ),
 ]
-Student = Annotated[Path, Argument(metavar="DIR", help="What `fit` or `sweep` wrote.")]
-Out = Annotated[Path, Option(metavar="DIR", help="The folder to save the student in.")]
+Student = Annotated[
+    Path, Argument(metavar="DIR", parser=parse_path, help="What `fit` or `sweep` wrote.")
+]
+Out = Annotated[
+    Path, Option(metavar="DIR", parser=parse_path, help="The folder to save the student in.")
+]
 Teachers = Annotated[
     list[str] | None,
     Option(
@@ -22,7 +45,8 @@ Teachers = Annotated[
         metavar="SOURCE",
         help="Saved probabilities (CSV, Parquet or .npy), an .onnx file, a student's folder or "
         "module:function. Add any of :classes=cat,dog :outputs=logits :positive=dog "
-        ":batch_size=64 :cache=DIR, with no blanks between. Repeat it for each teacher.",
+        ":output_name=NAME :missing=skip :batch_size=64 :cache=DIR, with no blanks between. "
+        "Repeat it for each teacher.",
     ),
 ]
 ClassMap = Annotated[
@@ -30,10 +54,13 @@ ClassMap = Annotated[
     Option(metavar="OLD=NEW", help="Renames a class in the labels and the teachers. Repeatable."),
 ]
 Labels = Annotated[
-    Path | None, Option(metavar="FILE", help="The labels of an array: .npy, IDX or one a line.")
+    Path | None,
+    Option(
+        metavar="FILE", parser=parse_path, help="The labels of an array: .npy, IDX or one a line."
+    ),
 ]
 ValidationLabels = Annotated[
-    Path | None, Option(metavar="FILE", help="As --labels, for --validation.")
+    Path | None, Option(metavar="FILE", parser=parse_path, help="As --labels, for --validation.")
 ]
 IdColumn = Annotated[
     str | None,
@@ -59,7 +86,11 @@ LabelColumn = Annotated[
 ]
 Validation = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Labelled rows, laid out as DATA, to choose epoch and setting by."),
+    Option(
+        metavar="FILE",
+        parser=parse_path,
+        help="Labelled rows, laid out as DATA, to choose epoch and setting by.",
+    ),
 ]
 Model = Annotated[
     str | None,
@@ -79,13 +110,15 @@ Settings = Annotated[
     ),
 ]
 Metric = Annotated[
-    str, Option(metavar="NAME", help="What chooses: accuracy, log_loss, auroc or auprc.")
+    str, Option(metavar="NAME", help="The score to choose by: accuracy, log_loss, auroc or auprc.")
 ]
-Epochs = Annotated[int | None, Option(min=1, metavar="N", help="Passes over the rows.")]
-Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps.")]
-BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Rows a step.")]
+Epochs = Annotated[
+    int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Passes over the rows.")
+]
+Steps = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Optimiser steps.")]
+BatchSize = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Rows a step.")]
 LearningRate = Annotated[float | None, Option(metavar="RATE", help="The first step's rate.")]
-Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The random seed.")]
 Distributed = Annotated[
     bool,
     Option(
@@ -94,11 +127,83 @@ Distributed = Annotated[
 ]
 Coordinator = Annotated[
     str | None,
-    Option(metavar="HOST:PORT", help="With no launcher: where process 0 listens for the others."),
+    Option(metavar="HOST:PORT", help="Where process 0 listens for the others."),
 ]
 Processes = Annotated[
-    int | None, Option(min=1, metavar="N", help="With --coordinator: how many share the sweep.")
+    int | None, Option(min=1, metavar="N", help="With no launcher: how many share the sweep.")
 ]
 ProcessId = Annotated[
-    int | None, Option(min=0, metavar="N", help="With --coordinator: which this is, from 0.")
+    int | None, Option(min=0, metavar="N", help="With no launcher: which this is, from 0.")
 ]
+
+
+def find_student(folder: Path) -> Path:
+    """The student of a sweep's folder, or else the folder itself."""
+    if not (folder / RUNS).is_file():
+        return folder
+    if not (folder / STUDENT).is_dir():
+        raise InputError(f"{folder} holds the table of a sweep that chose no student.")
+    return folder / STUDENT
+
+
+def parse_settings(options: Iterable[str]) -> dict[str, Value]:
+    """
+    >>> parse_settings(["lam=0.1", "scale-by-t2=true"])
+    {'lam': 0.1, 'scale_by_t2': True}
+    """
+    settings = {}
+    for name, (value, *others) in _assignments("--set", options):
+        if others:
+            raise InputError(
+                f"--set takes one value for {name}. Write decimals as 0.5, "
+                "and give several values to the --grid of `kdjax sweep`."
+            )
+        settings[name] = value
+    return settings
+
+
+def parse_grid(options: Iterable[str]) -> dict[str, list[Value]]:
+    """
+    >>> parse_grid(["lam=0.1,0.5", "temperature=2, 4"])
+    {'lam': [0.1, 0.5], 'temperature': [2, 4]}
+    """
+    return dict(_assignments("--grid", options))
+
+
+def parse_class_map(options: Iterable[str]) -> dict[str, str]:
+    """
+    >>> parse_class_map(["Walking=walk", "<=50K=low"])
+    {'Walking': 'walk', '<=50K': 'low'}
+    """
+    renames: dict[str, str] = {}
+    for option in options:
+        old, _, new = map(str.strip, unicodedata.normalize("NFC", option).rpartition("="))
+        if not old or not new:
+            raise InputError(f"Cannot read --class-map {option!r}. Write each as OLD=NEW.")
+        if renames.setdefault(old, new) != new:
+            raise InputError(f"--class-map renames {old!r} twice.")
+    return renames
+
+
+def _assignments(flag: str, options: Iterable[str]) -> Iterator[tuple[str, list[Value]]]:
+    seen = set()
+    for option in options:
+        name, _, text = option.partition("=")
+        name = name.strip().lower().replace("-", "_")
+        values = [value.strip() for value in text.split(",")]
+        if not name.isidentifier() or not all(values) or "=" in text:
+            example = "lam=0.1,0.5" if flag == "--grid" else "lam=0.1"
+            raise InputError(f"Cannot read {flag} {option!r}. Write each as {flag} {example}.")
+        if name in seen:
+            raise InputError(f"{flag} names {name} twice.")
+        seen.add(name)
+        yield name, [_value(value) for value in values]
+
+
+def _value(text: str) -> Value:
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False}.get(text.lower(), text)

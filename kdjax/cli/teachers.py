@@ -1,5 +1,6 @@
 """From a `--teacher` option to a `Teacher`."""
 
+import contextlib
 import functools
 import hashlib
 import pkgutil
@@ -9,19 +10,29 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 import kdjax
-from kdjax.cli.folders import find_student
-from kdjax.data.classes import ClassName, Spellings
+from kdjax.cli.options import find_student
+from kdjax.data.dataset import Dataset
 from kdjax.data.predictions import read_predictions
-from kdjax.data.rows import Rows
 from kdjax.data.sheet import read_text
 from kdjax.errors import InputError
+from kdjax.problem.classes import ClassName, Spellings
+from kdjax.storage import local_path
+from kdjax.teachers import onnx_file
+from kdjax.teachers.outputs import DECODERS
 
-_SETTINGS = ("classes", "outputs", "positive", "batch_size", "cache", "check_repeatable")
+Settings = dict[str, str | int | Path]
+Predict = Callable[[object], object]
+
+_CHOICES = {
+    "outputs": ("probabilities", "logits"),
+    "missing": ("error", "skip"),
+    "check_repeatable": ("true", "false"),
+}
+_SETTINGS = ("classes", "positive", "output_name", "batch_size", "cache", *_CHOICES)
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
@@ -33,7 +44,7 @@ class Source:
     make: Callable[..., kdjax.Teacher]
     names: tuple[str, ...]
     place: str
-    settings: Mapping[str, Any]
+    settings: Settings
     lines: pd.Index | None = None
     """For saved answers, the place in their file of each row of the data."""
 
@@ -44,48 +55,52 @@ class Source:
     def teacher(self, classes: Mapping[str, ClassName]) -> kdjax.Teacher:
         settings = dict(self.settings)
         if "positive" in settings:
-            settings["positive"] = classes[settings["positive"]]
-        teacher = self.make([classes[name] for name in self.names], name=self.name, **settings)
-        teacher._own_names = self.names
-        return teacher
+            settings["positive"] = classes[str(settings["positive"])]
+        return self.make([classes[name] for name in self.names], name=self.name, **settings)
 
 
-def read_teacher(option: str, data: Rows, id_column: str | None) -> Source:
+def read_teacher(option: str, data: Dataset, id_column: str | None) -> Source:
     """Opens what a `--teacher` names. Nothing is asked of it yet."""
-    name, settings = parse_teacher(option)
-    path, names = Path(name), settings.pop("classes", ())
-    place, lines = f"--teacher {name}", None
+    name, names, settings = parse_teacher(option)
+    path, place, lines = local_path(name), f"--teacher {name}", None
+    is_onnx = path.suffix.lower() == ".onnx" and not path.is_dir()
+    if "output_name" in settings and not is_onnx:
+        raise InputError(f"--teacher {name}: output_name= is for an .onnx file.")
     make: Callable[..., kdjax.Teacher]
     if path.is_dir():
         student = kdjax.load(find_student(path))
         make = functools.partial(kdjax.Teacher.from_student, student)
         names = _own_names(name, tuple(map(str, student.classes)), names)
         settings = _cached_by_content(settings, find_student(path))
-    elif path.suffix.lower() == ".onnx":
-        make = functools.partial(kdjax.Teacher.from_onnx, path)
-        settings = _cached_by_content(settings, path)
+    elif is_onnx:
+        output = settings.pop("output_name", None)
+        model = onnx_file.Predictor(path, None if output is None else str(output), labels=False)
+        names = names or tuple(map(str, model.classes or ()))
+        make = functools.partial(kdjax.Teacher, _in_order(model, names))
+        settings = _cached_by_content(settings, path, output)
     elif _FUNCTION.fullmatch(name) and not path.exists():
-        make = functools.partial(kdjax.Teacher, _import_function(name))
+        make = functools.partial(kdjax.Teacher, _in_order(_import_function(name), names))
     else:
-        saved = read_predictions(path, data, id_column)
+        saved = read_predictions(
+            path, data, id_column, keep_blank=settings.get("missing") == "skip"
+        )
         make, lines = functools.partial(kdjax.Teacher.from_probs, saved.probs), saved.lines
         if saved.names and "positive" not in settings:
             names, place = _own_names(name, saved.names, names), saved.header
         _check_width(name, saved.probs.shape[1], names, "positive" in settings)
     if not names:
         raise InputError(f"Name the classes of {name} in order: --teacher {name}:classes=cat,dog")
-    if settings.get("positive", names[0]) not in names:
-        raise InputError(f"--teacher {name}: positive= must be one of its classes=.")
     return Source(name, make, names, place, settings, lines)
 
 
-def parse_teacher(option: str) -> tuple[str, dict[str, Any]]:
-    """
+def parse_teacher(option: str) -> tuple[str, tuple[str, ...], Settings]:
+    """The source, its `classes=`, and its other settings.
+
     >>> parse_teacher("service:ask:classes=cat, dog:batch-size=8")
-    ('service:ask', {'classes': ('cat', 'dog'), 'batch_size': 8})
+    ('service:ask', ('cat', 'dog'), {'batch_size': 8})
     """
     name, *parts = re.split(r":([\w-]+)=", option)
-    settings: dict[str, Any] = {}
+    settings: Settings = {}
     for key, value in zip(parts[::2], parts[1::2], strict=True):
         key = key.lower().replace("-", "_")
         if key not in _SETTINGS or key in settings or not value.strip():
@@ -94,32 +109,45 @@ def parse_teacher(option: str) -> tuple[str, dict[str, Any]]:
                 f"{', '.join(_SETTINGS)}."
             )
         settings[key] = _value(name, key, value.strip())
-    return name, settings
+    names = _classes(name, str(settings.pop("classes"))) if "classes" in settings else ()
+    if "positive" in settings and settings["positive"] not in names:
+        raise InputError(f"--teacher {name}: positive= must be one of its classes=.")
+    return name, names, settings
 
 
-def _value(teacher: str, key: str, text: str) -> Any:
-    match key:
-        case "classes":
-            listed = text[0] == "@"
-            cells = read_text(Path(text[1:])).strip().split("\n") if listed else text.split(",")
-            if not all(names := tuple(unicodedata.normalize("NFC", c.strip()) for c in cells)):
-                raise InputError(f"--teacher {teacher}: classes={text} has an empty name.")
-            return names
-        case "positive":
-            return unicodedata.normalize("NFC", text)
-        case "batch_size":
-            if not text.isdecimal() or not int(text):
-                raise InputError(f"--teacher {teacher}: batch_size must be 1 or more, not {text}.")
-            return int(text)
-        case "check_repeatable":
-            if text.lower() not in ("true", "false"):
-                raise InputError(f"--teacher {teacher}: {key} is true or false, not {text}.")
-            return text.lower() == "true"
-        case "outputs" if text not in ("probabilities", "logits"):
-            raise InputError(
-                f"--teacher {teacher}: outputs is probabilities or logits, not {text}."
-            )
-    return text
+def _value(teacher: str, key: str, text: str) -> str | int | Path:
+    if key in _CHOICES:
+        if (choice := text.lower()) not in _CHOICES[key]:
+            choices = " or ".join(_CHOICES[key])
+            raise InputError(f"--teacher {teacher}: {key} is {choices}, not {text}.")
+        return choice == "true" if key == "check_repeatable" else choice
+    if key == "batch_size":
+        if not text.isdecimal() or not int(text):
+            raise InputError(f"--teacher {teacher}: batch_size must be 1 or more, not {text}.")
+        return int(text)
+    if key == "cache":
+        return local_path(text)
+    return unicodedata.normalize("NFC", text) if key == "positive" else text
+
+
+def _classes(teacher: str, text: str) -> tuple[str, ...]:
+    cells = read_text(Path(text[1:])).strip().split("\n") if text[0] == "@" else text.split(",")
+    names = tuple(unicodedata.normalize("NFC", cell.strip()) for cell in cells)
+    if not all(names):
+        raise InputError(f"--teacher {teacher}: classes={text} has an empty name.")
+    return names
+
+
+def _in_order(predict: Predict, names: tuple[str, ...]) -> Predict:
+    """Matches an answer that names its classes to `names`, which `--class-map` may then change."""
+
+    def ordered(rows: object) -> object:
+        answer = predict(rows)
+        with contextlib.suppress(TypeError, ValueError):  # `Teacher` will say what is wrong.
+            return DECODERS["probabilities"](answer, names)
+        return answer
+
+    return ordered
 
 
 def _own_names(teacher: str, own: tuple[str, ...], given: tuple[str, ...]) -> tuple[str, ...]:
@@ -142,20 +170,20 @@ def _check_width(teacher: str, width: int, names: tuple[str, ...], positive: boo
         raise InputError(f"{teacher} has {width} columns, but {expected}.")
 
 
-def _cached_by_content(settings: dict[str, Any], model: Path) -> dict[str, Any]:
+def _cached_by_content(settings: Settings, model: Path, output: object = None) -> Settings:
     """A model that is trained again under its old name must not get its old answers."""
     if "cache" not in settings:
         return settings
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(b"" if output is None else str(output).encode())
     # Large ONNX models keep their weights beside them, as `model.onnx.data`.
     files = model.rglob("*") if model.is_dir() else [model, Path(f"{model}.data")]
     for path in sorted(filter(Path.is_file, files)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    return settings | {"cache": Path(settings["cache"], digest.hexdigest()[:16])}
+    return settings | {"cache": Path(str(settings["cache"]), digest.hexdigest()[:16])}
 
 
-def _import_function(name: str) -> Callable[[Any], Any]:
+def _import_function(name: str) -> Predict:
     # `python -m kdjax` looks in the working folder by itself, and the `kdjax` script does not.
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)
@@ -169,7 +197,7 @@ def _import_function(name: str) -> Callable[[Any], Any]:
     if not callable(function):
         raise InputError(f"The teacher {name} is a {type(function).__name__}, not a function.")
 
-    def predict(rows: Any) -> Any:
+    def predict(rows: object) -> object:
         try:
             return function(rows)
         except Exception as error:

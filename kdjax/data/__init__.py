@@ -1,12 +1,11 @@
-"""Readers for users' files.
+"""Readers of users' files.
 
-`sheet` finds the table in a text file, and `numbers` and `header` read its cells. `table` and
-`ucr` are layouts built on those. `parquet`, `ts`, `npy`, `idx`, `images` and `tfds` each read one
-other format. All give `Rows`, and `files` chooses among them.
+`files` chooses a reader by the file's name, and every reader returns a `Dataset`. A message names
+a remedy as the argument that it is here, such as `label_column=`.
 """
 
-from kdjax.data.idx import read_idx
+from kdjax.data.arrays import read_idx
+from kdjax.data.series import read_ucr
 from kdjax.data.tfds import read_tfds
-from kdjax.data.ucr import read_ucr
 
 __all__ = ["read_idx", "read_tfds", "read_ucr"]

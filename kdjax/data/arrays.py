@@ -1,74 +1,49 @@
-"""The limit and the checks that the binary formats share."""
+"""Arrays: NumPy's `.npy` and `.npz`, and IDX, the format of MNIST. Nothing is unpickled."""
 
-import importlib
-from collections.abc import Callable
+import gzip
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import pandas as pd
+from numpy.lib.format import open_memmap, read_array
 
-from kdjax.data.classes import clean_labels
-from kdjax.data.places import place, row_numbers
-from kdjax.data.rows import Rows
+from kdjax.data.dataset import (
+    Dataset,
+    as_text,
+    check_size,
+    check_values,
+    clean_labels,
+    place,
+    row_numbers,
+)
 from kdjax.errors import InputError
-from kdjax.problem import lazy
+from kdjax.problem.classes import some
 
-MAX_BYTES = 2**32
-FILL_REMEDY = "Put a number there, or close the gaps in series with --fill interpolate"
-
-
-def check_size(path: Path, size: int, remedy: str = "Use fewer rows") -> None:
-    """Refuses a file, from the number of bytes that it says it holds."""
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{path} unpacks to {size / 2**30:,.1f} GiB, past the limit of "
-            f"{MAX_BYTES / 2**30:g} GiB. {remedy}."
-        )
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def import_extra(module: str, extra: str, path: Path) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"To read {path}, run `pip install 'kdjax[{extra}]'`.") from error
-
-
-def check_values(
-    values: np.ndarray, where: Callable[[tuple[int, ...]], str], *, keep_gaps: bool
-) -> None:
-    """Refuses what float32 cannot hold. `where` names the place of an index into `values`."""
-
-    def refuse(bad: np.ndarray, start: int, problem: str) -> None:
-        if bad.any():
-            row, *within = map(int, np.unravel_index(bad.argmax(), bad.shape))
-            raise InputError(f"{where((start + row, *within))}: the value is {problem}.")
-
-    if values.dtype.kind != "f":
-        return
-    for block in lazy.blocks(np.arange(len(values)), values):
-        part, start = values[block[0] : block[-1] + 1], int(block[0])
-        if not keep_gaps:
-            refuse(np.isnan(part), start, f"missing or NaN. {FILL_REMEDY}")
-        too_large = np.abs(part) > np.finfo(np.float32).max
-        refuse(too_large, start, "infinite or too large. Put a number there, or remove the row")
-
-
-def as_text(column: pd.Series) -> pd.Series:
-    """Typed labels or ids, as a text file would hold them.
-
-    >>> as_text(pd.Series([1.0, None, 2.5])).tolist()
-    ['1', <NA>, '2.5']
-    """
-
-    def text(value: object) -> str:
-        if isinstance(value, bytes):
-            return value.decode(errors="backslashreplace")
-        # A gap among integers turns them all into floats.
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-    cells = [None if gap else text(v) for v, gap in zip(column, column.isna(), strict=True)]
-    return pd.Series(cells, column.index, "string").str.strip().replace("", pd.NA)
+def array_dataset(
+    path: Path, values: np.ndarray, labels: np.ndarray | None, *, keep_gaps: bool
+) -> Dataset:
+    """Checks an array whose first axis counts the rows."""
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{path} holds {values.dtype}, not plain numbers. Encode it first.")
+    if values.ndim < 2 or not values.size:
+        raise InputError(f"{path} has shape {values.shape}; it must be [rows, features, ...].")
+    places = row_numbers(len(values))
+    check_values(
+        values, lambda at: f"{place(path, places, at[0])}, at {list(at[1:])}", keep_gaps=keep_gaps
+    )
+    names = pd.Series(None, places) if labels is None else array_labels(path, labels)
+    if len(names) != len(values):
+        raise InputError(f"{path} has {len(values):,} rows, but {len(names):,} labels.")
+    return Dataset(path, values, names)
 
 
 def array_labels(path: Path, labels: np.ndarray) -> pd.Series:
@@ -82,19 +57,70 @@ def array_labels(path: Path, labels: np.ndarray) -> pd.Series:
     return clean_labels(path, as_text(cells))
 
 
-def array_rows(
-    path: Path, values: np.ndarray, labels: np.ndarray | None = None, *, keep_gaps: bool = False
-) -> Rows:
-    """Checks an array whose first axis counts the rows."""
-    if values.dtype.kind not in "biuf":
-        raise InputError(f"{path} holds {values.dtype}, not plain numbers. Encode it first.")
-    if values.ndim < 2 or not values.size:
-        raise InputError(f"{path} has shape {values.shape}; it must be [rows, features, ...].")
-    places = row_numbers(len(values))
-    check_values(
-        values, lambda at: f"{place(path, places, at[0])}, at {list(at[1:])}", keep_gaps=keep_gaps
-    )
-    names = pd.Series(None, places) if labels is None else array_labels(path, labels)
-    if len(names) != len(values):
-        raise InputError(f"{path} has {len(values):,} rows, but {len(names):,} labels.")
-    return Rows(path, values, names)
+def read_npy(path: Path) -> np.ndarray:
+    with _numpy_errors(path), path.open("rb") as file:
+        check_size(path, path.stat().st_size)
+        return read_array(file, allow_pickle=False)
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """The array, read from disk only as it is used, so of any size."""
+    with _numpy_errors(path):
+        return np.asarray(open_memmap(path, mode="r"))
+
+
+def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """The array `x`, or the only array, and `y` if there is one."""
+    with _numpy_errors(path), zipfile.ZipFile(path) as archive:
+        members = {info.filename.removesuffix(".npy").lower(): info for info in archive.infolist()}
+        if "x" not in members and len(members) != 1:
+            raise InputError(
+                f"{path} holds the arrays {some(list(members))}. "
+                "Name the rows x and the labels y: `np.savez(path, x=..., y=...)`."
+            )
+        wanted = [members[name] for name in "xy" if name in members] or list(members.values())
+        check_size(path, sum(info.file_size for info in wanted))
+        x, *y = (read_array(archive.open(info), allow_pickle=False) for info in wanted)
+    return x, y[0] if y else None
+
+
+@contextmanager
+def _numpy_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are unsafe to load. Save numbers with "
+                "`.astype(float)` and text with `.astype(str)`."
+            ) from error
+        raise InputError(f"{path} is damaged, or NumPy did not save it: {error}.") from error
+
+
+def read_idx(path: str | Path) -> np.ndarray:
+    """Reads the array in an IDX file, which is gzipped if its name ends in `.gz`."""
+    path = Path(path)
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            zeros, kind, rank = struct.unpack(">HBB", file.read(4))
+            if zeros or kind not in _IDX_TYPES:
+                raise InputError(
+                    f"{path} is not an IDX file. If it is gzipped, add .gz to its name."
+                )
+            shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+            dtype = np.dtype(_IDX_TYPES[kind])
+            size = math.prod(shape) * dtype.itemsize
+            check_size(path, size)
+            content = file.read(size + 1)
+    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
+        raise InputError(f"{path} is damaged: delete it and get it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) != size:
+        raise InputError(f"{path} is not a whole IDX file of shape {shape}: get it again.")
+    return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))

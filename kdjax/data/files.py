@@ -1,28 +1,29 @@
-"""Chooses the reader for a data file, by its name."""
+"""Reads a data file of any form, with the reader that its name chooses."""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 
 from kdjax.data import tfds
-from kdjax.data.arrays import array_labels, array_rows
-from kdjax.data.columns import Table, table_rows
-from kdjax.data.header import has_header
-from kdjax.data.idx import read_idx
+from kdjax.data.arrays import array_dataset, array_labels, map_npy, read_idx, read_npy, read_npz
+from kdjax.data.dataset import Dataset, clean_labels, label_spellings
 from kdjax.data.images import read_images
-from kdjax.data.labels import read_text_labels, with_labels
-from kdjax.data.npy import map_npy, read_npy, read_npz
-from kdjax.data.parquet import ParquetTable
-from kdjax.data.rows import LABEL_COLUMN, Reading, Rows
-from kdjax.data.sheet import Sheet, open_sheet
-from kdjax.data.table import TextTable
-from kdjax.data.ts import read_ts
-from kdjax.data.ucr import read_series
+from kdjax.data.series import read_ts, ucr_dataset
+from kdjax.data.sheet import BLANKS, Sheet, is_unnamed, open_sheet, share_of_numbers
+from kdjax.data.tables import (
+    LABEL_COLUMN,
+    ParquetTable,
+    TextTable,
+    column_key,
+    find_columns,
+    table_dataset,
+)
 from kdjax.errors import InputError
 
 Shape = Sequence[int | None]
@@ -48,94 +49,99 @@ def form_of(path: Path) -> str:
     return next(named, "images" if path.is_dir() else "text")
 
 
-def open_table(path: Path) -> Table:
-    """A file that is known to have a header."""
-    return ParquetTable(path) if form_of(path) == "parquet" else TextTable(open_sheet(path))
-
-
-def read_rows(path: str | Path, *, labels: Path | None = None, **reading: Any) -> Rows:
-    """Reads a data file of any form, as the fields of `Reading` say, and its file of `labels`."""
-    return _read(Path(path), labels, Reading(**reading), None, None)
-
-
-def read_rows_like(
+def read_dataset(
     path: str | Path,
-    feature_names: Sequence[str] | None,
-    shape: Shape,
+    features: Sequence[str] | None = None,
+    shape: Shape | None = None,
     *,
     labels: Path | None = None,
-    **reading: Any,
-) -> Rows:
-    """Reads more rows for a student, labelled or not, matching by name features that have one."""
-    rows = _read(Path(path), labels, Reading(**reading), feature_names, shape)
-    if feature_names is not None and rows.feature_names is not None:
-        return rows
-    rows, have, want = replace(rows, feature_names=None), rows.shape, tuple(shape)
-    if None in (*have, *want):
-        if have[1:] == want[1:]:
-            return rows
-    elif _reshapes(have, want):
-        return replace(rows, values=np.reshape(rows.values, (-1, *_sizes(want))))
-    elif len(have) == 1:
-        size = math.prod(_sizes(want))
-        raise InputError(f"{path} has {have[0]} columns of features, but the student takes {size}.")
-    raise InputError(f"{path} has rows of shape {have}, but the student takes {want}.")
+    label_column: str | None = None,
+    id_column: str | None = None,
+    group_column: str | None = None,
+    keep_gaps: bool = False,
+    image_size: int | None = None,
+) -> Dataset:
+    """Reads rows to train on or, given a student's `features` and `shape`, more rows for it.
 
-
-def _sizes(shape: Shape) -> list[int]:
-    return cast(list[int], list(shape))
-
-
-def _reshapes(have: Shape, want: Shape) -> bool:
-    """Whether the rows are the student's flattened, or differ only by axes of size one."""
-    squeezed, wanted = ([size for size in _sizes(shape) if size > 1] for shape in (have, want))
-    return squeezed in (wanted, [math.prod(wanted)])
-
-
-def _read(
-    path: Path,
-    labels: Path | None,
-    reading: Reading,
-    features: Sequence[str] | None,
-    shape: Shape | None,
-) -> Rows:
+    Args:
+        path: The file or folder.
+        features: The columns to take from a table, by name.
+        shape: The shape that a row must have. Its first size is None for series of any length.
+        labels: A file that holds the labels of an array.
+        label_column: A table's column of labels, if it is not `label`.
+        id_column: The column that names each row.
+        group_column: The column that says which rows belong together.
+        keep_gaps: Whether a missing value becomes NaN rather than an error.
+        image_size: The height and width to give every image.
+    """
+    path = Path(path)
     form = form_of(path)
     if labels is not None and form not in ("npy", "npz", "idx"):
         raise InputError(f"A file of labels is for .npy, .npz and IDX data. {path} holds its own.")
-    if reading.image_size and form != "images":
-        raise InputError(f"--image-size is for a folder of images, and {path} is none.")
+    if image_size and form != "images":
+        raise InputError(f"image_size= is for a folder of images, and {path} is none.")
+    from_table = partial(
+        table_dataset,
+        features=features,
+        label_column=label_column,
+        id_column=id_column,
+        group_column=group_column,
+        keep_gaps=keep_gaps,
+    )
     match form:
         case "text":
-            rows = _read_sheet(open_sheet(path), reading, features, shape)
+            sheet = open_sheet(path)
+            if _has_header(sheet, [label_column or LABEL_COLUMN, id_column, *(features or ())]):
+                data = from_table(TextTable(sheet))
+            else:
+                length = None if shape is None or None in shape else math.prod(_sizes(shape))
+                _check_needs_no_header(sheet, length, named=bool(features or label_column))
+                data = ucr_dataset(sheet, length, keep_gaps=keep_gaps)
         case "parquet":
-            rows = table_rows(ParquetTable(path), reading, features)
+            data = from_table(ParquetTable(path))
         case "ts":
-            rows = read_ts(path, keep_gaps=reading.keep_gaps)
+            data = read_ts(path, keep_gaps=keep_gaps)
         case "images":
-            rows = read_images(path, reading, _image_shape(path, shape))
-        case _:
-            rows = array_rows(path, *_read_arrays(path, form), keep_gaps=reading.keep_gaps)
-    if labels is not None:
-        rows = _add_labels(rows, labels, reading)
-    if reading.keep_gaps:
-        _check_fillable(rows)
-    unmet = {
-        "--label-column": reading.label_column and not (rows.feature_names or labels),
-        "--id-column": reading.id_column and rows.ids is None,
-        "--group-column": reading.group_column and rows.groups is None,
-    }
-    if flag := next(filter(unmet.get, unmet), None):
-        raise InputError(f"{flag} needs a table with a header, and {path} is none.")
-    return rows
-
-
-def _check_fillable(rows: Rows) -> None:
-    for row, steps in enumerate(rows.values):
-        if np.isnan(steps).all(axis=0).any():
-            raise InputError(
-                f"{rows.place(row)}: a series or channel has no value to fill its gaps from. "
-                "Give it one, or remove the row."
+            data = read_images(
+                path, _image_shape(path, shape), size=image_size, id_column=id_column
             )
+        case _:
+            data = array_dataset(path, *_read_arrays(path, form), keep_gaps=keep_gaps)
+    if labels is not None:
+        data = _with_labels(data, labels, label_column)
+    if keep_gaps:
+        _check_fillable(data)
+    for argument, is_unused in [
+        ("label_column=", label_column and not (data.feature_names or labels)),
+        ("id_column=", id_column and data.ids is None),
+        ("group_column=", group_column and data.groups is None),
+    ]:
+        if is_unused:
+            raise InputError(f"{argument} needs a table with a header, and {path} is none.")
+    if shape is None or (features and data.feature_names):
+        return data
+    return _reshaped(replace(data, feature_names=None), tuple(shape))
+
+
+def _has_header(sheet: Sheet, expected: Sequence[str | None]) -> bool:
+    """Whether the first row holds names. Numbers pass if they are `expected`, or count from 0."""
+    cells = [cell for cell in sheet.first_row if cell]
+    return (
+        share_of_numbers(cells) < 0.5
+        or cells == [str(number) for number in range(len(cells))]
+        or not {column_key(name) for name in expected if name}.isdisjoint(map(column_key, cells))
+    )
+
+
+def _check_needs_no_header(sheet: Sheet, length: int | None, *, named: bool) -> None:
+    # Outside the UCR archive, a file with no header may as well have its labels last, or none.
+    is_ucr = sheet.path.name.lower().removesuffix(".gz").endswith(_UCR_SUFFIXES)
+    if named or not (is_ucr or len(sheet.first_row) == length):
+        raise InputError(
+            f"{sheet.path}, line {sheet.first_line}: numbers stand where the column names should. "
+            "Add a header that names every column. If this line is one, name a column of it with "
+            "label_column= or id_column=."
+        )
 
 
 def _read_arrays(path: Path, form: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -151,19 +157,58 @@ def _read_arrays(path: Path, form: str) -> tuple[np.ndarray, np.ndarray | None]:
     return x, np.array([*names, ""])[y]
 
 
-def _add_labels(rows: Rows, path: Path, reading: Reading) -> Rows:
-    if rows.labels.notna().any():
-        raise InputError(f"{rows.path} has labels of its own, so it takes none from {path}.")
+def _with_labels(data: Dataset, path: Path, label_column: str | None) -> Dataset:
+    if data.labels.notna().any():
+        raise InputError(f"{data.path} has labels of its own, so it takes none from {path}.")
     match form_of(path):
         case "npy":
             labels = array_labels(path, read_npy(path))
         case "idx":
             labels = array_labels(path, read_idx(path))
         case "text":
-            labels = read_text_labels(path, len(rows.values), reading.label_column)
+            labels = _text_labels(open_sheet(path), len(data.values), label_column)
         case _:
             raise InputError(f"{path} is no file of labels. Save them as text, .npy or IDX.")
-    return with_labels(rows, path, labels)
+    if len(labels) != len(data.values):
+        raise InputError(
+            f"{path} has {len(labels):,} labels, but {data.path} has {len(data.values):,} rows. "
+            f"It needs one for each, in order. A header must be {LABEL_COLUMN!r} or be named "
+            "with label_column=."
+        )
+    in_place = labels.set_axis(data.labels.index)
+    return replace(data, labels=in_place, outside_spellings=label_spellings(path, labels))
+
+
+def _text_labels(sheet: Sheet, count: int, label_column: str | None) -> pd.Series:
+    """Reads a label a line, or the label column of a table. A blank line is a row with no label."""
+    name = label_column or LABEL_COLUMN
+    if sheet.separator == BLANKS:  # Labels may hold blanks.
+        sheet = replace(sheet, separator="\t")
+    cells = sheet.cells(1, range(len(sheet.first_row)))
+    names = dict(cells.loc[sheet.first_line].dropna())
+    [column] = find_columns(names, [name], str(sheet.path))
+    if column is not None:
+        cells = cells.loc[sheet.second_line :]
+        if sum(not is_unnamed(name) for name in names.values()) > 1 and len(cells) > count:
+            cells = cells.dropna(how="all")
+    elif label_column or cells.iloc[:, 1:].notna().any(axis=None):
+        raise InputError(
+            f"{sheet.path} has no column {name!r}. Name its labels with label_column=, "
+            "or write one label a line and nothing else."
+        )
+    labels = cells[column or 0]
+    if labels.iloc[count:].isna().all():  # Editors leave blank lines at the end.
+        labels = labels.iloc[:count]
+    return clean_labels(sheet.path, labels)
+
+
+def _check_fillable(data: Dataset) -> None:
+    for row, steps in enumerate(data.values):
+        if np.isnan(steps).all(axis=0).any():
+            raise InputError(
+                f"{data.place(row)}: a series or channel has no value to fill its gaps from. "
+                "Give it one, or remove the row."
+            )
 
 
 def _image_shape(path: Path, shape: Shape | None) -> list[int] | None:
@@ -174,19 +219,23 @@ def _image_shape(path: Path, shape: Shape | None) -> list[int] | None:
     return [*_sizes(shape), 1][:3]
 
 
-def _read_sheet(
-    sheet: Sheet, reading: Reading, features: Sequence[str] | None, shape: Shape | None
-) -> Rows:
-    """A table with a header, or a UCR file."""
-    named = [reading.label_column or LABEL_COLUMN, reading.id_column, *(features or ())]
-    if has_header(sheet, list(filter(None, named))):
-        return table_rows(TextTable(sheet), reading, features)
-    size = None if shape is None or None in shape else math.prod(_sizes(shape))
-    # Elsewhere, a file with no header may as well have its labels last, or have none.
-    is_ucr = sheet.path.name.lower().removesuffix(".gz").endswith(_UCR_SUFFIXES)
-    if features or reading.label_column or not (is_ucr or len(sheet.first_row) == size):
-        raise InputError(
-            f"{sheet.path}, line {sheet.first_line}: numbers stand where the column names should. "
-            "Add a header that names every column."
-        )
-    return read_series(sheet, length=size, keep_gaps=reading.keep_gaps)
+def _reshaped(data: Dataset, want: Shape) -> Dataset:
+    """Rows that are the student's flattened, or that differ only by axes of size one, fit it."""
+    path, have = data.path, data.shape
+    if None in (*have, *want):
+        if have[1:] == want[1:]:
+            return data
+    else:
+        squeezed, wanted = ([size for size in _sizes(shape) if size > 1] for shape in (have, want))
+        size = math.prod(wanted)
+        if squeezed in (wanted, [size]):
+            return replace(data, values=np.reshape(data.values, (-1, *_sizes(want))))
+        if len(have) == 1:
+            raise InputError(
+                f"{path} has {have[0]} columns of features, but the student takes {size}."
+            )
+    raise InputError(f"{path} has rows of shape {have}, but the student takes {want}.")
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [size for size in shape if size is not None]

@@ -5,32 +5,35 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from kdjax.data.arrays import check_size, import_extra
-from kdjax.data.classes import clean_labels
-from kdjax.data.places import some
-from kdjax.data.rows import Reading, Rows
+from kdjax.data.dataset import Dataset, check_size, clean_labels, import_extra
 from kdjax.errors import InputError
+from kdjax.problem.classes import some
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _GREY_MODES = {"1", "L", "LA"}
 
 
-def read_images(folder: Path, reading: Reading, shape: Sequence[int] | None = None) -> Rows:
+def read_images(
+    folder: Path, shape: Sequence[int] | None, *, size: int | None, id_column: str | None
+) -> Dataset:
     """Reads bytes `[N, height, width, channels]`, in the order of the files' paths.
 
     An image directly in `folder` has no label. Given a student's `shape`, images are made to fit.
     """
     files = _list(folder)
-    paths, size = [folder / file for file in files], reading.image_size
+    paths = [folder / file for file in files]
     resize = bool(shape or size)
     shape = shape or _shape(paths, size)
-    check_size(folder, len(files) * math.prod(shape), "Make the images smaller with --image-size")
+    check_size(folder, len(files) * math.prod(shape), "Make the images smaller with image_size=")
     values = np.empty((len(files), *shape), np.uint8)
     for pixels, path in zip(values, paths, strict=True):
         with _open(path) as file:
@@ -38,14 +41,14 @@ def read_images(folder: Path, reading: Reading, shape: Sequence[int] | None = No
         if not resize and (image.height, image.width) != shape[:2]:
             raise InputError(
                 f"{path} is {image.width} by {image.height} pixels, but {paths[0]} is {shape[1]} "
-                f"by {shape[0]}. Give --image-size N to resize them all."
+                f"by {shape[0]}. Give image_size= to resize them all."
             )
         pixels[:] = np.reshape(image.resize((shape[1], shape[0])), shape)
 
     places = pd.Index(files, name="file")
     labels = pd.Series([file.rpartition("/")[0] or None for file in files], places, "string")
-    ids = pd.Series(files, places, name=reading.id_column or "file")
-    return Rows(folder, values, clean_labels(folder, labels), ids=ids)
+    ids = pd.Series(files, places, name=id_column or "file")
+    return Dataset(folder, values, clean_labels(folder, labels), ids=ids)
 
 
 def _list(folder: Path) -> list[str]:
@@ -83,15 +86,15 @@ def _shape(paths: Sequence[Path], size: int | None) -> tuple[int, int, int]:
     return height, width, 1 if all(map(is_grey, paths)) else 3
 
 
-def _upright(image: Any) -> Any:
+def _upright(image: "Image") -> "Image":
     """Cameras save a photograph unturned, with a note of which way is up."""
     from PIL.ImageOps import exif_transpose
 
-    return exif_transpose(image)
+    return exif_transpose(image) or image
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator["Image"]:
     pillow = import_extra("PIL.Image", "images", path)
     try:
         with pillow.open(path) as image:

@@ -1,29 +1,46 @@
 """Turns a sheet's cells into numbers, or says which cell is not one."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kdjax.data.arrays import FILL_REMEDY
-from kdjax.data.sheet import Sheet
+from kdjax.data.dataset import FILL_REMEDY, place
+from kdjax.data.sheet import Sheet, is_unnamed, share_of_numbers
 from kdjax.errors import InputError
 
 _DECIMAL_COMMA = r"[-+−]?\d*,\d+(?:[eE][-+]?\d+)?"
-_THOUSANDS_COMMA = r"[-+−]?[1-9]\d{0,2},\d{3}"
+_THOUSANDS = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d{4}-\d\d?-\d|\d\d?:\d\d"
+    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[- ]\d",
+    re.IGNORECASE,
+)
 _GAPS = ("nan", "na", "n/a", "null", "?")
 _TRUTH_VALUES = {"true": "1", "false": "0"}  # As `pandas.get_dummies` writes them.
 _TO_PLAIN = {
     ".": str.maketrans({"−": "-"}),
     ",": str.maketrans({"−": "-", ",": ".", ".": ","}),
 }
+_TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|sum):?", re.IGNORECASE)
+_SUMMARY = re.compile(rf"{_TOTAL.pattern}|(mean|average|avg):?", re.IGNORECASE)
+
+
+class Cells(NamedTuple):
+    """A table's rows. `text` has the other columns by position, and is indexed by place."""
+
+    numbers: np.ndarray
+    text: pd.DataFrame
+    blank_lines: Sequence[int] = ()
 
 
 def read_numbers(
-    sheet: Sheet, columns: Mapping[int, str], *, header: bool, keep_gaps: bool = False
-) -> tuple[np.ndarray, pd.DataFrame]:
-    """The numbers in some columns, and the text in the others, indexed by line.
+    sheet: Sheet, columns: Mapping[int, str], *, header: bool, keep_gaps: bool
+) -> Cells:
+    """The numbers in some columns, and the text in the others, for the rows that are not blank.
 
     Args:
         sheet: The file.
@@ -31,20 +48,28 @@ def read_numbers(
         header: Whether the first row holds names.
         keep_gaps: Whether a missing value becomes NaN rather than an error.
     """
+    start = sheet.second_line if header else sheet.first_line
     others = [column for column in range(len(sheet.first_row)) if column not in columns]
-    cells = sheet.cells(header=header, text=others)
-    decimal = "," if _has_decimal_commas(sheet, cells, columns) else "."
+    all_rows = sheet.cells(start, others)
+    decimal = "," if _has_decimal_commas(sheet, all_rows, columns) else "."
     if decimal == ",":
-        cells = sheet.cells(header=header, text=others, decimal=decimal)
+        all_rows = sheet.cells(start, others, decimal)
+    cells = all_rows.dropna(how="all")
+    if cells.empty:
+        raise InputError(f"{sheet.path} has a header but no rows.")
+    _check_stray_cells(sheet, cells, columns, header=header, keep_gaps=keep_gaps)
+    check_summary_rows(sheet.path, cells, columns)
 
     numbers = cells[list(columns)]
     parsed = {
         column: _parse(sheet.path, text, columns[column], decimal)
-        for column, text in _text_columns(cells, columns)
+        for column, text in numbers.select_dtypes(exclude="number").items()
     }
     if parsed:
         numbers = pd.DataFrame({column: parsed.get(column, cells[column]) for column in columns})
     values = numbers.to_numpy(np.float64, na_value=np.nan)
+    if decimal == "." and _may_be_thousands(sheet, values):
+        _check_points(sheet, sheet.cells(start, range(len(sheet.first_row))), columns)
 
     def refuse(bad: np.ndarray, problem: str, remedy: str) -> None:
         if bad.any():
@@ -57,29 +82,98 @@ def read_numbers(
     if not keep_gaps:
         refuse(np.isnan(values), "the value is missing or NaN", remedy if header else FILL_REMEDY)
     refuse(np.abs(values) > np.finfo(np.float32).max, "the value is infinite or too large", remedy)
-    return values, cells[others]
+    last_line = sheet.content.rstrip(b"\n").count(b"\n") + 1  # Editors leave empty lines after it.
+    blank = all_rows.index.difference(cells.index)
+    return Cells(values, cells[others], blank[blank <= last_line].tolist())
+
+
+def is_word(cell: str) -> bool:
+    """Whether a cell holds something that is neither a number, a truth value nor a gap."""
+    return cell.lower() not in ("", *_GAPS, *_TRUTH_VALUES) and not share_of_numbers([cell])
 
 
 def _place(path: Path, line: int, column: str) -> str:
     return f"{path}, line {line}, column {column}"
 
 
-def _text_columns(
-    cells: pd.DataFrame, columns: Mapping[int, str]
-) -> Iterator[tuple[int, pd.Series]]:
-    """Those of the columns that pandas could not parse by itself."""
+def _check_stray_cells(
+    sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str], *, header: bool, keep_gaps: bool
+) -> None:
+    """Refuses a cell beside or below the table, which would make other cells seem to be missing."""
+    counts, last = cells.count(), max(columns, default=0)
+    if header:
+        # Only an index, left of the named columns, may have no name.
+        unnamed = np.array([is_unnamed(name) for name in sheet.first_row])
+        for column in np.flatnonzero(unnamed & (counts > 0).to_numpy()):
+            if column > unnamed.argmin():
+                raise InputError(
+                    f"{sheet.path}, line {cells[column].first_valid_index()}: column {column + 1} "
+                    f"has a value, but no name on line {sheet.first_line}. Name the column, or "
+                    "look for a stray cell or separator."
+                )
+        if len(cells) > 1 and (empty := [column for column in columns if not counts[column]]):
+            raise InputError(
+                f"{_place(sheet.path, sheet.first_line, columns[empty[0]])}: there is no value "
+                "under this name. Fill the column, or remove the name."
+            )
+    elif not keep_gaps and last and counts[last] == 1 and counts[last - 1] == len(cells) > 2:
+        raise InputError(
+            f"{sheet.path}, line {cells[last].first_valid_index()}: no other line has a value in "
+            f"column {last + 1}. Look for a stray cell or separator."
+        )
+    final = cells.iloc[-1].dropna()
+    if len(final) == 1 and min(cells.shape) > 1:
+        text, is_feature = str(final.iloc[0]), final.index[0] in columns
+        if (is_feature and is_word(text)) or not (is_feature or keep_gaps):
+            raise InputError(
+                f"{sheet.path}, line {cells.index[-1]}: {text[:40]!r} stands alone in the last "
+                "row. Remove what is below the table, or complete the row."
+            )
+
+
+def check_summary_rows(path: Path, cells: pd.DataFrame, features: Collection[int]) -> None:
+    """Refuses a row of totals or means, which spreadsheets put among the last three."""
     text = cells.select_dtypes(exclude="number")
-    return ((column, text[column]) for column in text if column in columns)
+    numbers = cells[list(features)].select_dtypes("number").to_numpy(np.float64, na_value=np.nan)
+    for row in range(max(len(cells) - 3, 2), len(cells)):
+        above, own = numbers[:row], numbers[row]
+        # A word that other rows have too is a class.
+        words = [
+            cell
+            for column, cell in text.iloc[row].items()
+            if isinstance(cell, str)
+            and _SUMMARY.fullmatch(cell)
+            and (text[column] == cell).sum() == 1
+        ]
+        if any(map(_TOTAL.fullmatch, words)) or _sums_up(own, above, is_named=bool(words)):
+            raise InputError(
+                f"{place(path, cells.index, row)}: this row looks like the total or mean of those "
+                "above it. Remove it, or move it higher up if it is data."
+            )
+
+
+def _sums_up(row: np.ndarray, above: np.ndarray, *, is_named: bool) -> bool:
+    """Whether a row holds the sums of those above or, if it is named as a summary, their means."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = above.sum(axis=0)
+        if is_named:
+            return bool(len(row)) and np.allclose(row, sums / len(above), rtol=0.02, atol=0.01)
+        if not np.allclose(row, sums, rtol=1e-6, atol=0):
+            return False
+    # A few small numbers can add up by chance, and so can those of both signs.
+    is_telling = (above >= 0).all(axis=0) & (np.count_nonzero(above, axis=0) > 2)
+    is_telling |= (row % 1 > 0) & (above != row).all(axis=0)
+    return bool(is_telling.sum() * len(above) > 6)
 
 
 def _has_decimal_commas(sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str]) -> bool:
     doubt = None
-    for column, text in _text_columns(cells, columns):
+    for column, text in cells[list(columns)].select_dtypes(exclude="number").items():
         commas = text[text.str.fullmatch(_DECIMAL_COMMA, na=False)]
         if commas.empty:
             continue
         # Spreadsheets separate with semicolons just where the comma is the decimal mark.
-        if sheet.separator == ";" or not commas.str.fullmatch(_THOUSANDS_COMMA).all():
+        if sheet.separator == ";" or not commas.str.fullmatch(_THOUSANDS).all():
             return True
         doubt = doubt or InputError(
             f"{_place(sheet.path, commas.index[0], columns[column])}: the comma in "
@@ -90,20 +184,63 @@ def _has_decimal_commas(sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int,
     return False
 
 
+def _may_be_thousands(sheet: Sheet, values: np.ndarray) -> bool:
+    """A quick look at the first rows, which spares most files a second reading."""
+    sizes = np.abs(values[:1000])
+    fractions = sizes[np.isfinite(sizes) & (sizes != sizes.round())]
+    alike = (fractions > 1) & (fractions < 1000) & (fractions == fractions.round(3))
+    return bool(alike.all() and re.search(rb"\.\d{3}", sheet.content))
+
+
+def _check_points(sheet: Sheet, text: pd.DataFrame, columns: Mapping[int, str]) -> None:
+    """Refuses numbers whose every point could mark thousands, where there is a sign that it does.
+
+    One sign is semicolons between the cells. The other is `12.500` in one column with `980`.
+    """
+    doubt = None
+    for column, name in columns.items():
+        cells = text[column].dropna()
+        points = cells[cells.str.contains(".", regex=False)]
+        if points.empty:
+            continue
+        if not points.str.fullmatch(_THOUSANDS).all():
+            return
+        padded = points.str.endswith("0").any() and cells.str.fullmatch(r"-?[1-9]\d{0,2}").any()
+        if not doubt and (sheet.separator == ";" or padded):
+            doubt = InputError(
+                f"{_place(sheet.path, points.index[0], name)}: the point in {points.iloc[0]!r} "
+                "may mark decimals or thousands. Write 1234 for thousands, or 1.2340 for decimals."
+            )
+    if doubt:
+        raise doubt
+
+
 def _parse(path: Path, text: pd.Series, column: str, decimal: str) -> pd.Series:
     plain = text.str.lower().str.translate(_TO_PLAIN[decimal]).replace(_TRUTH_VALUES)
     numbers = pd.to_numeric(plain, errors="coerce")
     bad = text[numbers.isna() & text.notna() & ~plain.isin(_GAPS)]
     if bad.empty:
         return numbers
-    if numbers.isna().all() and not bad.iloc[0][0].isdigit():
-        remedy = (
-            "Encode or remove the column, or give --label-column, --id-column or --group-column "
-            "if it is one of those"
-        )
-    elif decimal == ",":
+    where, cell = _place(path, bad.index[0], column), bad.iloc[0][:40]
+    if _DATE.match(cell):
+        raise not_a_number(where, repr(cell), is_date=True)
+    if numbers.isna().all() and not cell[0].isdigit():
+        raise not_a_number(where, repr(cell), is_date=False)
+    if decimal == ",":
         remedy = "This file has decimal commas: write 1234,5, with no units or thousands marks"
     else:
         remedy = "Write 1234.5, with no units or thousands marks, under one row of column names"
-    where = _place(path, bad.index[0], column)
-    raise InputError(f"{where}: {bad.iloc[0][:40]!r} is not a number. {remedy}.")
+    raise InputError(f"{where}: {cell!r} is not a number. {remedy}.")
+
+
+def not_a_number(where: str, cell: str, *, is_date: bool) -> InputError:
+    """The error for a column of features that holds dates or text."""
+    if is_date:
+        return InputError(
+            f"{where}: {cell} is a date or time, not a number. Turn it into one, such as the "
+            "days since a start, remove the column, or name it with id_column= or group_column=."
+        )
+    return InputError(
+        f"{where}: {cell} is not a number. Encode or remove the column, or name it with "
+        "label_column=, id_column= or group_column= if it is one of those."
+    )

@@ -7,19 +7,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kdjax.data.columns import require, unique_ids
-from kdjax.data.files import form_of, open_table
-from kdjax.data.npy import read_npy
-from kdjax.data.places import place, row_numbers
-from kdjax.data.rows import Rows
+from kdjax.data.arrays import read_npy
+from kdjax.data.dataset import Dataset, place, row_numbers
+from kdjax.data.files import form_of
+from kdjax.data.numbers import Cells
+from kdjax.data.sheet import open_sheet
+from kdjax.data.tables import ParquetTable, Table, TextTable, unique_ids
+from kdjax.data.writing import unescaped
 from kdjax.errors import InputError
+
+_PREDICTION = "prediction"
 
 
 @dataclass(frozen=True)
 class Predictions:
     """A teacher's file. Whether its numbers are probabilities is for `Teacher` to judge."""
 
-    path: Path
     probs: np.ndarray
     names: tuple[str, ...]
     """The header's class names. An array has none."""
@@ -29,49 +32,117 @@ class Predictions:
     """The place in the file of the answer for each row of the data."""
 
 
-def read_predictions(path: str | Path, data: Rows, id_column: str | None = None) -> Predictions:
-    """Reads a teacher's answers for the rows of `data`: by id, or else in the same order."""
+def read_predictions(
+    path: str | Path, data: Dataset, id_column: str | None = None, *, keep_blank: bool = False
+) -> Predictions:
+    """Reads a teacher's answers for the rows of `data`: by id, or else in the same order.
+
+    With `keep_blank`, a row that has no answer becomes a row of NaN rather than an error.
+    """
     path = Path(path)
-    if form_of(path) == "npy":
+    form = form_of(path)
+    if form == "npy":
         return _from_array(path, data)
-    table = open_table(path)
-    id_ = require(table, id_column, "--id-column")
+    if form not in ("text", "parquet"):
+        raise InputError(f"{path} is no file of probabilities. Save them as CSV, Parquet or .npy.")
+    table = ParquetTable(path) if form == "parquet" else TextTable(open_sheet(path))
+    id_ = table.require(id_column, "id_column=")
+    if id_column is None and data.ids is not None and _PREDICTION in table.names.values():
+        [id_] = table.find([str(data.ids.name)])  # A student names images by their files.
+    names, cells, index = _read_answers(table, id_, data)
+
+    probs, lines = cells.numbers, cells.text.index
+    if id_ is not None:
+        order = _join(path, unique_ids(path, cells.text[id_]), data)
+        probs, lines = probs[order], lines[order]
+    elif len(probs) < len(data.values) == len(probs) + len(cells.blank_lines):
+        lines = lines.union(cells.blank_lines)
+        probs = pd.DataFrame(probs, cells.text.index).reindex(lines).to_numpy()
+    else:
+        _check_count(path, len(probs), data, _count_hint(table, names, cells))
+        _check_index(path, index, data)
+    _check_gaps(path, probs, names, lines, keep_blank)
+    return Predictions(probs, names, table.header, lines)
+
+
+def _read_answers(
+    table: Table, id_: int | None, data: Dataset
+) -> tuple[tuple[str, ...], Cells, pd.Series | None]:
+    """The class names, the cells and the saved index."""
+    ids = [] if id_ is None else [id_]
     names = {column: name for column, name in table.names.items() if column != id_}
     if not names:
         raise InputError(f"{table.header}: the header names no class.")
-    probs, text, index = table.read(list(names), [] if id_ is None else [id_], keep_gaps=False)
 
-    if id_ is None:
-        numbers = all(re.match(r"\d", name) for name in names.values())
-        line = table.header.rpartition(", line ")[2]
-        hint = f" Line {line} was read as its header of class names." * (numbers and line.isdigit())
-        _check_count(path, len(probs), data, hint)
-        _check_index(path, index, data)
-        order = np.arange(len(probs))
-    else:
-        order = _join(path, unique_ids(path, text[id_]), data)
-    return Predictions(path, probs[order], tuple(names.values()), table.header, text.index[order])
+    # A student's predictions have a column of the likeliest class before the probabilities.
+    likeliest = next((column for column in names if names[column] == _PREDICTION), max(names))
+    classes = {column: name for column, name in names.items() if column > likeliest}
+    if len(classes) > 1:
+        cells, index = table.read(list(classes), [likeliest, *ids], keep_gaps=True)
+        if cells.text[likeliest].dropna().isin(list(classes.values())).all():
+            if min(names) < likeliest:
+                raise InputError(
+                    f"{table.header}: the column {names[min(names)]!r} is no class. "
+                    "Name it with id_column=, or remove it."
+                )
+            text = cells.text[ids].map(unescaped, na_action="ignore")
+            return tuple(map(unescaped, classes.values())), cells._replace(text=text), index
+
+    first, *others = names.values()
+    # `numpy.savetxt` starts the header with "# ", or with whatever mark it was given.
+    is_marked = first.startswith("# ") or (first[0] == "#" and first[1:] in data.spellings)
+    if is_marked and not any(name.startswith("#") for name in others):
+        first = first[1:].strip()
+    return (first, *others), *table.read(list(names), ids, keep_gaps=True)
 
 
-def _from_array(path: Path, data: Rows) -> Predictions:
+def _check_gaps(
+    path: Path, probs: np.ndarray, names: tuple[str, ...], lines: pd.Index, keep_blank: bool
+) -> None:
+    gaps = np.isnan(probs)
+    blank = gaps.all(axis=1)
+    if blank.any() and not keep_blank:
+        raise InputError(
+            f"{place(path, lines, int(blank.argmax()))}: the row has no probabilities. "
+            "Fill it in or, if the teacher has no answer there, pass missing='skip'."
+        )
+    if len(partial := np.argwhere(gaps & ~blank[:, np.newaxis])):
+        row, column = partial[0]
+        raise InputError(
+            f"{place(path, lines, row)}, column {names[column]!r}: the value is missing or NaN. "
+            "Put a number there, such as 0."
+        )
+
+
+def _count_hint(table: Table, names: tuple[str, ...], cells: Cells) -> str:
+    """What may explain a wrong number of rows."""
+    line = table.header.rpartition(", line ")[2]
+    if line.isdigit() and all(re.match(r"\d", name) for name in names):
+        return f" Line {line} was read as its header of class names."
+    if cells.blank_lines:
+        return f" Blank lines, such as line {cells.blank_lines[0]}, were not counted."
+    return ""
+
+
+def _from_array(path: Path, data: Dataset) -> Predictions:
     probs = read_npy(path)
     if probs.dtype.kind not in "biuf" or probs.ndim not in (1, 2):
         raise InputError(
             f"{path} holds {probs.dtype} of shape {probs.shape}. Save numbers, as [rows, classes]."
         )
     _check_count(path, len(probs), data)
-    return Predictions(path, probs.reshape(len(probs), -1), (), str(path), row_numbers(len(probs)))
+    return Predictions(probs.reshape(len(probs), -1), (), str(path), row_numbers(len(probs)))
 
 
-def _check_count(path: Path, count: int, data: Rows, hint: str = "") -> None:
+def _check_count(path: Path, count: int, data: Dataset, hint: str = "") -> None:
     if count != len(data.values):
         raise InputError(
             f"{path} has {count:,} rows, but {data.path} has {len(data.values):,}. A teacher's "
-            f"file needs a row for each row of the data, in order or joined by --id-column.{hint}"
+            f"file needs a row for each row of the data, in order or joined by id_column=.{hint}"
         )
 
 
-def _check_index(path: Path, index: pd.Series | None, data: Rows) -> None:
+def _check_index(path: Path, index: pd.Series | None, data: Dataset) -> None:
     """Refuses a saved index that shows the rows to be other ones, or in another order."""
     if index is None:
         return
@@ -86,12 +157,12 @@ def _check_index(path: Path, index: pd.Series | None, data: Rows) -> None:
         row = int(differ.argmax())
         raise InputError(
             f"{place(path, index.index, row)}: the pandas index is {have[row]!r}, but that of "
-            f"{data.place(row)} is {want[row]!r}. Join the files with --id-column, or, if the "
+            f"{data.place(row)} is {want[row]!r}. Join the files with id_column=, or, if the "
             "rows are in the same order, save the teacher's file with index=False."
         )
 
 
-def _join(path: Path, ids: pd.Series, data: Rows) -> np.ndarray:
+def _join(path: Path, ids: pd.Series, data: Dataset) -> np.ndarray:
     assert data.ids is not None
     order = pd.Index(ids).get_indexer(data.ids)
     if (missing := order < 0).any():

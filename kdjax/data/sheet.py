@@ -1,4 +1,4 @@
-"""Finds the table in a text file: its separator, its first line and its cells."""
+"""Delimited text: finds the table in a file, with its separator and its first line."""
 
 import csv
 import gzip
@@ -8,9 +8,9 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from kdjax.errors import InputError
@@ -18,15 +18,32 @@ from kdjax.errors import InputError
 MAX_BYTES = 2**30
 MAX_COLUMNS = 100_000
 MAX_CELLS = 250_000_000
+BLANKS = r"\s+"
 
 # In order of preference: a line of semicolons and decimal commas splits evenly on either.
 _SEPARATORS = ("\t", ";", ",", "|")
-BLANKS = r"\s+"
 _HEAD_ROWS = 100
 _HEAD_CHARACTERS = 2**23
-_NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
-_Rows = dict[int, list[str]]  # The cells of each line that has any, by line number.
+_NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+# What pandas calls its index, or an empty column, once the file has been read and saved again.
+_UNNAMED = re.compile(r"(Unnamed: [\d.]+)?")
+
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*\[')
+_BINARY_FORMS = {
+    r"xls[xmb]?|ods|numbers": "a spreadsheet. Save its sheet as 'CSV UTF-8'",
+    r"zip|tar|tgz|7z|rar|bz2|xz|zst": "an archive. Unpack it, and give what is inside",
+    r"joblib|pkl|pickle|pt|pth": (
+        "a pickle, which can run code when it is loaded. Save data or a model's probabilities as "
+        "CSV or .npy, export the model to ONNX, or load it in a module:function of your own"
+    ),
+    r"feather|arrow|h5|hdf5|mat|keras|safetensors|rds|dta|sav|sqlite|db": (
+        "in a format that kdjax does not read. Save data or a model's probabilities as CSV, "
+        "Parquet or .npy"
+    ),
+}
+
+_Head = dict[int, list[str]]  # The cells of the first rows that have any, by line number.
 
 
 @dataclass(frozen=True)
@@ -39,54 +56,106 @@ class Sheet:
     first_line: int
     """The line, from 1, on which the table starts: its header, if it has one."""
     first_row: Sequence[str]
-    """The cells of that line, padded to the table's width."""
+    """The cells of that row, padded to the table's width."""
+    second_line: int
+    """The line after that row, which a quoted cell can spread over several."""
 
-    def cells(self, *, header: bool, text: Collection[int], decimal: str = ".") -> pd.DataFrame:
-        """The rows that are not blank, indexed by line number, with columns by position.
+    def cells(self, start: int, text: Collection[int], decimal: str = ".") -> pd.DataFrame:
+        """The rows from line `start` on, indexed by line, with columns by position.
 
         A column that is not in `text` and holds only numbers is parsed. The rest are strings.
         """
-        start = self.first_line + header
-        try:
-            cells = pd.read_csv(
-                io.BytesIO(self.content),
+
+        def parse(rows: int | None = None) -> pd.DataFrame:
+            stream = io.BytesIO(self.content)
+            for _ in range(start - 1):
+                stream.readline()
+            return pd.read_csv(
+                stream,
                 sep=self.separator,
                 decimal=decimal,
                 names=range(len(self.first_row)),
-                skiprows=start - 1,
+                nrows=rows,
                 dtype=dict.fromkeys(text, "string"),
                 keep_default_na=False,  # `None` and `NA` may be class names.
                 na_values=[""],
-                skip_blank_lines=False,  # So that the index counts lines.
+                skip_blank_lines=False,  # So that every line is counted.
                 skipinitialspace=True,
                 low_memory=False,
             )
+
+        def lines(cells: pd.DataFrame) -> np.ndarray:
+            """The line on which each row starts, and then the line after the last."""
+            heights = np.ones(len(cells), int)
+            if b'"' in self.content:
+                for _, column in cells.select_dtypes(exclude="number").items():
+                    heights += column.astype("string").fillna("").str.count("\n").to_numpy(int)
+            return np.cumsum(np.append(start, heights))
+
+        def true_line(counted: re.Match[str]) -> str:
+            before = int(counted[2]) - (counted[1] == "line")  # pandas counts a "row" from 0.
+            return f"line {lines(parse(before))[-1] if before else start}"
+
+        try:
+            cells = parse()
         except pd.errors.ParserError as error:
-            cause = str(error).rpartition("error: ")[2].strip()
+            cause = re.sub(r"(line|row) (\d+)", true_line, str(error).rpartition("error: ")[2])
             raise InputError(
-                f"{self.path}: {cause}. Look there for a stray separator or quotation mark."
+                f"{self.path}: {cause.strip()}. Look there for a stray separator or quotation mark."
             ) from error
-        cells.index += start
+        cells.index = pd.Index(lines(cells)[:-1])
         for column in cells.select_dtypes(exclude="number"):
             cells[column] = cells[column].astype("string").str.strip().replace("", pd.NA)
-        cells = cells.dropna(how="all")
-        if cells.empty:
-            raise InputError(f"{self.path} has a header but no rows.")
         return cells
 
 
-def open_sheet(path: str | Path) -> Sheet:
-    """Reads a UTF-8 file, gzipped or not, and finds its layout from the first lines."""
-    path = Path(path)
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, gzipped or not."""
+    too_large = InputError(f"{path} is past the limit of {MAX_BYTES / 2**30:g} GiB of text.")
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise too_large
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except UnicodeDecodeError as error:
+        raise _not_text(path, f"{path} is not UTF-8 text") from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {cause}.") from error
+    if len(text) > MAX_BYTES:
+        raise too_large
+    if "\0" in text:  # pandas would silently end the cell there.
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise _not_text(path, f"{path}, line {line}: a NUL character")
+    return text
+
+
+def _not_text(path: Path, fault: str) -> InputError:
+    for suffixes, form in _BINARY_FORMS.items():
+        if re.search(rf"\.({suffixes})(\.gz)?$", path.name, re.IGNORECASE):
+            return InputError(f"{path} is {form}.")
+    return InputError(f"{fault}. Save it as 'CSV UTF-8'.")
+
+
+def open_sheet(path: Path) -> Sheet:
+    """Reads a text file, and finds its layout from the first lines."""
     text = read_text(path)
-    separator, rows = _split(text[:_HEAD_CHARACTERS])
-    if not rows:
+    if _JSON.match(text) or re.search(r"\.(nd)?jsonl?(\.gz)?$", path.name, re.IGNORECASE):
+        raise InputError(
+            f"{path} is JSON, which kdjax does not read. Save it as CSV: `pandas.read_json` "
+            "opens it, with lines=True for JSON Lines."
+        )
+    separator, head, ends = _split(text[:_HEAD_CHARACTERS])
+    if not head:
         raise InputError(f"{path} holds no table.")
-    first_line = _first_line(rows)
-    width = max(len(row) for line, row in rows.items() if line >= first_line)
+    if separator == BLANKS:
+        head = _with_savetxt_header(head)
+    first = _first_line(head)
+    width = max(len(row) for line, row in head.items() if line >= first)
     check_table_size(path, width, text.count("\n"))
-    first_row = rows[first_line] + [""] * (width - len(rows[first_line]))
-    return Sheet(path, text.encode(), separator, first_line, first_row)
+    first_row = head[first] + [""] * (width - len(head[first]))
+    return Sheet(path, text.encode(), separator, first, first_row, ends[first] + 1)
 
 
 def check_table_size(path: Path, columns: int, rows: int) -> None:
@@ -102,63 +171,69 @@ def share_of_numbers(row: Sequence[str]) -> float:
     return sum(bool(_NUMERIC.fullmatch(cell)) for cell in filled) / len(filled)
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, gzipped or not."""
-    too_large = InputError(f"{path} is past the limit of {MAX_BYTES / 2**30:g} GiB of text.")
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise too_large
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {path}: {cause}.") from error
-    if len(text) > MAX_BYTES:
-        raise too_large
-    if "\0" in text:  # pandas would silently end the cell there.
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: a NUL character. Save the file as 'CSV UTF-8'.")
-    return text
+def is_unnamed(name: str) -> bool:
+    return bool(_UNNAMED.fullmatch(name))
 
 
-def _split(head: str) -> tuple[str, _Rows]:
-    """The separator that gives the most lines the same number of cells, and those lines."""
+def _split(text: str) -> tuple[str, _Head, dict[int, int]]:
+    """The separator that gives the most rows one width, those rows, and the last line of each."""
 
-    def evenness(rows: _Rows) -> int:
-        lines_by_width = Counter(len(row) for row in rows.values() if len(row) > 1)
-        return max(lines_by_width.values(), default=0)
+    def evenness(head: _Head) -> int:
+        return max(Counter(len(row) for row in head.values() if len(row) > 1).values(), default=0)
 
-    splits = {separator: _rows(head, separator) for separator in _SEPARATORS}
-    best = max(splits, key=lambda separator: evenness(splits[separator]))
-    blanks = _rows("\n".join(map(str.strip, head.splitlines())), " ")
+    splits = {separator: _head(text, separator) for separator in _SEPARATORS}
+    best = max(splits, key=lambda separator: evenness(splits[separator][0]))
+    head, ends = _head("\n".join(map(str.strip, text.split("\n"))), " ")
     # Names and titles hold blanks too, so blanks must do clearly better than a real separator.
-    if evenness(blanks) > max(2 * evenness(splits[best]), len(blanks) / 2):
-        return BLANKS, blanks
-    return best, splits[best]
+    # The comments above a table of `numpy.savetxt` may have any separator.
+    comments = sum(row[0] == "#" for row in head.values())
+    if evenness(head) > max(2 * (evenness(splits[best][0]) - comments), (len(head) - comments) / 2):
+        return BLANKS, head, ends
+    return best, *splits[best]
 
 
-def _rows(head: str, separator: str) -> _Rows:
-    reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
-    rows = ((line, [cell.strip() for cell in row]) for line, row in enumerate(reader, start=1))
+def _head(text: str, separator: str) -> tuple[_Head, dict[int, int]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    head, ends, line = {}, {}, 1
     try:
-        return dict(islice(((line, row) for line, row in rows if any(row)), _HEAD_ROWS))
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                head[line], ends[line] = cells, reader.line_num
+            if len(head) == _HEAD_ROWS:
+                break
+            line = reader.line_num + 1
     except csv.Error:  # A cell too long for `csv`: a wide line that this separator does not split.
-        return {}
+        return {}, {}
+    return head, ends
 
 
-def _first_line(rows: _Rows) -> int:
+def _with_savetxt_header(head: _Head) -> _Head:
+    """Lines up `# cat dog` or `# cat,dog` with the blank-separated numbers under it."""
+    lines = list(head)
+    comments = next((count for count, line in enumerate(lines) if head[line][0] != "#"), 0)
+    if comments:
+        header, *body = lines[comments - 1 :]
+        words = head[header][1:]
+        for names in (re.split(r" ?[,;\t] ?", " ".join(words)), words):
+            if len(names) == len(head[body[0]]) and any(names):
+                return {header: names} | {line: head[line] for line in body}
+    return head
+
+
+def _first_line(head: _Head) -> int:
     """Skips titles: text that stands above the numbers and does not span the table."""
+    shares = {line: share_of_numbers(row) for line, row in head.items()}
+    lasts = Counter(max(at for at, cell in enumerate(row) if cell) for row in head.values())
+    usual_last = max(lasts, key=lambda last: (last > 0, lasts[last], last))
 
     def span(line: int) -> int:
-        # The first cell says nothing: titles fill it, and pandas' index leaves it empty.
-        return sum(map(bool, rows[line][1:]))
+        # The first cell says nothing: titles fill it, and pandas' index leaves it empty. Nor does
+        # a stray cell to the right of a row of data.
+        return sum(map(bool, head[line][1 : usual_last + 1 if shares[line] else None]))
 
-    numbers = next((line for line in rows if share_of_numbers(rows[line]) > 0.5), None)
-    above = [line for line in rows if numbers is None or line < numbers]
+    numbers = next((line for line in head if shares[line] > 0.5), None)
+    above = [line for line in head if numbers is None or line < numbers]
     header = max(above, key=span, default=None)
     if header is not None and (numbers is None or 2 * span(header) >= span(numbers)):
         return header
-    return numbers or min(rows)
+    return numbers or min(head)

@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from kdjax.data.arrays import check_size, import_extra
-from kdjax.data.places import some
+from kdjax.data.dataset import check_size, import_extra
 from kdjax.errors import InputError
+from kdjax.problem.classes import some
 
 PREFIX = "tfds:"
 
@@ -60,7 +61,9 @@ def _find(name: str) -> Path:
     )
 
 
-def _stack(path: Path, source: Any, x_key: str, y_key: str) -> tuple[np.ndarray, np.ndarray]:
+def _stack(
+    path: Path, source: Sequence[Mapping[str, ArrayLike]], x_key: str, y_key: str
+) -> tuple[np.ndarray, np.ndarray]:
     if not len(source):
         raise InputError(f"That split of {path} has no rows.")
     first = np.asarray(source[0][x_key])

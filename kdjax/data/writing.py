@@ -13,12 +13,21 @@ _NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 def write_csv(table: pd.DataFrame, destination: Path | BinaryIO) -> None:
     """Writes UTF-8 CSV, with an apostrophe before text that a spreadsheet would run."""
     safe = table.apply(
-        lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(_as_text)
+        lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(escaped)
     )
-    safe.rename(columns=_as_text).to_csv(destination, index=False, encoding="utf-8")
+    safe.rename(columns=escaped).to_csv(destination, index=False, encoding="utf-8")
 
 
-def _as_text(cell: object) -> object:
+def escaped(cell: object) -> object:
+    """A cell as `write_csv` writes it."""
     if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell
+
+
+def unescaped(text: str) -> str:
+    """
+    >>> unescaped(escaped("=1+1")), unescaped("'tis")
+    ('=1+1', "'tis")
+    """
+    return text[1:] if escaped(text[1:]) == text else text

@@ -1,9 +1,15 @@
-"""Class names: from what users write to indices."""
+"""Class names: which spellings are one class, and the index of each.
+
+`Classes` takes names as Python holds them. Files hold only text, so their names first go through
+`resolve_classes`, which decides which of them are numbers.
+"""
 
 import numbers
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,17 +17,43 @@ import pandas as pd
 from kdjax.errors import InputError
 
 ClassName = str | int
+Spellings = Mapping[str, str]
+"""The class names in one file, as written, each with the place where it first stands."""
+
 UNLABELLED = -1
+MOST_CLASSES = 100_000
+
+_Name = TypeVar("_Name", bound=ClassName)
+_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
+_PADDED = re.compile(r"0\d")
 
 
-def class_names(values: Iterable[Any]) -> tuple[ClassName, ...]:
+def fold(name: str) -> str:
+    """A name without the differences that people do not mean: letter case and spacing."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, quoted, for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def check_class_count(count: int, source: str) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(
+            f"There are over {MOST_CLASSES:,} classes in {source}. Are the labels a column of ids?"
+        )
+
+
+def class_names(values: Iterable[object]) -> tuple[ClassName, ...]:
     """Plain strings and integers, whatever NumPy or pandas made of them."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"classes must be a list of names, not {values!r}.")
     return tuple(map(_class_name, values))
 
 
-def _class_name(value: Any) -> ClassName:
+def _class_name(value: object) -> ClassName:
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, str | int):
         return value
@@ -30,7 +62,7 @@ def _class_name(value: Any) -> ClassName:
     raise InputError(f"{value!r} is no class name: use strings or whole numbers.")
 
 
-def as_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
+def as_labels(y: object, rows: int, name: str = "y") -> np.ndarray:
     """`y` as a vector with an entry a row; None or NaN where a row has no label."""
     if y is None:
         return np.full(rows, np.nan)
@@ -61,7 +93,12 @@ class Classes:
         self._spelling = _common_spelling(names)
         if listed is None:
             self.names = tuple(sorted(set(self._spelling.values())))
-            _refuse_near_duplicates(self.names)
+            if twins := _twins({name: fold(str(name)) for name in self.names}):
+                raise InputError(
+                    f"The classes {twins[0]!r} and {twins[1]!r} differ only in case or spacing. "
+                    "Spell them alike if they are one class, or list both in classes= if they "
+                    "are two."
+                )
             if -1 in labelled and -1 not in self._spell(taught):
                 raise InputError(
                     "y holds -1, which no teacher knows. If it means 'no label', write None or "
@@ -71,6 +108,7 @@ class Classes:
             self.names = self._spell(listed)
             if len(set(self.names)) < len(self.names):
                 raise InputError(f"classes= lists a name twice: {list(listed)}.")
+        check_class_count(len(self.names), "y and the teachers" if listed is None else "classes=")
         self._index = {name: index for index, name in enumerate(self.names)}
 
     def _spell(self, names: Iterable[ClassName]) -> tuple[ClassName, ...]:
@@ -92,7 +130,7 @@ class Classes:
         return np.array([*self.indices(class_names(names), source), UNLABELLED], np.int32)[codes]
 
 
-def _common_spelling(names: set[ClassName]) -> dict[ClassName, Any]:
+def _common_spelling(names: set[ClassName]) -> dict[ClassName, ClassName]:
     """A file's header says "3" where the labels say 3: beside numbers, such text is the number."""
     texts = [name for name in names if isinstance(name, str)]
     if len(texts) == len(names):
@@ -106,11 +144,70 @@ def _common_spelling(names: set[ClassName]) -> dict[ClassName, Any]:
     return {name: int(name) if isinstance(name, str) else name for name in names}
 
 
-def _refuse_near_duplicates(names: Sequence[ClassName]) -> None:
-    seen: dict[str, ClassName] = {}
-    for name in names:
-        if (other := seen.setdefault("".join(str(name).casefold().split()), name)) != name:
-            raise InputError(
-                f"The classes {other!r} and {name!r} differ only in case or spacing. Spell them "
-                "alike if they are one class, or list both in classes= if they are two."
-            )
+def resolve_classes(files: Sequence[Spellings]) -> dict[str, ClassName]:
+    """The class that each spelling stands for.
+
+    Where every name is a number, files may spell it differently, and whole numbers become
+    integers. Other names must match exactly, and a near miss is an error.
+
+    >>> resolve_classes([{"1.0e+00": "data.txt, line 1"}, {"1": "teacher.csv, line 1"}])
+    {'1.0e+00': 1, '1': 1}
+    """
+    places: dict[str, str] = {}
+    for spellings in files:
+        places |= {name: at for name, at in spellings.items() if name not in places}
+    values = {name: value for name in places if isinstance(value := _meaning(name), Decimal)}
+    if len(values) < len(places):
+        _refuse_twins(places, {name: fold(name) for name in places}, "only in case or spacing")
+        _refuse_twins(places, values, "only in how the number is written")
+        return {name: name for name in places}
+
+    for spellings in files:
+        in_file = {name: values[name] for name in spellings}
+        _refuse_twins(spellings, in_file, "only in how the number is written")
+    whole = all(value == int(value) and abs(value) < 2**53 for value in values.values())
+    if whole and not any(map(_PADDED.match, values)):  # A code such as 007 keeps its zeros.
+        return {name: int(value) for name, value in values.items()}
+    firsts: dict[Decimal, str] = {}
+    return {name: firsts.setdefault(value, name) for name, value in values.items()}
+
+
+def rename_classes(files: Sequence[Spellings], renames: Mapping[str, str]) -> dict[str, ClassName]:
+    """As `resolve_classes`, after renaming. A number is renamed however it is written.
+
+    >>> rename_classes([{"1.0": "data.txt, line 1"}, {"walk": "a.csv, line 1"}], {"1": "walk"})
+    {'1.0': 'walk', 'walk': 'walk'}
+    """
+    names = [name for spellings in files for name in spellings]
+    known = set(map(_meaning, names))
+    if unknown := [old for old in renames if _meaning(old) not in known]:
+        raise InputError(
+            f"class_map= renames {unknown[0]!r}, which is not among the classes: "
+            f"{some(sorted(set(names)))}."
+        )
+    by_meaning = {_meaning(old): new for old, new in renames.items()}
+    new = {name: renames.get(name) or by_meaning.get(_meaning(name), name) for name in names}
+    classes = resolve_classes([{new[name]: at for name, at in file.items()} for file in files])
+    return {name: classes[new[name]] for name in names}
+
+
+def _meaning(name: str) -> Decimal | str:
+    return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else name
+
+
+def _twins(keys: Mapping[_Name, object]) -> tuple[_Name, _Name] | None:
+    """The first two names that have the same key."""
+    firsts: dict[object, _Name] = {}
+    for name, key in keys.items():
+        if (first := firsts.setdefault(key, name)) != name:
+            return first, name
+    return None
+
+
+def _refuse_twins(places: Spellings, keys: Mapping[str, object], difference: str) -> None:
+    if twins := _twins(keys):
+        first, second = (f"{name!r} ({places[name]})" for name in twins)
+        raise InputError(
+            f"The classes {first} and {second} differ {difference}. Spell them alike, merge them "
+            "with class_map=, or rename one if they are two classes."
+        )

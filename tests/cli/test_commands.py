@@ -25,6 +25,7 @@ def test_help_loads_neither_jax_nor_pandas():
     assert not re.search(r"\| +(jax|pandas)$", run.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_demo(kdjax_command):
     run = kdjax_command("demo --steps 300")
     first, second, alone, student = map(float, re.findall(r"([\d.]+)%", run.out))
@@ -39,6 +40,7 @@ def test_a_spreadsheet_in_and_out(kdjax_command):
         new_csv="Sugar,note,acid\n2,fine,-1.5\n-2,,1.5\n",
     )
     run = kdjax_command("fit data.csv --label-column kind --steps 100 --out wine")
+    assert "Devices: 4 x cpu" in run.err or jax.default_backend() != "cpu"
     assert "data.csv: 6 rows, 2 features, 6 labelled" in run.err
     assert "warning: data.csv, line 6: 'NA' is read as a class" in run.err
 
@@ -117,7 +119,19 @@ def test_a_sweep_with_too_few_labels_keeps_its_table(kdjax_command):
         ("fit data.csv --out new --validation-labels bare.csv", "needs --validation"),
         ("fit data.csv --out new --class-map x", "Write each as OLD=NEW"),
         ("fit data.csv --out new --class-map z=x", "'z', which is not among the classes: 'x', 'y'"),
-        ("fit data.csv --out new --teacher m.onnx", "m.onnx:classes=cat,dog"),
+        ("fit data.csv --out new --teacher math:sqrt", "math:sqrt:classes=cat,dog"),
+        ("fit data.csv --out new --teacher m.joblib", "m.joblib is a pickle.*module:function"),
+        ("fit data.csv --out new --teacher m.npz", "no file of probabilities"),
+        ("fit data.csv --out new --teacher blank.csv", "line 2: .* :missing=skip to its --teacher"),
+        ("fit data.csv --out new --teacher blank.csv:missing=no", "missing is error or skip"),
+        ("fit data.csv --out new --teacher blank.csv:output_name=y", "is for an .onnx file"),
+        ("fit data.csv --out new --id-column key", "correct --id-column"),
+        ("fit data.csv --out new --steps 99999999999", "'--steps'.*2147483647"),
+        ("fit data.csv --out new --batch-size 99999999999", "'--batch-size'.*2147483647"),
+        ("fit data.csv --out gs://bucket/x", "gs://bucket/x is a URL"),
+        ("sweep data.csv --out s3://bucket/x", "s3://bucket/x is a URL"),
+        ("export . --format onnx --out gs://bucket/x", "gs://bucket/x is a URL"),
+        ("fit data.csv --out new --teacher math:sqrt:cache=gs://b", "gs://b is a URL"),
         ("fit data.csv --out new --teacher m.onnx:class=x", "Cannot read class=x"),
         ("fit data.csv --out new --teacher m.onnx:batch_size=0", "must be 1 or more"),
         ("fit data.csv --out new --teacher m.onnx:classes=x,,y", "has an empty name"),
@@ -140,6 +154,8 @@ def test_a_mistake_gives_one_line_and_writes_nothing(kdjax_command, line, messag
         minus_csv="a,label\n1,0\n2,-1\n",
         logits_csv="x,y\n1,0\n\n2.5,-1\n",
         capitals_csv="X,y\n1,0\n0,1\n",
+        blank_csv="x,y\n,\n0,1\n",
+        m_joblib="\0",
     )
     before = sorted(Path().iterdir())
     run = kdjax_command(line)

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from typer.main import get_command
 
 import kdjax
@@ -15,6 +16,7 @@ def block(language):
     return text
 
 
+@pytest.mark.slow
 def test_the_example(kdjax_command):
     exec(block("python"), {})
     printed = []

@@ -1,7 +1,9 @@
 import pytest
 
-from kdjax.data.classes import resolve_classes
+from kdjax.data.files import read_dataset
 from kdjax.errors import InputError
+from kdjax.problem import classes as rules
+from kdjax.problem.classes import Classes, resolve_classes
 
 
 def resolve(*files):
@@ -35,3 +37,15 @@ def test_fractions_take_their_first_spelling():
 def test_near_misses_are_errors(files, message):
     with pytest.raises(InputError, match=message):
         resolve(*files)
+
+
+def test_files_and_python_have_one_rule_and_one_limit(write, monkeypatch):
+    twins = ["Ros\u00e9", "rose\u0301"]
+    for check in (resolve, lambda names: Classes(names, ())):
+        with pytest.raises(InputError, match="differ only in case or spacing"):
+            check(twins)
+    monkeypatch.setattr(rules, "MOST_CLASSES", 1)
+    with pytest.raises(InputError, match="over 1 classes"):
+        Classes(["x"], ["y"])
+    with pytest.raises(InputError, match=r"over 1 classes in the labels of data\.csv"):
+        read_dataset(write("a,label\n1,x\n2,y\n"))

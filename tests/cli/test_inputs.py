@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import kdjax
-from kdjax.sweeping.inputs import Inputs
 
 X = np.array([[1.0, 0.0], [0.0, 2.0], [3.0, 3.0]])
 SOFTMAX = np.exp(X) / np.exp(X).sum(axis=1, keepdims=True)
@@ -32,18 +31,19 @@ def answers(kdjax_command, monkeypatch):
     class Asked(Exception):
         pass
 
-    ask = Inputs.ask
-
-    def stop_after_asking(self):
-        raise Asked(self.data(ask(self)))
+    class StopAfterAsking(kdjax.methods.Method):
+        def prepare(self, problem, earlier):
+            raise Asked(problem)
 
     def run(flags):
+        sweep = kdjax.sweep
         with monkeypatch.context() as patch, pytest.raises(Asked) as caught:
-            patch.setattr(Inputs, "ask", stop_after_asking)
+            stop = {"method": StopAfterAsking(), "checkpoint_dir": None}
+            patch.setattr(kdjax, "sweep", lambda *data, **options: sweep(*data, **options | stop))
             pytest.fail(kdjax_command(f"fit data.csv --out new {flags}").err)
-        [data] = caught.value.args
-        [probs], [columns] = data.answers.own(), data.answers.columns
-        return pd.DataFrame(probs, columns=[data.classes[c] for c in columns]).sort_index(axis=1)
+        [problem] = caught.value.args
+        [probs], [columns] = problem.teachers.own(), problem.teachers.columns
+        return pd.DataFrame(probs, columns=[problem.classes[c] for c in columns]).sort_index(axis=1)
 
     yield run
     sys.modules.pop("service", None)
@@ -112,11 +112,36 @@ def test_a_changed_onnx_file_is_not_answered_from_the_cache(answers):
     np.testing.assert_allclose(answers(flags), SOFTMAX[:, ::-1], rtol=1e-6)
 
 
+def test_an_onnx_output_is_chosen_by_name(answers, kdjax_command):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        model (float[N, 2] x) => (float[N, 2] same, float[N, 2] negated)
+        {same = Identity(x) negated = Neg(x)}"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    flags = "--teacher m.onnx:classes=cat,dog:outputs=logits:cache=kept"
+    assert ":output_name=NAME" in kdjax_command(f"fit data.csv --out new {flags}").err
+    np.testing.assert_allclose(answers(f"{flags}:output_name=same"), SOFTMAX, rtol=1e-6)
+    np.testing.assert_allclose(answers(f"{flags}:output_name=negated"), SOFTMAX[:, ::-1], rtol=1e-6)
+    save_identity("m.onnx")
+    assert "m.onnx:classes=cat,dog" in kdjax_command("fit data.csv --out new --teacher m.onnx").err
+
+
+@pytest.mark.parametrize("file", ["t.csv", "t.npy:classes=cat,dog"])
+def test_a_teacher_may_skip_rows(answers, file):
+    probs = pd.DataFrame({"cat": [0.25, None, 1], "dog": [0.75, None, 0]})
+    probs.to_csv("t.csv", index=False)
+    np.save("t.npy", probs)
+    np.testing.assert_array_equal(answers(f"--teacher {file}:missing=skip"), probs.fillna(0))
+
+
 def test_a_student_teaches(answers, kdjax_command):
     kdjax_command("fit data.csv --method supervised --steps 2 --class-map cat=puss --out old")
     probs = answers("--teacher old --class-map puss=cat")
     expected = kdjax.load("old").predict_proba(X)
     np.testing.assert_allclose(probs[["dog", "cat"]], expected, rtol=1e-5)
+
+    Path("said.csv").write_text(kdjax_command("predict old data.csv").out)
+    np.testing.assert_allclose(answers("--teacher said.csv --class-map puss=cat"), probs, rtol=1e-5)
 
     np.save("wide.npy", np.eye(3))
     error = kdjax_command("fit wide.npy --teacher old --out new").err.splitlines()[-1]

@@ -2,39 +2,38 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import kdjax
 from kdjax import runtime
 from kdjax.cli.console import listing, say
-from kdjax.cli.settings import parse_class_map
+from kdjax.cli.launch import describe_devices
+from kdjax.cli.options import Value, parse_class_map
 from kdjax.cli.teachers import Source, read_teacher
-from kdjax.data.classes import ClassName, rename_classes
-from kdjax.data.files import read_rows, read_rows_like
-from kdjax.data.header import fold
-from kdjax.data.places import place
-from kdjax.data.rows import Rows
+from kdjax.data.dataset import Dataset, place
+from kdjax.data.files import read_dataset
 from kdjax.errors import InputError
+from kdjax.problem.classes import ClassName, fold, rename_classes
 
 _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled", "unlabeled"}
 
 
 @dataclass(frozen=True)
-class Problem:
+class Files:
     """The data, teachers and validation rows of one command, with their classes matched up."""
 
-    data: Rows
+    data: Dataset
     teachers: Sequence[Source]
-    validation: Rows | None
+    validation: Dataset | None
     classes: Mapping[str, ClassName]
     fill: str | None
 
     def train(
-        self, settings: Mapping[str, Any], *, model: str | None, **options: Any
+        self, settings: Mapping[str, Value], *, model: str | None, **options: object
     ) -> kdjax.SweepResult:
         """Calls `kdjax.sweep` with the `--set` settings and the other flags."""
         if reserved := settings.keys() & inspect.signature(kdjax.sweep).parameters.keys():
@@ -44,9 +43,11 @@ class Problem:
             )
         self._describe()
         runtime.cache_compilations()
+        say(describe_devices())
         data, held = self.data, self.validation
+        sweep: Callable[..., kdjax.SweepResult] = kdjax.sweep  # It checks the flags' values itself.
         with self._places_in_errors():
-            return kdjax.sweep(
+            return sweep(
                 data.x,
                 data.y(self.classes),
                 teachers=[source.teacher(self.classes) for source in self.teachers],
@@ -98,9 +99,7 @@ class Problem:
                 where = self.data.place(error.row)
             else:
                 where = place(Path(source.name), source.lines, error.row)
-            as_flag = f"write --teacher {source.name}:outputs=logits"
-            message = str(error).replace("pass outputs='logits'", as_flag)
-            raise InputError(f"{where}: {message}") from error
+            raise InputError(f"{where}: {error}") from error
 
     def _known(self, teacher: Source) -> list[ClassName]:
         return [self.classes[name] for name in teacher.names]
@@ -112,7 +111,7 @@ class Problem:
         return {name: at for name, at in places.items() if name not in taught}
 
 
-def read_problem(
+def read_files(
     data: Path,
     *,
     teachers: Sequence[str] | None,
@@ -125,19 +124,14 @@ def read_problem(
     group_column: str | None,
     fill: str | None,
     image_size: int | None,
-) -> Problem:
+) -> Files:
     """Reads and checks every file."""
     renames = parse_class_map(class_map or [])
     if validation_labels and not validation:
         raise InputError("--validation-labels needs --validation.")
-    alike: dict[str, Any] = {"label_column": label_column, "keep_gaps": fill is not None}
-    rows = read_rows(
-        data,
-        labels=labels,
-        id_column=id_column,
-        group_column=group_column,
-        image_size=image_size,
-        **alike,
+    read = partial(read_dataset, label_column=label_column, keep_gaps=fill is not None)
+    rows = read(
+        data, labels=labels, id_column=id_column, group_column=group_column, image_size=image_size
     )
     if not teachers and rows.labels.isna().all():
         raise InputError(
@@ -147,11 +141,9 @@ def read_problem(
     sources = [read_teacher(option, rows, id_column) for option in teachers or []]
     spellings = [rows.spellings, *(source.spellings for source in sources)]
     if validation is None:
-        return Problem(rows, sources, None, rename_classes(spellings, renames), fill)
+        return Files(rows, sources, None, rename_classes(spellings, renames), fill)
 
-    held = read_rows_like(
-        validation, rows.feature_names, rows.shape, labels=validation_labels, **alike
-    )
+    held = read(validation, rows.feature_names, rows.shape, labels=validation_labels)
     if not held.spellings:
         raise InputError(
             f"{validation} has no labels, which validation needs. "
@@ -165,10 +157,10 @@ def read_problem(
                 f"{where}: neither {data} nor a teacher has the class {name!r}. "
                 "Correct it, or remove its rows."
             )
-    return Problem(rows, sources, held, classes, fill)
+    return Files(rows, sources, held, classes, fill)
 
 
-def _kind(rows: Rows) -> str:
+def _kind(rows: Dataset) -> str:
     steps, *rest = rows.shape
     if rows.is_series:
         length = "unequal length" if steps is None else f"length {steps:,}"

@@ -1,0 +1,153 @@
+"""What every reader returns, and the checks that the readers share."""
+
+import importlib
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pandas as pd
+
+from kdjax.errors import InputError
+from kdjax.problem import lazy
+from kdjax.problem.classes import ClassName, Spellings, check_class_count
+
+MAX_BYTES = 2**32
+FILL_REMEDY = "Put a number there, or close the gaps in series with fill='interpolate'"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The rows of a data file. Labels stay text until the other files' class names are known."""
+
+    path: Path
+    values: np.ndarray | list[np.ndarray]
+    """An array, or a list of series of unequal length."""
+    labels: pd.Series
+    """Each row's label as written, or a missing value, indexed by the row's place in the file."""
+    feature_names: tuple[str, ...] | None = None
+    is_series: bool = False
+    ids: pd.Series | None = None
+    groups: pd.Series | None = None
+    index: pd.Series | None = None
+    """The index that pandas saved beside the rows, as text."""
+    outside_spellings: Spellings | None = None
+    """Where the labels came from another file, their places in that one."""
+
+    @property
+    def x(self) -> np.ndarray | list[np.ndarray] | pd.DataFrame:
+        """The features, as a DataFrame where they have names."""
+        if self.feature_names is None:
+            return self.values
+        return pd.DataFrame(self.values, columns=list(self.feature_names))
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """A row's shape. Its first size is None if the series differ in length."""
+        shape = self.values[0].shape
+        return (None, *shape[1:]) if isinstance(self.values, list) else shape
+
+    @property
+    def spellings(self) -> Spellings:
+        return self.outside_spellings or label_spellings(self.path, self.labels)
+
+    def y(self, classes: Mapping[str, ClassName]) -> np.ndarray:
+        """Each row's class. With None for the rows that have no label, it is an object array."""
+        labels = [classes.get(label) for label in self.labels]
+        return np.array(labels, dtype=object if None in labels else None)
+
+    def place(self, row: int) -> str:
+        """Where a row, counted from 0, stands."""
+        return place(self.path, self.labels.index, row)
+
+
+def row_numbers(count: int) -> pd.Index:
+    """The places in a file that has no lines. They count from 0, as NumPy and pandas do."""
+    return pd.RangeIndex(count, name="row")
+
+
+def unit(places: pd.Index) -> str:
+    return str(places.name or "line")
+
+
+def place(path: Path, places: pd.Index, row: int) -> str:
+    """How a message says where a row stands: by its line, its row number or its file.
+
+    >>> place(Path("x.npy"), row_numbers(5), 3)
+    'x.npy, row 3'
+    """
+    return f"{path}, {unit(places)} {places[row]}"
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Typed labels or ids, as a text file would hold them.
+
+    >>> as_text(pd.Series([1.0, None, 2.5])).tolist()
+    ['1', <NA>, '2.5']
+    """
+
+    def text(value: object) -> str:
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace")
+        # A gap among integers turns them all into floats.
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    cells = [None if gap else text(v) for v, gap in zip(column, column.isna(), strict=True)]
+    return pd.Series(cells, column.index, "string").str.strip().replace("", pd.NA)
+
+
+def clean_labels(path: Path, cells: pd.Series) -> pd.Series:
+    """A label column, with one encoding of each accent. Only an empty cell is missing."""
+    broken = cells[cells.str.contains("\n", na=False)]
+    if not broken.empty:
+        raise InputError(
+            f"{place(path, broken.index, 0)}: the label runs over a line break. "
+            "Look for a quotation mark that is not closed."
+        )
+    names = cells.dropna().unique()
+    check_class_count(len(names), f"the labels of {path}")
+    return cells.map({name: unicodedata.normalize("NFC", name) for name in names})
+
+
+def label_spellings(path: Path, labels: pd.Series) -> Spellings:
+    """The class names in a label column that is indexed by place."""
+    firsts = labels.dropna().drop_duplicates()
+    return {name: place(path, firsts.index, row) for row, name in enumerate(firsts)}
+
+
+def check_values(
+    values: np.ndarray, where: Callable[[tuple[int, ...]], str], *, keep_gaps: bool
+) -> None:
+    """Refuses what float32 cannot hold. `where` names the place of an index into `values`."""
+
+    def refuse(bad: np.ndarray, start: int, problem: str) -> None:
+        if bad.any():
+            row, *within = map(int, np.unravel_index(bad.argmax(), bad.shape))
+            raise InputError(f"{where((start + row, *within))}: the value is {problem}.")
+
+    if values.dtype.kind != "f":
+        return
+    for block in lazy.blocks(np.arange(len(values)), values):
+        part, start = values[block[0] : block[-1] + 1], int(block[0])
+        if not keep_gaps:
+            refuse(np.isnan(part), start, f"missing or NaN. {FILL_REMEDY}")
+        too_large = np.abs(part) > np.finfo(np.float32).max
+        refuse(too_large, start, "infinite or too large. Put a number there, or remove the row")
+
+
+def check_size(path: Path, size: int, remedy: str = "Use fewer rows") -> None:
+    """Refuses a file, from the number of bytes that it says it holds."""
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:,.1f} GiB, past the limit of "
+            f"{MAX_BYTES / 2**30:g} GiB. {remedy}."
+        )
+
+
+def import_extra(module: str, extra: str, path: Path) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"To read {path}, run `pip install 'kdjax[{extra}]'`.") from error

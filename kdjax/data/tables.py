@@ -1,0 +1,224 @@
+"""Tables with named columns, as text or Parquet, and what each column is for."""
+
+import datetime
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kdjax.data.dataset import (
+    Dataset,
+    as_text,
+    check_size,
+    check_values,
+    clean_labels,
+    import_extra,
+    place,
+    row_numbers,
+    unit,
+)
+from kdjax.data.numbers import Cells, check_summary_rows, not_a_number, read_numbers
+from kdjax.data.sheet import Sheet, check_table_size, is_unnamed
+from kdjax.errors import InputError
+from kdjax.problem.classes import fold, some
+
+LABEL_COLUMN = "label"
+
+
+class Table(ABC):
+    """A file of named columns.
+
+    Attributes:
+        header: Where the names stand, for messages.
+        names: The name of each column by position. The index that pandas saves is not among them.
+    """
+
+    def __init__(self, path: Path, header: str, names: Sequence[str]):
+        self.path, self.header = path, header
+        self.names = {
+            column: unicodedata.normalize("NFC", name)
+            for column, name in enumerate(names)
+            if not is_unnamed(name)
+        }
+        self._findable = dict(self.names)
+
+    @abstractmethod
+    def read(
+        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+    ) -> tuple[Cells, pd.Series | None]:
+        """Some columns as numbers and others as text, and the saved index if there is one."""
+
+    def find(self, wanted: Sequence[str]) -> list[int | None]:
+        return find_columns(self._findable, wanted, self.header)
+
+    def require(self, name: str | None, argument: str) -> int | None:
+        """The position of the column that an argument names, if it was given."""
+        if name is None:
+            return None
+        [column] = self.find([name])
+        if column is None:
+            raise InputError(
+                f"{self.path} has no column {name!r}. It has {some(list(self.names.values()))}. "
+                f"Add the column, or correct {argument}."
+            )
+        return column
+
+
+class TextTable(Table):
+    def __init__(self, sheet: Sheet):
+        super().__init__(sheet.path, f"{sheet.path}, line {sheet.first_line}", sheet.first_row)
+        self._sheet = sheet
+
+    def read(
+        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+    ) -> tuple[Cells, pd.Series | None]:
+        columns = {column: repr(self.names[column]) for column in numbers}
+        cells = read_numbers(self._sheet, columns, header=True, keep_gaps=keep_gaps)
+        # A file saved twice has two indices, and the one beside the names is the original.
+        unnamed = cells.text[list(range(min(self.names)))].dropna(axis="columns", how="all")
+        return cells, None if unnamed.empty else unnamed.iloc[:, -1]
+
+
+class ParquetTable(Table):
+    """Its index is no feature, but may be asked for by name."""
+
+    def __init__(self, path: Path):
+        frame = _read_parquet(path)
+        super().__init__(path, str(path), [str(name).strip() for name in frame.columns])
+        for column, name in enumerate(frame.index.names, start=frame.shape[1]):
+            if name is not None and name not in frame:
+                self._findable[column] = str(name)
+        self._has_index = not frame.index.equals(pd.RangeIndex(len(frame)))
+        columns = [frame.reset_index(drop=True), frame.index.to_frame(index=False)]
+        self._frame = pd.concat(columns, axis="columns", ignore_index=True)
+        self._frame.index = row_numbers(len(frame))
+
+    def read(
+        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+    ) -> tuple[Cells, pd.Series | None]:
+        check_summary_rows(self.path, self._frame, numbers)
+        values = np.column_stack([self._numbers(column) for column in numbers])
+        check_values(values, lambda at: self._place(at[0], numbers[at[1]]), keep_gaps=keep_gaps)
+        strings = {column: as_text(self._frame[column]) for column in text}
+        index = as_text(self._frame.iloc[:, -1]) if self._has_index else None
+        return Cells(values, pd.DataFrame(strings, self._frame.index)), index
+
+    def _place(self, row: int, column: int) -> str:
+        return f"{self.path}, row {row}, column {self._findable[column]!r}"
+
+    def _numbers(self, column: int) -> np.ndarray:
+        cells = self._frame[column]
+        if not pd.api.types.is_numeric_dtype(cells):
+            for row, value in cells.dropna().items():
+                if not isinstance(value, int | float | Decimal):
+                    is_date = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
+                    raise not_a_number(self._place(row, column), f"{value!r:.40}", is_date=is_date)
+            cells = cells.astype(object)
+        return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    arrow = import_extra("pyarrow", "parquet", path)
+    parquet = import_extra("pyarrow.parquet", "parquet", path)
+    try:
+        with path.open("rb") as stream, parquet.ParquetFile(stream) as file:
+            about = file.metadata
+            check_table_size(path, about.num_columns, about.num_rows)
+            groups = map(about.row_group, range(about.num_row_groups))
+            check_size(path, sum(group.total_byte_size for group in groups))
+            frame = file.read(use_pandas_metadata=True).to_pandas()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except arrow.ArrowException as error:
+        raise InputError(f"{path} is damaged, or is not Parquet: {error}") from error
+    if frame.empty:
+        raise InputError(f"{path} has no rows.")
+    return frame
+
+
+def table_dataset(
+    table: Table,
+    features: Sequence[str] | None,
+    *,
+    label_column: str | None,
+    id_column: str | None,
+    group_column: str | None,
+    keep_gaps: bool,
+) -> Dataset:
+    """Reads the named `features`, or else every column but the labels, ids and groups."""
+    path, label = table.path, table.require(label_column, "label_column=")
+    if label is None:
+        [label] = table.find([LABEL_COLUMN])
+    id_ = table.require(id_column, "id_column=")
+    group = table.require(group_column, "group_column=")
+    others = [column for column in dict.fromkeys((label, id_, group)) if column is not None]
+    if features is None:
+        features = [name for column, name in table.names.items() if column not in others]
+    if not features:
+        raise InputError(f"{path} has no column of features.")
+
+    found = zip(table.find(features), features, strict=True)
+    matched = {column: name for column, name in found if column is not None}
+    if missing := sorted(set(features) - set(matched.values())):
+        raise InputError(f"{path} lacks columns that the student is trained on: {some(missing)}.")
+    if id_ in matched:
+        raise InputError(f"The student reads {matched[id_]!r} as a feature, so it is no id.")
+    others = [column for column in others if column not in matched]
+    (values, text, _), index = table.read(list(matched), others, keep_gaps=keep_gaps)
+    return Dataset(
+        path,
+        values,
+        clean_labels(path, text[label]) if label in others else pd.Series(None, text.index),
+        tuple(features),
+        ids=None if id_ is None else unique_ids(path, text[id_].rename(id_column)),
+        groups=None if group is None else _filled(path, text[group], "group"),
+        index=index,
+    )
+
+
+def column_key(name: str) -> str:
+    """What columns are matched by. `numpy.savetxt` writes `# ` before the first name."""
+    return fold(name.removeprefix("# "))
+
+
+def find_columns(names: Mapping[int, str], wanted: Sequence[str], header: str) -> list[int | None]:
+    """The position of each name, or None. An exact match beats one in another case or spacing."""
+    alike = defaultdict(list)
+    for column, name in names.items():
+        alike[column_key(name)].append(column)
+
+    def find(name: str) -> int | None:
+        near = alike[column_key(name)]
+        found = [column for column in near if names[column] == name] or near
+        if len(found) > 1:
+            raise InputError(
+                f"{header}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}. "
+                "Keep one row of distinct column names."
+            )
+        return found[0] if found else None
+
+    return [find(name) for name in wanted]
+
+
+def unique_ids(path: Path, ids: pd.Series) -> pd.Series:
+    repeats = _filled(path, ids, "id").duplicated()
+    if repeats.any():
+        row = repeats.argmax()
+        raise InputError(
+            f"{place(path, ids.index, row)}: the id {ids.iloc[row]!r} is also that of "
+            f"{unit(ids.index)} {(ids == ids.iloc[row]).idxmax()}. Give each row its own id. "
+            "For rows that belong together, use group_column=."
+        )
+    return ids
+
+
+def _filled(path: Path, cells: pd.Series, what: str) -> pd.Series:
+    if cells.hasnans:
+        where = place(path, cells.index, cells.isna().argmax())
+        raise InputError(f"{where}: the {what} is empty. Give every row one.")
+    return cells
