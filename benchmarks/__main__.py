@@ -1,96 +1,121 @@
-"""Times a training step of kdjax, PyTorch and stock Flax."""
+"""Measures every target of the speed page on this machine, the most important first."""
 
 import argparse
+import json
 import multiprocessing
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+import time
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
+import joblib
 
-from benchmarks.cases import AGREEMENT, Case, serve
-from benchmarks.workloads import GRID_RUNS, TARGETS, WORKLOADS
+from benchmarks import jobs
+from benchmarks.jobs import Job
+from benchmarks.workloads import WORKLOADS, comparisons
 
-_LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
-
-
-def cases(workloads: Sequence[str], run_counts: Sequence[int], *, gpu: bool) -> Iterator[Case]:
-    """Ordered so that cases compiled side by side are of different workloads, and fit in memory."""
-    # One after another, PyTorch's runs each take the time of the first.
-    for contender in ["PyTorch eager", *["PyTorch graph"] * gpu]:
-        yield from (Case(name, contender, 1) for name in workloads)
-    yield from (Case(name, AGREEMENT, 4) for name in workloads)
-    for runs in [*[GRID_RUNS] * gpu, *run_counts]:
-        names = [n for n in workloads if runs in run_counts or WORKLOADS[n].kind != "lstm"]
-        for contender in ["kdjax", "Flax", *["PyTorch streams"] * (gpu and runs > 1)]:
-            yield from (Case(name, contender, runs) for name in names)
+_MINUTES = {"cpu": 9.5, "gpu": 7.5}
+_MOST_SIDE_BY_SIDE = 8
 
 
-def target_cases(workloads: Sequence[str], *, gpu: bool) -> Iterator[Case]:
-    """Only what the targets compare, each pair in a row so that both meet the same machine."""
-    targets = [t for t in TARGETS if t[0] == ("gpu" if gpu else "cpu") and t[1] in workloads]
-    planned = [Case(name, AGREEMENT, 4) for _, name, *_ in targets]
-    for _, name, runs, rival, rival_runs, _ in targets:
-        planned += [Case(name, "kdjax", runs), Case(name, rival, rival_runs)]
-    return iter(dict.fromkeys(planned))
+def plan(platform: str, *, quick: bool) -> list[list[Job]]:
+    """The jobs, in groups that may be prepared side by side."""
+    steps = [
+        Job(name, "benchmarks.steps:prepare", (WORKLOADS[name], contenders, quick))
+        for name, contenders in comparisons(platform).items()
+    ]
+    peak = Job("peak", "benchmarks.peak:prepare", (quick,))
+    tc = Job("TC", "benchmarks.sweeps:prepare_tc", (quick,))
+    dkdhtl = Job("dkdHTL", "benchmarks.sweeps:prepare_dkdhtl", (quick,))
+    if platform == "gpu":
+        tests = Job("tests", "benchmarks.processes:prepare_kernel_tests", (quick,))
+        return [[tests], [tc, dkdhtl], [*steps, peak]]
+    cold_start = Job("cold-start", "benchmarks.processes:prepare_cold_start", (quick,))
+    return [[tc, peak], steps, [dkdhtl, cold_start]]
 
 
-def measure(batch: Sequence[Case], timeout: float) -> Iterator[dict[str, Any]]:
-    """Compiles the cases side by side, then times each while the others wait."""
-    context, workers = multiprocessing.get_context("spawn"), []
-    for case in batch:
-        ours, theirs = context.Pipe()
-        process = context.Process(target=serve, args=(case, theirs), daemon=True)
-        process.start()
-        theirs.close()
-        workers.append((case, process, ours))
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("platform", choices=_MINUTES, help="whose targets to measure")
+    parser.add_argument("--only", nargs="+", metavar="JOB", help="such as TC, ELEC-8 or CNN")
+    parser.add_argument(
+        "--quick", action="store_true", help="a trial at tiny sizes, which needs no GPU"
+    )
+    parser.add_argument("--minutes", type=float, help="when to give up (default: 9.5, or 7.5)")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=min(_MOST_SIDE_BY_SIDE, joblib.cpu_count()),
+        help="how many to compile side by side; lower it if memory runs out",
+    )
+    parser.add_argument(
+        "--results",
+        type=Path,
+        help="a folder (default: benchmarks/results, or with --quick a temporary one)",
+    )
+    return parser
 
-    def receive(process: Any, pipe: Any) -> Any:
-        try:
-            return pipe.recv() if pipe.poll(timeout) else process.kill()
-        except EOFError:
-            return None
 
-    ready = [receive(process, pipe) for _, process, pipe in workers]
-    for (case, process, pipe), compiled in zip(workers, ready, strict=True):
-        if compiled:
-            pipe.send("go")
-        row = case._asdict() | ((compiled and receive(process, pipe)) or {"failed": True})
-        process.kill()
-        process.join()
-        print(row, file=sys.stderr)
-        yield row
+def _set_up(*, on_gpu: bool, quick: bool) -> str:
+    """Sets the environment that the jobs inherit, and returns how to start their processes."""
+    # A trial may share the machine, where threads that wait for each other crawl.
+    threads = str(1 if quick else joblib.cpu_count())
+    os.environ |= {
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": threads,
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    if on_gpu:
+        return "spawn"  # CUDA does not survive a fork.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    multiprocessing.set_forkserver_preload(["kdjax", "kdjax.api", "torch", "torch._dynamo"])
+    return "forkserver"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--runs", nargs="+", type=int, default=[1, 32, 256])
-    parser.add_argument("--targets", action="store_true", help="only what the targets compare")
-    parser.add_argument("--jobs", type=int, default=1, help="cases to compile side by side")
-    parser.add_argument(
-        "--timeout", type=float, default=120, help="seconds before a case is dropped"
-    )
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+    parser = _parser()
     options = parser.parse_args()
+    start = time.monotonic()
+    deadline = start + 60 * (options.minutes or _MINUTES[options.platform])
+    on_gpu = options.platform == "gpu" and shutil.which("nvidia-smi") is not None
+    if options.platform == "gpu" and not (on_gpu or options.quick):
+        parser.error("this machine has no NVIDIA GPU; --quick tries the same jobs on its CPU")
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
 
-    gpu = bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    if options.targets:
-        planned = list(target_cases(options.workloads, gpu=gpu))
-    else:
-        planned = list(cases(options.workloads, options.runs, gpu=gpu))
-    rows = []
-    for start in range(0, len(planned), options.jobs):
-        for row in measure(planned[start : start + options.jobs], options.timeout):
-            rows.append(row)
-            path = options.results / f"steps-{'gpu' if gpu else 'cpu'}.csv"
-            pd.DataFrame(rows).to_csv(path, index=False, float_format="%.4g")
-    for row in rows:
-        if row["contender"] == AGREEMENT and not row.get("loss_gap", 1) < _LOSS_TOLERANCE:
-            sys.exit(f"The contenders' losses disagree, so their times cannot be compared: {row}")
+    groups = plan(options.platform, quick=options.quick)
+    names = [job.name for group in groups for job in group]
+    if unknown := set(options.only or ()) - set(names):
+        parser.error(f"there is no job {', '.join(sorted(unknown))}; choose from {' '.join(names)}")
+    names = options.only or names
+    groups = [[job for job in group if job.name in names] for group in groups]
+    batches = [g[i : i + options.jobs] for g in groups for i in range(0, len(g), options.jobs)]
+
+    folder = options.results or Path(
+        tempfile.mkdtemp() if options.quick else Path(__file__).parent / "results"
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{options.platform}.json"
+    # A job that fails must not leave an older figure standing.
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results |= {name: {"failed": "not reached"} for name in names}
+
+    start_method = _set_up(on_gpu=on_gpu, quick=options.quick)
+    for batch in batches:
+        if time.monotonic() >= deadline:
+            break
+        for name, result in jobs.run(batch, deadline, start_method):
+            results[name] = result
+            path.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"{time.monotonic() - start:4.0f} s  {name}: {json.dumps(result)}", flush=True)
+    print(f"The results are in {path}.")
+    if failed := [name for name in names if "failed" in results[name]]:
+        sys.exit(f"These jobs gave no result. Run them again with: --only {' '.join(failed)}")
 
 
 if __name__ == "__main__":

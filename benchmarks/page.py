@@ -1,185 +1,201 @@
-"""Writes docs/speed.md from the files in benchmarks/results."""
+"""Writes docs/speed.md from the results of `python -m benchmarks`."""
 
+import json
+import math
+import statistics
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks import tables
-from benchmarks.cases import AGREEMENT
-from benchmarks.workloads import PAPER_SHAPES, TARGETS, WORKLOADS
+from benchmarks.jobs import Result
+from benchmarks.workloads import (
+    EAGER,
+    GRAPH,
+    ONE_THREAD,
+    TARGETS,
+    TC_TARGETS,
+    WORKLOADS,
+    Contender,
+    Target,
+    comparisons,
+)
 from experiments import pages
 from experiments.options import CHECKOUT
 
-_UNMEASURED = "Unmeasured."
-_PEAK_FLOPS = 67e12  # an H100's or H200's float32 rate, from the datasheet
+_UNMEASURED = "unmeasured"
+_SWEEPS = {"TC": "TC on SYN", "dkdHTL": "dkdHTL's grid on MNIST"}
 
 
 def _number(value: float) -> str:
-    return "" if pd.isna(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _table(steps: pd.DataFrame | None, column: str) -> str:
-    if steps is None:
+def _ratio(value: float, target: float = 0) -> str:
+    if math.isnan(value):
         return _UNMEASURED
-    timed = steps[steps["contender"] != AGREEMENT]
-    table = timed.pivot(index=["contender", "runs"], columns="workload", values=column)
-    table = table.reindex(columns=list(WORKLOADS)).dropna(how="all").map(_number)
-    return pages.markdown(table.reset_index(), index=False)
+    return f"{_number(value)}×" if value >= target else f"{_number(value)}×, **missed**"
 
 
-def _setup(steps: pd.DataFrame | None) -> str:
-    if steps is None:
-        return "**The benchmark has not been run on this platform**, so its code there is untested."
-    checks = steps[steps["contender"] == AGREEMENT]
-    return (
-        f"{checks['hardware'].dropna().iloc[0]}. From the same weights, the contenders' mean "
-        f"losses over ten steps differ by at most {checks['loss_gap'].max():.0e}, relatively."
-    )
+def _runs(count: int) -> str:
+    return "1 run" if count == 1 else f"{count} runs"
 
 
-def _ratio(value: float) -> str:
-    return "unmeasured" if np.isnan(value) else f"{_number(value)}×"
+class Measured:
+    """One platform's results, and the parts of the page that show them."""
 
+    def __init__(self, platform: str, folder: Path):
+        path = folder / f"{platform}.json"
+        jobs: dict[str, Result] = json.loads(path.read_text()) if path.exists() else {}
+        self.platform = platform
+        self.failures = {name: job["failed"] for name, job in jobs.items() if "failed" in job}
+        self.jobs = {name: job for name, job in jobs.items() if name not in self.failures}
+        self.steps = {name: job for name, job in self.jobs.items() if name in WORKLOADS}
+        self.peak = max(self.jobs["peak"]["gigaflops"].values()) if "peak" in self.jobs else None
 
-def _times(steps: pd.DataFrame | None) -> pd.Series:
-    if steps is None:
-        return pd.Series()
-    return steps.set_index(["workload", "contender", "runs"])["microseconds"]
+    def microseconds(self, workload: str, contender: Contender) -> float:
+        rounds = self.steps.get(workload, {}).get("microseconds", {})
+        return statistics.median(rounds.get(str(contender), [math.nan]))
 
+    def speed_up(self, workload: str, ours: Contender, rival: Contender) -> float:
+        theirs = self.microseconds(workload, rival)
+        if rival == EAGER:
+            theirs = min(theirs, self.microseconds(workload, ONE_THREAD))
+        return theirs / self.microseconds(workload, ours)
 
-def _targets(platforms: dict[str, pd.DataFrame | None]) -> str:
-    rows: dict[tuple[str, int, str], list[str]] = {}
-    for platform, name, runs, rival, rival_runs, goal in TARGETS:
-        times = _times(platforms[platform])
-        ratio = times.get((name, rival, rival_runs), np.nan) / times.get(
-            (name, "kdjax", runs), np.nan
-        )
-        text = f"{name} {_ratio(ratio)} ({'**missed** ' * int(ratio < goal)}{goal}×)"
-        rows.setdefault((platform.upper(), runs, rival), []).append(text)
-    columns = ["", "runs", "against", "speed-up (target)"]
-    table = pd.DataFrame([(*key, ", ".join(texts)) for key, texts in rows.items()], columns=columns)
-    return pages.markdown(table, index=False)
+    def hardware(self) -> str:
+        return "; ".join(sorted({job["hardware"] for job in self.jobs.values()}))
 
+    def setup(self) -> str:
+        sentences = [f"Measured on **{self.hardware()}**."]
+        if not self.jobs:
+            sentences = [f"**Nothing here has been measured on a {self.platform.upper()}.**"]
+        if self.peak:
+            sentences.append(f"Its arithmetic peak was {self.peak:,} GFLOP/s.")
+        if self.steps:
+            jobs = self.steps.values()
+            rounds = [times for job in jobs for times in job["microseconds"].values()]
+            spreads = [(max(times) - min(times)) / statistics.median(times) for times in rounds]
+            sentences.append(
+                f"PyTorch was {', '.join(sorted({job['torch'] for job in jobs}))}. "
+                "The slowest and fastest rounds of a timing typically differ by "
+                f"{statistics.median(spreads):.0%}, and at worst by {max(spreads):.0%}. "
+                "The contenders' losses differ by at most "
+                f"{max(job['loss_gap'] for job in jobs):.0e}, relatively."
+            )
+        if "tests" in self.jobs:
+            sentences.append(f"The kernel's tests gave: {self.jobs['tests']['summary']}.")
+        sentences += [f"The job {name} failed ({why})." for name, why in self.failures.items()]
+        return " ".join(sentences)
 
-def _floor(steps: pd.DataFrame | None) -> str:
-    table = {}
-    for name in (*PAPER_SHAPES, "ICU"):
-        floor = 1e6 * WORKLOADS[name].lstm_flops() / _PEAK_FLOPS
-        ours = _times(steps).get((name, "kdjax", 256), np.nan)
-        table[name] = {"floor, µs": _number(floor), "kdjax over it": _ratio(ours / floor)}
-    return pages.markdown(pd.DataFrame(table))
+    def ratios(self) -> str:
+        """A table for the LSTMs, and a row for each other target."""
 
+        def title(target: Target) -> str:
+            return f"{_runs(target.ours.runs)} against {target.rival.name} ({target.ratio}×)"
 
-def _plot(platforms: dict[str, pd.DataFrame | None]) -> str:
-    measured = {name: steps for name, steps in platforms.items() if steps is not None}
-    figure = Figure(figsize=(8, 2.8 * len(measured)), layout="constrained")
-    panels = figure.subplots(len(measured), squeeze=False)[:, 0]
-    colours = {"kdjax": "C0", "Flax": "C2", "PyTorch eager": "C1", "PyTorch graph": "C3"}
-    for axes, (platform, steps) in zip(panels, measured.items(), strict=True):
-        runs = 256 if platform == "gpu" else 32
-        shown = steps[(steps["runs"] == runs) | steps["contender"].str.endswith(("eager", "graph"))]
-        times = shown.pivot(index="workload", columns="contender", values="microseconds")
-        times = times.reindex(list(WORKLOADS))
-        palette = [colours.get(contender, "C4") for contender in times]
-        times.plot.bar(ax=axes, logy=True, rot=0, width=0.8, color=palette, xlabel="")
-        hardware = steps["hardware"].dropna().iloc[0]
-        axes.set(title=f"{runs} runs on {hardware}", ylabel="µs a run and step")
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return pages.save(
-        figure, CHECKOUT / "docs", "speed", "Time for one step of one run; lower is faster"
-    )
+        def cell(target: Target, workload: str) -> str:
+            return _ratio(self.speed_up(workload, target.ours, target.rival), target.ratio)
 
-
-def _sweeps(table: pd.DataFrame) -> str:
-    shown = table[["sweep", "hardware", "runs"]].copy()
-    shown["PyTorch eager, s"] = table["torch_seconds"].map(_number)
-    for state in ("cold", "warm"):
-        ours = table[f"kdjax_{state}_seconds"]
-        ratio = (table["torch_seconds"] / ours).map("{:.1f}×".format)
-        shown[f"kdjax {state}, s"] = ours.map(_number) + " (" + ratio + ")"
-    shown["PyTorch runs timed"] = table["torch_runs_timed"]
-    accuracies = table[["torch_accuracy", "kdjax_accuracy"]].map("{:.3f}".format)
-    shown["accuracy, PyTorch / kdjax"] = accuracies.agg(" / ".join, axis=1)
-    return pages.markdown(shown, index=False)
-
-
-def _growth(table: pd.DataFrame) -> str:
-    shown = pd.DataFrame({"method": table["method"].map("`{}`".format)})
-    shown["sweep"] = ("10× the " + table["grown"]).replace(
-        {"10× the floor": "floor", "10× the nothing": "base"}
-    )
-    grown = shown["sweep"].str.startswith("10×")
-    for column, title in {"seconds": "seconds", "peak_megabytes": "peak megabytes"}.items():
-        by_case = table.pivot(index="method", columns="grown", values=column)
-        floor, base = (table["method"].map(by_case[case]) for case in ("floor", "nothing"))
-        ratios = ((table[column] - floor) / (base - floor)).map(" ({:.1f}×)".format)
-        shown[title] = table[column].map(_number) + ratios.where(grown, "")
-    return (
-        f"{pages.markdown(shown, index=False)}\n\nOne measurement each, on {table['hardware'][0]}. "
-        f"The imports alone take {table['idle_megabytes'].min():.0f} MB."
-    )
-
-
-def _saving(table: pd.DataFrame) -> str:
-    (row,) = table.itertuples()
-    return (
-        f"A sweep of {row.runs} runs of the MLP above took {row.seconds:.0f} s on {row.hardware}. "
-        f"Hashing its data and {row.saves} saves took {row.saving_seconds:.1f} s of that, or "
-        f"**{row.saving_seconds / row.seconds:.1%}**, and left {row.megabytes:.0f} MB. "
-        f"With no checkpoint it took {row.seconds_without:.0f} s."
-    )
-
-
-def _kills(table: pd.DataFrame) -> str:
-    counts = table.groupby("moment", sort=False).agg(
-        **{
-            "kills": ("identical", "size"),
-            "after a first save": ("share_saved", lambda shares: (shares > 0).sum()),
-            "left half a save": ("half_a_save", "sum"),
-            "identical on resuming": ("identical", "sum"),
+        targets = TARGETS[self.platform]
+        lstms = {
+            title(target): {workload: cell(target, workload) for workload in target.workloads}
+            for target in targets
+            if len(target.workloads) > 1
         }
-    )
-    return (
-        f"A `kdjax sweep` of eight TC runs, {table['unbroken_seconds'][0]:.0f} s long, is killed "
-        "with SIGKILL and run again. Its table, its student and every run's weights and curves "
-        f"are compared with an unbroken sweep's, bit for bit.\n\n{pages.markdown(counts)}"
-    )
+        others = [
+            (target.workloads[0], title(target), cell(target, target.workloads[0]))
+            for target in targets
+            if len(target.workloads) == 1
+        ]
+        rest = pd.DataFrame(others, columns=["", "comparison (target)", "speed-up"])
+        return f"{pages.markdown(pd.DataFrame(lstms))}\n\n{pages.markdown(rest, index=False)}"
+
+    def times(self) -> str:
+        if not self.steps:
+            return ""
+        times: dict[str, dict[str, str]] = {}
+        shares: dict[str, dict[str, str]] = {}
+        for workload, contenders in comparisons(self.platform).items():
+            for contender in contenders:
+                if math.isnan(time := self.microseconds(workload, contender)):
+                    continue
+                times.setdefault(str(contender), {})[workload] = _number(time)
+                if self.peak and contender.name == "kdjax":
+                    share = WORKLOADS[workload].flops() / (1e3 * time) / self.peak
+                    title = f"share of peak, {_runs(contender.runs)}"
+                    shares.setdefault(title, {})[workload] = f"{share:.1%}"
+        table = pd.DataFrame(dict(sorted(times.items())) | shares)
+        return f"Microseconds for a step of one run:\n\n{pages.markdown(table)}"
+
+    def plot(self, docs: Path) -> str:
+        if not self.steps:
+            return ""
+        rival = EAGER if self.platform == "cpu" else GRAPH
+        speed_ups: dict[str, dict[str, float]] = {}
+        for workload, contenders in comparisons(self.platform).items():
+            for contender in contenders:
+                if not contender.name.startswith("PyTorch"):
+                    value = self.speed_up(workload, contender, rival)
+                    speed_ups.setdefault(str(contender), {})[workload] = value
+        figure = Figure(figsize=(9, 3), layout="constrained")
+        axes = figure.subplots()
+        pd.DataFrame(speed_ups).plot.bar(ax=axes, logy=True, rot=0, width=0.8, fontsize=8)
+        axes.yaxis.set_major_formatter("{x:g}×")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=self.hardware(), ylabel=f"speed-up over {rival}")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        name = "speed" if self.platform == "cpu" else "speed-gpu"
+        return pages.save(figure, docs, name, f"Speed-up of a step over {rival}; higher is faster")
+
+    def sweeps(self) -> str:
+        rows = []
+        for name, title in _SWEEPS.items():
+            if (job := self.jobs.get(name)) is None:
+                continue
+            targets = TC_TARGETS if (name, self.platform) == ("TC", "cpu") else {}
+            row = {"whole sweep": f"{title}, {_runs(job['runs'])}"}
+            row["PyTorch"] = (
+                f"{_number(job['torch_seconds'])} s ({_runs(job['torch_runs_timed'])} timed)"
+            )
+            for state in ("warm", "cold"):
+                seconds = job[f"{state}_seconds"]
+                ratio = _ratio(job["torch_seconds"] / seconds, targets.get(state, 0))
+                goal = f"; target {targets[state]}×" if targets else ""
+                row[f"kdjax {state}"] = f"{_number(seconds)} s ({ratio}{goal})"
+            row["accuracy, PyTorch / kdjax"] = (
+                f"{job['torch_accuracy']:.3f} / {job['accuracy']:.3f}"
+            )
+            rows.append(row)
+        if not rows:
+            return f"The whole sweeps are {_UNMEASURED}."
+        return pages.markdown(pd.DataFrame(rows), index=False)
+
+    def cold_start(self) -> str:
+        if "cold-start" not in self.jobs:
+            return f"Cold starts are {_UNMEASURED}."
+        seconds = self.jobs["cold-start"]["seconds"]
+        return (
+            "From the start of Python to its end, with no compilation cache, one TC run of 500 + "
+            f"6,000 steps on SYN takes {seconds['tc']:.1f} s (target 15 s), and `kdjax demo` takes "
+            f"{seconds['demo']:.1f} s (target 60 s). Each is the median of three."
+        )
 
 
-def _hosts(table: pd.DataFrame) -> str:
-    shown = table[["signal", "host"]].copy()
-    shown["the other ended after, s"] = table["other_ended_seconds"].map("{:.1f}".format)
-    shown["identical"] = table["identical"].map({True: "yes", False: "no"})
-    return pages.markdown(shown, index=False)
-
-
-def write() -> None:
-    platforms = {platform: tables.read(f"steps-{platform}") for platform in ("gpu", "cpu")}
-    values = {}
-    for platform, steps in platforms.items():
-        values[f"{platform}_setup"] = _setup(steps)
-        for column in ("microseconds", "compile_seconds", "peak_megabytes"):
-            values[f"{platform}_{column}"] = _table(steps, column)
-    for name, show in {
-        "sweeps": _sweeps,
-        "cold-start": lambda table: pages.markdown(table, index=False),
-        "growth": _growth,
-        "saving": _saving,
-        "kills": _kills,
-        "hosts": _hosts,
-    }.items():
-        table = tables.read(name)
-        values[name.replace("-", "_")] = _UNMEASURED if table is None else show(table)
-    pages.render(
-        Path(__file__).with_name("page.md"),
-        CHECKOUT / "docs" / "speed.md",
-        **values,
-        targets=_targets(platforms),
-        plot=_plot(platforms),
-        floor=_floor(platforms["gpu"]),
-    )
+def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs") -> None:
+    cpu, gpu = Measured("cpu", results), Measured("gpu", results)
+    values = {"cold_start": cpu.cold_start()}
+    for measured in (cpu, gpu):
+        parts = {
+            "setup": measured.setup(),
+            "ratios": measured.ratios(),
+            "plot": measured.plot(docs),
+            "times": measured.times(),
+            "sweeps": measured.sweeps(),
+        }
+        values |= {f"{measured.platform}_{name}": text for name, text in parts.items()}
+    pages.render(Path(__file__).with_name("page.md"), docs / "speed.md", **values)
 
 
 if __name__ == "__main__":

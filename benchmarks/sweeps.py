@@ -4,26 +4,29 @@ Both sides shuffle, clip, follow the cosine schedule and, on MNIST, validate eve
 times are of the whole call: cold, with compilation, and again warm.
 """
 
-import argparse
+import functools
 import itertools
-import os
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import kdjax
-from benchmarks.with_torch import DEVICE, Network
+from benchmarks import with_kdjax
+from benchmarks.jobs import Measure, Result
+from benchmarks.with_torch import DEVICE, THREADS, Network, check_platform
 from benchmarks.workloads import Workload
-from experiments import mmnist, mnist_grid, records, tc_authors
+from experiments import mmnist, mnist_grid, tc_authors
 from experiments.datasets import load_series, load_ska_teachers
 from experiments.hardware import describe
 from kdjax import runtime
+
+Run = Callable[[], float]  # trains, and returns an accuracy
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -58,7 +61,7 @@ def _scaled(x: np.ndarray, train: np.ndarray) -> torch.Tensor:
     return _tensor(((x - x[train].mean()) / x[train].std()).astype(np.float32))
 
 
-def tc_in_torch(seed: int) -> float:
+def tc_in_torch(seed: int, steps: int | None) -> float:
     series, y = load_series("SYN")[1]
     split, test = tc_authors.parts(y, seed)
     frames = [frame.reindex(columns=range(1, 7)) for frame in load_ska_teachers()]
@@ -71,11 +74,15 @@ def tc_in_torch(seed: int) -> float:
 
     trust = _train(work._replace(classes=2), x, split.labelled, trust_loss, 500)
     target = (trust(x).detach().sigmoid().softmax(1)[..., None] * probs).sum(1)
-    student = _train(work, x, split.train, lambda z, rows: cross_entropy(z, target[rows]), 1500)
+    student = _train(
+        work, x, split.train, lambda z, rows: cross_entropy(z, target[rows]), steps or 1500
+    )
     return float(np.mean(student(x).argmax(1).cpu().numpy()[test] + 1 == y[test]))
 
 
-def dkdhtl_in_torch(task: mnist_grid.Task, lam: float, delta: float, temperature: float) -> float:
+def dkdhtl_in_torch(
+    task: mnist_grid.Task, epochs: int, lam: float, delta: float, temperature: float
+) -> float:
     """The best epoch's validation accuracy."""
     (images, labels), (train, validation, _) = task.data, task.cut
     probs = _tensor(
@@ -94,62 +101,79 @@ def dkdhtl_in_torch(task: mnist_grid.Task, lam: float, delta: float, temperature
         scores.append((network(x[held]).argmax(1) == y[held]).float().mean().item())
 
     work = Workload("mlp", images.shape[1:], mnist_grid.BATCH_SIZE, 10, hidden=128)
-    _train(work, x, train, loss, mnist_grid.EPOCHS * -(-len(train) // work.batch_size), validate)
+    _train(work, x, train, loss, epochs * -(-len(train) // work.batch_size), validate)
     return max(scores)
 
 
-def _timed(function: Callable[..., float], *args: Any) -> tuple[float, float]:
+def _timed(function: Run) -> tuple[float, float]:
     start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
+    return function(), time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--torch-runs", type=int, help="time only so many of a sweep's, and scale up"
-    )
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
-    options = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    runtime.use_every_core()
-    torch.manual_seed(0)
+def _best_threads(run: Run) -> int:
+    """Every core or one, whichever PyTorch does this run faster on."""
 
-    task = mnist_grid.prepare()
-    points = [p for p in itertools.product(*mmnist.GRID.values()) if p[0] + p[1] <= 1]
-    sweeps: dict[str, tuple[Callable[[], float], Callable[..., float], list[Any]]] = {
-        "TC on SYN": (
-            lambda: tc_authors.run()["accuracy"].mean(),
-            tc_in_torch,
-            [(seed,) for seed in tc_authors.SEEDS],
-        ),
-        "dkdHTL grid on MNIST": (
-            lambda: mnist_grid.run(task)["grid_val_accuracy"].mean(),
-            dkdhtl_in_torch,
-            [(task, *point) for _ in mnist_grid.SEEDS for point in points],
-        ),
+    def seconds(threads: int) -> float:
+        torch.set_num_threads(threads)
+        return _timed(run)[1]
+
+    if DEVICE != "cpu" or THREADS == 1:
+        return THREADS
+    # The first use of an optimiser is slow, and is not to count against either.
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
+    return min((THREADS, 1), key=seconds)
+
+
+def _compare(ours: Run, theirs: Sequence[Run], *, runs: int, warm_calls: int) -> Result:
+    """Times our whole sweep of `runs` runs, cold and warm, and some of the same runs in PyTorch."""
+    _, cold = _timed(ours)
+    accuracies, warm = zip(*(_timed(ours) for _ in range(warm_calls)), strict=True)
+    torch.set_num_threads(_best_threads(theirs[0]))
+    scores, times = zip(*map(_timed, theirs), strict=True)
+    return {
+        "hardware": describe(),
+        "runs": runs,
+        "cold_seconds": cold,
+        "warm_seconds": np.median(warm),
+        "accuracy": float(accuracies[0]),
+        "torch_seconds": np.median(times) * runs,
+        "torch_threads": torch.get_num_threads(),
+        "torch_runs_timed": len(times),
+        "torch_accuracy": np.mean(scores),
     }
-    rows = []
-    for name, (ours, theirs, runs) in sweeps.items():
-        (_, cold), (accuracy, warm) = _timed(ours), _timed(ours)
-        timed = [_timed(theirs, *run) for run in runs[: options.torch_runs]]
-        scores, times = zip(*timed, strict=True)
-        rows.append(
-            {
-                "sweep": name,
-                "hardware": describe(),
-                "runs": len(runs),
-                "kdjax_cold_seconds": cold,
-                "kdjax_warm_seconds": warm,
-                "torch_seconds": np.median(times) * len(runs),
-                "torch_runs_timed": len(times),
-                "kdjax_accuracy": accuracy,
-                "torch_accuracy": np.mean(scores),
-            }
-        )
-    print(
-        records.update(pd.DataFrame(rows), options.results / "sweeps.csv", ["hardware"]).to_string()
+
+
+def _set_up() -> int | None:
+    """Starts both libraries, and returns the devices for kdjax."""
+    runtime.use_every_core()
+    check_platform(jax.default_backend())
+    torch.manual_seed(0)
+    return with_kdjax.devices()
+
+
+def prepare_tc(quick: bool) -> Measure:
+    devices = _set_up()
+    load_series("SYN")  # Downloads are not timed.
+    load_ska_teachers()
+    steps = 10 if quick else None
+    # On a GPU, eager PyTorch would spend much of the command's time.
+    seeds = tc_authors.SEEDS if DEVICE == "cpu" else tc_authors.SEEDS[:3]
+    return lambda: _compare(
+        lambda: tc_authors.run(devices, steps)["accuracy"].mean(),
+        [functools.partial(tc_in_torch, seed, steps) for seed in seeds[: 1 if quick else None]],
+        runs=len(tc_authors.SEEDS),
+        warm_calls=1 if quick else 3,
     )
 
 
-if __name__ == "__main__":
-    main()
+def prepare_dkdhtl(quick: bool) -> Measure:
+    devices = _set_up()
+    task, epochs = mnist_grid.prepare(devices, quick=quick), 1 if quick else mnist_grid.EPOCHS
+    points = [p for p in itertools.product(*mmnist.GRID.values()) if p[0] + p[1] <= 1]
+    timed = points if DEVICE == "cpu" and not quick else points[::4]
+    return lambda: _compare(
+        lambda: mnist_grid.run(task, devices, epochs)["grid_val_accuracy"].mean(),
+        [functools.partial(dkdhtl_in_torch, task, epochs, *point) for point in timed],
+        runs=len(points) * len(mnist_grid.SEEDS),
+        warm_calls=1,
+    )

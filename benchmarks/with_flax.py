@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Workload
 
 _OPTIMIZER = optax.adam(LEARNING_RATE)
 
@@ -30,7 +30,7 @@ class Stock(nn.Module):
                 x = jnp.concatenate(states, -1)
             x = jnp.concatenate([x[:, -1, : work.hidden], x[:, 0, work.hidden :]], -1)
         elif work.kind == "cnn":
-            for layer, channels in enumerate((32, 64)):
+            for layer, channels in enumerate(CNN_CHANNELS):
                 x = nn.Conv(channels, (3, 3), padding="VALID", name=f"conv{layer}")(x)
                 x = nn.max_pool(nn.relu(x), (2, 2), (2, 2))
         else:

@@ -3,23 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 import kdjax
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Workload
 
-_BATCHES = 64
+_BATCHES = 16
 
 
-def sweep(work: Workload, rows: int) -> Callable[..., kdjax.SweepResult]:
+def devices() -> int | None:
+    """What PyTorch is given too: every core of a CPU, or one GPU."""
+    return None if jax.default_backend() == "cpu" else 1
+
+
+def sweep(
+    work: Workload, rows: int, implementation: str = "auto"
+) -> Callable[..., kdjax.SweepResult]:
     x, probs = work.data(rows)
     model = {
-        "lstm": kdjax.models.LSTM(work.hidden, work.layers, work.directions == 2),
+        "lstm": kdjax.models.LSTM(work.hidden, work.layers, work.directions == 2, implementation),
         "mlp": kdjax.models.MLP(work.hidden),
-        "cnn": kdjax.models.CNN(),
+        "cnn": kdjax.models.CNN(CNN_CHANNELS),
     }[work.kind]
     fixed: dict[str, Any] = {
         "model": model,
         "method": "uhc",
         "batch_size": work.batch_size,
+        "devices": devices(),
         "progress": False,
     }
     teachers = [kdjax.Teacher.from_probs(probs)]
@@ -30,6 +40,6 @@ def sweep(work: Workload, rows: int) -> Callable[..., kdjax.SweepResult]:
     return run
 
 
-def trainer(work: Workload, runs: int) -> Callable[[int], object]:
-    run = sweep(work, _BATCHES * work.batch_size)
+def trainer(work: Workload, runs: int, implementation: str) -> Callable[[int], object]:
+    run = sweep(work, _BATCHES * work.batch_size, implementation)
     return lambda steps: run(seeds=runs, steps=steps, learning_rate=LEARNING_RATE)

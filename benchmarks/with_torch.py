@@ -1,4 +1,4 @@
-"""PyTorch on one fixed batch a run, with fused Adam, cuDNN and TF32."""
+"""PyTorch on one fixed batch, with fused Adam, cuDNN and TF32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +10,14 @@ from torch import nn
 from benchmarks.workloads import LEARNING_RATE, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_STREAMS = 32
+THREADS = torch.get_num_threads()  # `python -m benchmarks` asks for one on each core
 
 torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def check_platform(jax_platform: str) -> None:
+    if (jax_platform == "cpu") != (DEVICE == "cpu"):
+        raise RuntimeError(f"JAX runs on {jax_platform}, but this PyTorch runs on {DEVICE}.")
 
 
 class Network(nn.Module):
@@ -55,7 +60,7 @@ class Network(nn.Module):
                 )
                 weights[f"{name}.bias"] = layer["bias"]
                 continue
-            suffix = f"l{name[-1]}" + "_reverse" * name.startswith("backward")
+            suffix = f"l{name[-1]}_reverse" if name.startswith("backward") else f"l{name[-1]}"
             weights[f"lstm.weight_ih_{suffix}"] = layer["input_kernel"].T
             weights[f"lstm.weight_hh_{suffix}"] = layer["recurrent_kernel"].T
             weights[f"lstm.bias_ih_{suffix}"] = layer["bias"]
@@ -79,50 +84,41 @@ def _stepper(network: Network, x: Any, probs: Any, *, graph: bool) -> Callable[[
     return step
 
 
-def _graphed(
-    step: Callable[[], torch.Tensor], stream: Any, pool: Any = None
-) -> Callable[[], torch.Tensor]:
+def _graphed(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     """`step` as a CUDA graph. Capturing needs a warm step first, which is a real one."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=pool)
+    # JAX's threads may call CUDA meanwhile, which the default mode would take for an error.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         loss = step()
-        graph.capture_end()
 
     def replay(keep_alive: object = step) -> torch.Tensor:
-        torch.cuda.set_stream(stream)
         graph.replay()
         return loss
 
     return replay
 
 
-def trainer(work: Workload, runs: int, *, graph: bool) -> Callable[[int], object]:
-    """Graphs of several runs are spread over parallel streams."""
-    data = work.data(work.batch_size)
-    steppers = [_stepper(Network(work), *data, graph=graph) for _ in range(runs)]
+def trainer(work: Workload, *, graph: bool, one_thread: bool) -> Callable[[int], object]:
+    step = _stepper(Network(work), *work.data(work.batch_size), graph=graph)
     if graph:
-        streams = [
-            (torch.cuda.Stream(), torch.cuda.graph_pool_handle())
-            for _ in range(min(runs, _STREAMS))
-        ]
-        steppers = [_graphed(step, *streams[k % _STREAMS]) for k, step in enumerate(steppers)]
+        step = _graphed(step)
+    threads = 1 if one_thread else THREADS
 
     def train(steps: int) -> None:
+        torch.set_num_threads(threads)
         for _ in range(steps):
-            for step in steppers:
-                step()
+            step()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
 
     return train
 
 
-def losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> dict[str, float]:
-    """The mean loss over `steps` steps from kdjax's parameters, eager and, on a GPU, graphed."""
+def mean_losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> list[float]:
+    """Over `steps` steps from kdjax's parameters: eager and, on a GPU, as a graph."""
 
     def stepper(graph: bool) -> Callable[[], torch.Tensor]:
         network = Network(work)
@@ -132,7 +128,7 @@ def losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> dict[
     step = stepper(graph=False)
     eager = [step().item() for _ in range(steps)]
     if DEVICE == "cpu":
-        return {"PyTorch eager": float(np.mean(eager))}
-    replay = _graphed(stepper(graph=True), torch.cuda.Stream())
+        return [float(np.mean(eager))]
+    replay = _graphed(stepper(graph=True))
     graphed = eager[:1] + [replay().item() for _ in range(steps - 1)]
-    return {"PyTorch eager": float(np.mean(eager)), "PyTorch graph": float(np.mean(graphed))}
+    return [float(np.mean(eager)), float(np.mean(graphed))]

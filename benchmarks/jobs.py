@@ -1,0 +1,88 @@
+"""Runs each measurement in a process of its own, so that one that fails takes no other with it."""
+
+import contextlib
+import multiprocessing
+import os
+import pkgutil
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+Result = dict[str, Any]  # as JSON; a job that gave none has only the key "failed"
+Measure = Callable[[], Result]
+
+_PHASE_SECONDS = 180  # for preparing, and again for measuring
+
+
+class Job(NamedTuple):
+    """`prepare`, named as "module:function", does the untimed work and returns a `Measure`."""
+
+    name: str
+    prepare: str
+    args: tuple[object, ...] = ()
+
+
+def run(jobs: Sequence[Job], deadline: float, start_method: str) -> Iterator[tuple[str, Result]]:
+    """Prepares the jobs side by side, then measures each while the others wait.
+
+    `deadline` is a time of `time.monotonic`, at which any job that is left is given up.
+    """
+
+    def limit() -> float:
+        return min(deadline, time.monotonic() + _PHASE_SECONDS)
+
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for job in jobs:
+            workers.append(worker := _Worker(job, start_method))
+            stack.callback(worker.stop)
+        ready_by = limit()
+        failures = [worker.receive(ready_by) for worker in workers]
+        for job, worker, failure in zip(jobs, workers, failures, strict=True):
+            result = failure or worker.measure(limit())
+            worker.stop()
+            yield job.name, result
+
+
+class _Worker:
+    def __init__(self, job: Job, start_method: str):
+        context: Any = multiprocessing.get_context(start_method)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(job, theirs))
+        self._process.start()
+        theirs.close()
+
+    def receive(self, limit: float) -> Result:
+        try:
+            if self._pipe.poll(max(0, limit - time.monotonic())):
+                return self._pipe.recv()
+            reason = "out of time"
+        except (EOFError, ConnectionError):
+            reason = "its process ended; the cause is printed above"
+        self.stop()
+        return {"failed": reason}
+
+    def measure(self, limit: float) -> Result:
+        with contextlib.suppress(ConnectionError):  # `receive` reports it
+            self._pipe.send("go")
+        return self.receive(limit)
+
+    def stop(self) -> None:
+        """Ends the process, and any that it started."""
+        if self._pipe.closed:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _serve(job: Job, pipe: Connection) -> None:
+    os.setsid()
+    measure = pkgutil.resolve_name(job.prepare)(*job.args)
+    pipe.send({})
+    pipe.recv()
+    pipe.send(measure())
