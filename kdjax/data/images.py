@@ -43,7 +43,7 @@ def read_images(
                 f"{path} is {image.width} by {image.height} pixels, but {paths[0]} is {shape[1]} "
                 f"by {shape[0]}. Give image_size= to resize them all."
             )
-        pixels[:] = np.reshape(image.resize((shape[1], shape[0])), shape)
+        pixels[:] = np.asarray(image.resize((shape[1], shape[0]))).reshape(shape)
 
     places = pd.Index(files, name="file")
     labels = pd.Series([file.rpartition("/")[0] or None for file in files], places, "string")

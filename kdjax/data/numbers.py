@@ -100,18 +100,19 @@ def _check_stray_cells(
     sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str], *, header: bool, keep_gaps: bool
 ) -> None:
     """Refuses a cell beside or below the table, which would make other cells seem to be missing."""
-    counts, last = cells.count(), max(columns, default=0)
+    counts, last = cells.notna().to_numpy().sum(axis=0), max(columns, default=0)
     if header:
         # Only an index, left of the named columns, may have no name.
         unnamed = np.array([is_unnamed(name) for name in sheet.first_row])
-        for column in np.flatnonzero(unnamed & (counts > 0).to_numpy()):
+        for column in np.flatnonzero(unnamed & (counts > 0)):
             if column > unnamed.argmin():
                 raise InputError(
                     f"{sheet.path}, line {cells[column].first_valid_index()}: column {column + 1} "
                     f"has a value, but no name on line {sheet.first_line}. Name the column, or "
                     "look for a stray cell or separator."
                 )
-        if len(cells) > 1 and (empty := [column for column in columns if not counts[column]]):
+        empty = [column for column in columns if not counts[column]]
+        if empty and len(cells) > 1 and not keep_gaps:
             raise InputError(
                 f"{_place(sheet.path, sheet.first_line, columns[empty[0]])}: there is no value "
                 "under this name. Fill the column, or remove the name."

@@ -106,7 +106,7 @@ class Sheet:
         cells.index = pd.Index(lines(cells)[:-1])
         for column in cells.select_dtypes(exclude="number"):
             cells[column] = cells[column].astype("string").str.strip().replace("", pd.NA)
-        return cells
+        return cells.copy()  # This joins the columns into one block, on which pandas is faster.
 
 
 def read_text(path: Path) -> str:

@@ -51,6 +51,7 @@ def test_a_spreadsheet_in_and_out(kdjax_command):
     np.testing.assert_allclose(table.iloc[:, 1:], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_ucr_file_trains_an_lstm(kdjax_command):
     write(
         data_tsv="-1\t3\t2\t0\n\t0\t2\t3\n",

@@ -167,6 +167,7 @@ def test_ids_and_groups_are_no_features(kdjax_command, monkeypatch):
     assert [line.split(",")[0] for line in lines] == ["id", "007", "'=2", "7"]
 
 
+@pytest.mark.slow
 def test_gaps_are_filled_in_training_and_at_prediction(kdjax_command):
     header = "@classLabel true up down\n@data\n"
     Path("gaps.ts").write_text(header + "1,?,3:0,0,?:up\n?,2:5,6:down\n")
@@ -181,6 +182,7 @@ def test_gaps_are_filled_in_training_and_at_prediction(kdjax_command):
     assert run == kdjax_command("predict s full.ts")
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_in_and_file_names_out(kdjax_command):
     for name, shade, size in [("dark", 0, 5), ("light", 255, 7)]:
         Path("shades", name).mkdir(parents=True)

@@ -86,6 +86,16 @@ def test_numbers_name_columns_beside_a_label(write):
     assert read_dataset(write("400.5,401,label\n1,2,a\n")).feature_names == ("400.5", "401")
 
 
+def test_an_empty_label_column_is_no_labels(write):
+    rows = read_dataset(write("a,label\n1,\n2,\n"))
+    assert rows.y(resolve_classes([rows.spellings])).tolist() == [None, None]
+
+
+def test_an_empty_column_may_be_a_gap(write):
+    rows = read_dataset(write("a,b,c\n1,,3\n4,,6\n"), keep_gaps=True)
+    np.testing.assert_array_equal(rows.values, [[1, np.nan, 3], [4, np.nan, 6]])
+
+
 def test_truth_values_are_numbers(write):
     rows = read_dataset(write("a,b\nTrue,1\n\nFALSE,2\n"))
     assert rows.values.tolist() == [[1, 1], [0, 2]]
