@@ -9,8 +9,8 @@ from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, class_names
 from kdjax.problem.rows import select
 from kdjax.student import Student, load
-from kdjax.teachers import onnx_file, pytorch, scikit
-from kdjax.teachers.outputs import DECODERS, has_named_columns
+from kdjax.teachers import adapters, onnx_file
+from kdjax.teachers.outputs import DECODERS, class_columns, has_named_columns, names_by_column
 
 OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
 
@@ -92,14 +92,16 @@ class Teacher:
     def from_probs(cls, probs: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
         """A teacher from saved answers, a row for each row of `x`, with `Teacher`'s options.
 
-        A DataFrame's columns name the classes, unless `classes` does.
+        A DataFrame's columns name the classes, and it may be the output of `kdjax predict`.
+        `classes` lists those names in any order, or new names in the columns' order.
         """
         if isinstance(probs, str) or not hasattr(probs, "__len__"):
             raise InputError(f"Saved answers must be an array or a DataFrame, not {probs!r}.")
         if options.get("preprocess") or options.get("cache"):
             raise InputError("Saved answers take neither preprocess= nor cache=.")
-        if classes is None and has_named_columns(probs):
-            classes = probs.columns
+        if has_named_columns(probs):
+            probs = class_columns(probs)
+            classes = probs.columns if classes is None else classes
         teacher = cls(lambda rows: select(probs, rows), classes, **options)
         teacher._saved = probs
         return teacher
@@ -109,25 +111,25 @@ class Teacher:
         """A fitted scikit-learn classifier or pipeline, with `Teacher`'s options.
 
         `outputs="logits"` calls `decision_function`, and "labels" `predict`, in place of
-        `predict_proba`. `classes` renames `model.classes_`, in their order.
+        `predict_proba`. `classes` lists `model.classes_` in any order, or new names in theirs.
         """
         outputs = options.pop("outputs", "probabilities")
-        predict = scikit.predictor(model, outputs)
-        names = class_names(model.classes_ if classes is None else classes)
-        if len(names) != len(model.classes_):
-            raise InputError(f"classes= must have a name for each of {model.classes_}.")
+        predict = adapters.sklearn_predictor(model, outputs)
+        own = class_names(model.classes_)
+        names = own if classes is None else names_by_column(own, class_names(classes))
         teacher = cls(predict, names, **options)
-        teacher._own_names = class_names(model.classes_)
+        teacher._own_names = own
         return teacher
 
     @classmethod
     def from_torch(cls, module: Any, classes: Iterable[Any] | None = None, **options: Any) -> Self:
         """A PyTorch module, with `Teacher`'s options. Most need `outputs="logits"`.
 
-        It runs in evaluation mode without gradients, on its own device and in its own dtype.
+        It may be eager, TorchScript or from `torch.export`. It runs in evaluation mode without
+        gradients, on its own device and in its own dtype.
         `preprocess` may return a tuple or a dict, for a module that takes several tensors.
         """
-        return cls(pytorch.predictor(module), classes, **options)
+        return cls(adapters.torch_predictor(module), classes, **options)
 
     @classmethod
     def from_onnx(
@@ -141,11 +143,19 @@ class Teacher:
         """An ONNX file, run by ONNX Runtime (the `onnx` extra), with `Teacher`'s options.
 
         `output_name` chooses among several outputs. For several inputs, `preprocess` returns a
-        dict of arrays by name.
+        dict of arrays by name. If the file names its classes, `classes` lists them in any order,
+        or new names in theirs.
         """
         labels = options.get("outputs") == "labels"
         predict = onnx_file.Predictor(Path(path), output_name, labels=labels)
-        return cls(predict, predict.classes if classes is None else classes, **options)
+        own = predict.classes
+        if classes is None:
+            # Columns that are only numbered stand for the student's classes, as an array's do.
+            numbered = not predict.is_student and own == list(range(len(own or ())))
+            classes = None if numbered else own
+        elif own and not predict.gives_names:
+            classes = names_by_column(own, class_names(classes))
+        return cls(predict, classes, **options)
 
     @classmethod
     def from_student(
@@ -153,7 +163,7 @@ class Teacher:
     ) -> Self:
         """A `Student`, or the folder of a saved one, with `Teacher`'s options.
 
-        `classes` renames the student's classes, in their order.
+        `classes` lists the student's classes in any order, or new names in theirs.
         """
         if isinstance(student, str | os.PathLike):
             student = load(student)
@@ -161,7 +171,6 @@ class Teacher:
             raise InputError(f"Expected a Student or its folder, not {type(student).__name__}.")
         if options.get("outputs", "probabilities") != "probabilities":
             raise InputError("A student gives probabilities. Leave outputs= out.")
-        names = student.classes if classes is None else class_names(classes)
-        if len(names) != len(student.classes):
-            raise InputError(f"classes= must have a name for each of {student.classes}.")
+        own = student.classes
+        names = own if classes is None else names_by_column(own, class_names(classes))
         return cls(student.predict_proba, names, **options)

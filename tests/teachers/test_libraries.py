@@ -3,11 +3,18 @@ import pandas as pd
 import pytest
 from scipy.special import softmax
 from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import BaggingClassifier, StackingClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.svm import LinearSVC
+from sklearn.model_selection import GridSearchCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, LinearSVC
 
 import kdjax
 from kdjax import InputError, Teacher
+from kdjax.teachers.onnx_file import model_files
 
 pytestmark = pytest.mark.filterwarnings("error:Teacher")
 
@@ -29,7 +36,53 @@ def test_scikit_learn(ask, names):
 
 def test_a_renamed_classifiers_labels_take_the_new_names(ask):
     model = DummyClassifier().fit(X, ["a"] + ["b"] * 10)
-    assert ask(Teacher.from_sklearn(model, ["b", "a"], outputs="labels"), X)[0].tolist() == [1, 0]
+    assert ask(Teacher.from_sklearn(model, ["y", "x"], outputs="labels"), X)[0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("outputs", ["probabilities", "logits", "labels"])
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [("abc", "bca"), ("abc", "CAB"), ([0, 1, 2], [2, 0, 1]), ([0, 1, 2], [1, 2, 3])],
+)
+def test_a_models_own_names_are_matched_in_any_order(ask, outputs, own, given):
+    model = LogisticRegression().fit(X, np.resize(list(own), 11))
+    found = ask(Teacher.from_sklearn(model, list(given), outputs=outputs), X)
+    np.testing.assert_array_equal(found.argmax(1), model.predict_proba(X).argmax(1))
+
+
+def test_a_renaming_may_merge_classes_but_not_move_a_name(ask):
+    model = LogisticRegression().fit(X, np.resize(list("abc"), 11))
+    frame = pd.DataFrame(model.predict_proba(X), columns=list("abc"))
+    for make, source in [(Teacher.from_sklearn, model), (Teacher.from_probs, frame)]:
+        np.testing.assert_allclose(ask(make(source, list("bbc")), X)[:, 1], frame["c"], 1e-6)
+        np.testing.assert_allclose(ask(make(source, list("CAB")), X), frame, 1e-6)
+        with pytest.raises(InputError, match="give the name 'b' to another class"):
+            ask(make(source, ["b", "c", "other"]), X)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda svc: svc,
+        lambda svc: make_pipeline(StandardScaler(), svc),
+        lambda svc: GridSearchCV(make_pipeline(svc), {"svc__C": [1]}, cv=2),
+        lambda svc: make_pipeline(BaggingClassifier(svc, 2, bootstrap=False)),
+        lambda svc: StackingClassifier([("dummy", DummyClassifier())], svc, cv=2),
+        lambda svc: FrozenEstimator(svc.fit(X, np.arange(11) % 3)),
+    ],
+)
+def test_scores_of_pairs_are_not_logits(wrap):
+    model = wrap(SVC(decision_function_shape="ovo")).fit(X, np.arange(11) % 3)
+    with pytest.raises(InputError, match="pairs of classes"):
+        Teacher.from_sklearn(model, outputs="logits")
+    Teacher.from_sklearn(model, outputs="labels")
+
+
+def test_one_pair_is_a_logit(ask):
+    svc = SVC(decision_function_shape="ovo")
+    for model, count in [(svc, 2), (OneVsRestClassifier(svc), 3)]:
+        teacher = Teacher.from_sklearn(model.fit(X, np.arange(11) % count), outputs="logits")
+        np.testing.assert_array_equal(ask(teacher, X).argmax(1), model.predict(X))
 
 
 def test_scikit_learn_models_that_cannot_answer():
@@ -71,6 +124,43 @@ def test_torch_takes_tokens_and_named_tensors_and_cannot_change_the_rows(ask):
     assert x.min() < 0
 
 
+def compiled(torch, form, module, example):
+    free = ({0: torch.export.Dim("rows")},)
+    return {
+        "eager": lambda: module,
+        "script": lambda: torch.jit.script(module),
+        "trace": lambda: torch.jit.trace(module, example),
+        "freeze": lambda: torch.jit.freeze(torch.jit.script(module)),
+        "export": lambda: torch.export.export(module, (example,), dynamic_shapes=free).module(),
+        "fixed batch": lambda: torch.export.export(module, (example,)),
+    }[form]()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "form",
+    [
+        *["eager", "script", "trace", "freeze"],
+        *(pytest.param(form, marks=pytest.mark.slow) for form in ["export", "fixed batch"]),
+    ],
+)
+def test_torch_in_every_form_takes_numbers_and_ids_of_any_width(ask, form):
+    torch = pytest.importorskip("torch")
+    linear = torch.nn.Linear(2, 3, bias=False, dtype=torch.float64).eval()
+    linear.weight.data = torch.tensor(WEIGHTS.T).double()
+    module = compiled(torch, form, linear, torch.ones(4, 2).double())
+    teacher = Teacher.from_torch(module, outputs="logits")
+    for x in (X, np.arange(22).reshape(11, 2) % 3):
+        np.testing.assert_allclose(ask(teacher, x), softmax(x @ WEIGHTS, 1), atol=1e-6)
+
+    table = torch.nn.Embedding.from_pretrained(torch.tensor(WEIGHTS))
+    lookup, ids = torch.nn.Sequential(table, torch.nn.Flatten()).eval(), np.arange(5)[:, None] % 2
+    module = compiled(torch, form, lookup, torch.ones(4, 1).long())
+    for dtype in ("uint8", "int16", "uint16", "int32", "uint32", "int64"):
+        found = ask(Teacher.from_torch(module, outputs="logits"), ids.astype(dtype))
+        np.testing.assert_allclose(found, softmax(WEIGHTS, 1)[ids[:, 0]], atol=1e-6)
+
+
 def write_onnx(path, batch, outputs):
     """A linear classifier, with the outputs that scikit-learn's converter writes."""
     pytest.importorskip("onnxruntime")
@@ -108,6 +198,50 @@ def test_onnx(ask, tmp_path, batch):
     np.testing.assert_allclose(ask(teacher, X), PROBS[:, [1, 2, 0]], atol=1e-6)
 
 
+def test_a_zipmap_names_the_classes(ask, tmp_path):
+    path = write_onnx(tmp_path, "rows", ["label", "map"])
+    assert Teacher.from_onnx(path).classes == tuple("cab")
+    for classes in (None, list("BCA"), list("zxy")):
+        found = ask(Teacher.from_onnx(path, classes), X)
+        np.testing.assert_allclose(found, PROBS[:, [1, 2, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("labels", "classes"), [([*"cab"], (*"cab",)), ([0, 1, 2], None)])
+def test_a_converted_classifier_names_its_columns(ask, tmp_path, labels, classes):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.load(path := write_onnx(tmp_path, "rows", ["scores"]))
+    classifier = onnx.helper.make_node(
+        "LinearClassifier",
+        ["x"],
+        ["label", "scores"],
+        domain="ai.onnx.ml",
+        coefficients=WEIGHTS.T.ravel(),
+        intercepts=[0.0] * 3,
+        post_transform="SOFTMAX",
+        **{"classlabels_strings" if classes else "classlabels_ints": labels},
+    )
+    model.graph.ClearField("node")
+    model.graph.node.append(classifier)
+    onnx.save(model, path)
+    assert Teacher.from_onnx(path).classes == classes
+    found = ask(Teacher.from_onnx(path, sorted(labels, reverse=True)), X)
+    np.testing.assert_allclose(found, PROBS[:, np.argsort(labels)], atol=1e-6)
+
+
+def test_every_file_that_an_onnx_model_names_is_listed(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.load(path := write_onnx(tmp_path, "rows", ["scores"]))
+    assert model_files(path) == [path]
+    inner = onnx.numpy_helper.from_array(WEIGHTS, "inner")
+    onnx.external_data_helper.set_external_data(inner, "branch.bin")
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "model.onnx_data")
+    constant = onnx.helper.make_node("Constant", [], ["c"], value=inner)
+    branch = onnx.helper.make_graph([constant], "branch", [], [])
+    model.graph.node.append(onnx.helper.make_node("If", ["flag"], ["y"], then_branch=branch))
+    path.write_bytes(model.SerializeToString())
+    assert model_files(path) == [path, tmp_path / "branch.bin", tmp_path / "model.onnx_data"]
+
+
 def test_onnx_outputs_are_chosen_and_mistakes_explained(ask, tmp_path):
     path = write_onnx(tmp_path, "rows", ["label", "logits", "scores"])
     teacher = Teacher.from_onnx(path, output_name="logits", outputs="logits")
@@ -135,3 +269,8 @@ def test_a_student_teaches(ask, blobs, tmp_path):
     teacher = Teacher.from_onnx(tmp_path / "student.onnx")
     assert teacher.classes == student.classes
     np.testing.assert_allclose(ask(teacher, blobs[0]), expected[:, ::-1], atol=1e-5)
+    for teacher in (
+        Teacher.from_student(student, [1, 2, 3, 0]),
+        Teacher.from_onnx(tmp_path / "student.onnx", [1, 2, 3, 0]),
+    ):
+        np.testing.assert_allclose(ask(teacher, blobs[0]), expected[:, ::-1], atol=1e-5)

@@ -1,0 +1,179 @@
+"""Other libraries' models, as functions from NumPy rows to answers."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+
+from kdjax.errors import InputError
+from kdjax.teachers.outputs import two_columns
+
+if TYPE_CHECKING:
+    import torch
+    from sklearn.base import BaseEstimator
+
+Predict = Callable[[Any], np.ndarray]
+
+_METHODS = {"probabilities": "predict_proba", "logits": "decision_function", "labels": "predict"}
+# Where searches, stacks, bags and feature selectors keep the model that gives their scores.
+_INNER_MODELS = ("best_estimator_", "final_estimator_", "estimator_")
+
+
+def sklearn_predictor(model: "BaseEstimator", outputs: str) -> Predict:
+    """Gives a column for each of `model.classes_`, from the method that `outputs` stands for."""
+    kind = type(model).__name__
+    if not hasattr(model, "classes_") or any(map(np.ndim, model.classes_)):
+        raise InputError(f"{kind} is not a fitted classifier with one label a row.")
+    offered = [name for name, method in _METHODS.items() if hasattr(model, method)]
+    if outputs not in offered:
+        raise InputError(f"{kind} cannot give {outputs}. Set outputs= to one of {offered}.")
+    if outputs == "logits" and len(model.classes_) > 2 and _scores_pairs(model):
+        raise InputError(
+            f"With decision_function_shape='ovo', {kind} scores pairs of classes, which are not "
+            "logits. Set it to 'ovr', or pass outputs='labels'."
+        )
+    method = getattr(model, _METHODS[outputs])
+
+    def from_logits(rows: ArrayLike) -> np.ndarray:
+        scores = method(rows)
+        if scores.ndim == 1:  # of two classes, scikit-learn scores the second alone
+            return two_columns(scores, positive=1, logits=True)
+        return softmax(scores, axis=1)
+
+    def from_labels(rows: ArrayLike) -> np.ndarray:
+        return np.reshape(method(rows), (-1, 1)) == np.asarray(model.classes_)
+
+    return {"logits": from_logits, "labels": from_labels}.get(outputs, method)
+
+
+def _scores_pairs(model: "BaseEstimator") -> bool:
+    if hasattr(model, "steps"):
+        return _scores_pairs(model.steps[-1][1])
+    if hasattr(model, "estimator_weights_"):  # AdaBoost counts its models' votes
+        return False
+    for name in _INNER_MODELS:
+        if hasattr(model, name):
+            return _scores_pairs(getattr(model, name))
+    return getattr(model, "decision_function_shape", None) == "ovo"
+
+
+def torch_predictor(module: "torch.nn.Module | torch.export.ExportedProgram") -> Predict:
+    """Runs an eager, exported or TorchScript module."""
+    if "torch" not in sys.modules:  # whoever has a module has imported it
+        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    import torch
+
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    examples, takes_ids = _example_inputs(module), _takes_ids(module)
+    sizes = (size for example in examples for size in example.shape[:1])
+    fixed_batch = next((size for size in sizes if isinstance(size, int)), None)
+    constants = _frozen_weights(module)
+
+    def as_tensor(rows: "ArrayLike | torch.Tensor") -> torch.Tensor:
+        weights = itertools.chain(module.parameters(), module.buffers(), constants, examples)
+        like = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+        tensor = rows if isinstance(rows, torch.Tensor) else torch.from_numpy(_copy(rows))
+        if tensor.is_floating_point() or not (takes_ids or tensor is rows):
+            return tensor.to(like.device, like.dtype)
+        if takes_ids and tensor.dtype not in (torch.bool, torch.int32):
+            # An embedding takes no narrower ids. A tensor of bytes may be an image, and stays.
+            tensor = tensor if tensor is rows and tensor.dtype == torch.uint8 else tensor.long()
+        return tensor.to(like.device)
+
+    def predict(rows: Any) -> np.ndarray:
+        named = {k: as_tensor(v) for k, v in rows.items()} if isinstance(rows, Mapping) else {}
+        unnamed = [] if named else list(map(as_tensor, rows if isinstance(rows, tuple) else [rows]))
+        with _evaluating(module), torch.no_grad():
+            if fixed_batch is None:
+                return _scores(module(*unnamed, **named))
+            count = len([*unnamed, *named.values()][0])
+            answers = [
+                _scores(module(*(x[at] for x in unnamed), **{k: x[at] for k, x in named.items()}))
+                for at in torch.from_numpy(full_batches(count, fixed_batch))
+            ]
+        return np.concatenate(answers)[:count]
+
+    return predict
+
+
+def full_batches(count: int, size: int) -> np.ndarray:
+    """`[batches, size]` row numbers, in which the last row fills out the last batch."""
+    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+
+
+def _example_inputs(module: "torch.nn.Module") -> list["torch.Tensor"]:
+    """What `torch.export` recorded of the inputs. Their sizes are fixed unless it was told."""
+    import torch
+
+    nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+    recorded = (node.meta.get("val") for node in nodes if node.op == "placeholder")
+    return [value for value in recorded if isinstance(value, torch.Tensor)]
+
+
+def _takes_ids(module: "torch.nn.Module") -> bool:
+    """Whether integer rows must stay integers."""
+    import torch
+
+    if examples := _example_inputs(module):
+        return not all(example.is_floating_point() for example in examples)
+    if isinstance(module, torch.jit.ScriptModule):
+        kinds = ("aten::embedding", "aten::embedding_bag")
+        return any(module.inlined_graph.findAllNodes(kind) for kind in kinds)
+    tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return isinstance(module, tables) or any(map(_takes_ids, module.children()))
+
+
+def _frozen_weights(module: "torch.nn.Module") -> list["torch.Tensor"]:
+    """`torch.jit.freeze` turns weights into constants of the graph."""
+    import torch
+
+    if not isinstance(module, torch.jit.ScriptModule):
+        return []
+    values = (node.output().toIValue() for node in module.graph.findAllNodes("prim::Constant"))
+    return [value for value in values if isinstance(value, torch.Tensor) and value.ndim]
+
+
+def _scores(answer: object) -> np.ndarray:
+    import torch
+
+    if isinstance(answer, Mapping):
+        answer = answer.get("logits", answer)
+    elif isinstance(answer, tuple | list):
+        answer = answer[0]
+    if not isinstance(answer, torch.Tensor):
+        raise InputError(f"The module must return a tensor, not {type(answer).__name__}.")
+    return answer.detach().cpu().double().numpy()  # NumPy has no bfloat16
+
+
+def _copy(rows: ArrayLike) -> np.ndarray:
+    """A copy, since a module may work in place and the student reads the same rows."""
+    try:
+        values = np.array(rows, order="C")
+        return np.array(values.tolist(), float) if values.dtype == object else values
+    except ValueError:
+        raise InputError(
+            "The rows are no array of numbers: pad or encode with preprocess=."
+        ) from None
+
+
+@contextlib.contextmanager
+def _evaluating(module: "torch.nn.Module") -> Iterator[None]:
+    # Part by part, since `module.train()` would also wake the layers that the user had frozen.
+    modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
+    try:
+        # A frozen module has no mode, and an exported one keeps the mode it was exported in.
+        if modes:
+            with contextlib.suppress(NotImplementedError):
+                module.eval()
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
