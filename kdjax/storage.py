@@ -3,15 +3,17 @@
 This is the only module that uses Orbax. It and JAX are imported late, since they are slow to load.
 """
 
+import asyncio
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
 import textwrap
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -121,7 +123,7 @@ def write_arrays(folder: Path, tree: "ArrayTree") -> None:
     import numpy as np
     import orbax.checkpoint as ocp
 
-    arrays = ocp.args.StandardSave(jax.tree.map(np.asarray, tree))
+    arrays = ocp.args.PyTreeSave(jax.tree.map(np.asarray, tree))
     try:
         with drafting(folder) as draft, _checkpointer() as checkpointer:
             checkpointer.save(draft.resolve(), args=arrays)
@@ -141,8 +143,9 @@ def read_arrays(folder: Path, shapes: Any) -> Any:
 
     try:
         target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
+        how = ocp.checkpoint_utils.construct_restore_args(target)
         with _checkpointer() as checkpointer:
-            tree = checkpointer.restore(folder.resolve(), args=ocp.args.StandardRestore(target))
+            tree = checkpointer.restore(folder.resolve(), args=ocp.args.PyTreeRestore(target, how))
     except Exception as error:  # Orbax and TensorStore report damage with many types
         raise ValueError(_brief(error)) from error
     if jax.tree.map(np.shape, tree) != jax.tree.map(np.shape, target):
@@ -183,12 +186,48 @@ def _brief(error: Exception) -> str:
     return textwrap.shorten(str(error), 200, placeholder=" ...")
 
 
-def _checkpointer() -> "ocp.Checkpointer":
-    """One that waits for no other host."""
+@contextlib.contextmanager
+def _checkpointer() -> Iterator["ocp.Checkpointer"]:
+    """One that waits for no other host, and reports a failure only by raising it.
+
+    Orbax would log the error too, and close its event loop at once, so that each array that was
+    still under way would print a traceback.
+    """
     import jax
+    import numpy as np
     import orbax.checkpoint as ocp
+
+    errors: list[Exception] = []
+
+    class Handler(ocp.type_handlers.NumpyHandler):
+        async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[np.ndarray]:
+            read = super().deserialize
+            reads = (read([info], [how]) for info, how in zip(infos, args, strict=True))
+            await asyncio.wait(tasks := list(map(asyncio.ensure_future, reads)))
+            return [array for (array,) in await asyncio.gather(*tasks)]
+
+        async def _open_and_write(self, *args: Any, **kwargs: Any) -> None:
+            try:
+                await super()._open_and_write(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
 
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, Handler()))
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_not_orbaxs_warning)
+    try:
+        handler = ocp.PyTreeCheckpointHandler(
+            multiprocessing_options=alone, type_handler_registry=registry
+        )
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.removeFilter(_is_not_orbaxs_warning)
+        if errors:
+            raise errors[0]
+
+
+def _is_not_orbaxs_warning(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.WARNING or "orbax" not in record.pathname

@@ -15,6 +15,9 @@ from kdjax import InputError
 from kdjax.checkpoint import store
 from kdjax.models import MLP
 
+# Orbax must print no traceback beside our own error or warning.
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
 STEPS, A_SAVE = 16, 4
 
 
@@ -107,13 +110,14 @@ def test_on_a_full_disk_training_goes_on_and_the_last_save_stands(
     assert steps_taken == [A_SAVE, A_SAVE]
 
 
-def test_on_a_full_disk_the_old_student_stands(sweep, blobs, tmp_path, capfd):
+def test_on_a_full_disk_the_old_student_stands(sweep, blobs, tmp_path, capfd, caplog):
     old, new = (sweep(checkpoint_dir=None, seeds=[seed]).best for seed in (0, 1))
     old.save(tmp_path)
     before = sorted(tmp_path.iterdir())
     with capfd.disabled(), pytest.raises(OSError, match="Cannot write"), no_room_on_disk():
         new.save(tmp_path)
     assert sorted(tmp_path.iterdir()) == before
+    assert not caplog.records
     x = blobs[0]
     np.testing.assert_array_equal(kdjax.load(tmp_path).predict_proba(x), old.predict_proba(x))
 
