@@ -22,7 +22,7 @@ from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, Spellings
 from kdjax.storage import local_path
 from kdjax.teachers import onnx_file
-from kdjax.teachers.outputs import DECODERS
+from kdjax.teachers.outputs import DECODERS, names_by_column
 
 Settings = dict[str, str | int | Path]
 Predict = Callable[[object], object]
@@ -75,7 +75,7 @@ def read_teacher(option: str, data: Dataset, id_column: str | None) -> Source:
     elif is_onnx:
         output = settings.pop("output_name", None)
         model = onnx_file.Predictor(path, None if output is None else str(output), labels=False)
-        names = names or tuple(map(str, model.classes or ()))
+        names = _onnx_names(model, names)
         make = functools.partial(kdjax.Teacher, _in_order(model, names))
         settings = _cached_by_content(settings, path, output)
     elif _FUNCTION.fullmatch(name) and not path.exists():
@@ -159,6 +159,17 @@ def _own_names(teacher: str, own: tuple[str, ...], given: tuple[str, ...]) -> tu
     return own
 
 
+def _onnx_names(model: onnx_file.Predictor, given: tuple[str, ...]) -> tuple[str, ...]:
+    """The class of each column, where the file may name them too."""
+    own = tuple(map(str, model.classes or ()))
+    if given:
+        is_plain = not own or model.gives_names
+        return given if is_plain else tuple(map(str, names_by_column(own, given)))
+    # A converter numbers the columns from 0 when it knows no names for them.
+    is_numbered = not model.is_student and own == tuple(map(str, range(len(own))))
+    return () if is_numbered else own
+
+
 def _check_width(teacher: str, width: int, names: tuple[str, ...], positive: bool) -> None:
     if width == 1 and not positive:
         raise InputError(
@@ -175,8 +186,7 @@ def _cached_by_content(settings: Settings, model: Path, output: object = None) -
     if "cache" not in settings:
         return settings
     digest = hashlib.sha256(b"" if output is None else str(output).encode())
-    # Large ONNX models keep their weights beside them, as `model.onnx.data`.
-    files = model.rglob("*") if model.is_dir() else [model, Path(f"{model}.data")]
+    files = model.rglob("*") if model.is_dir() else onnx_file.model_files(model)
     for path in sorted(filter(Path.is_file, files)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -1,5 +1,6 @@
 """What the library is given, for each way of naming teachers and columns."""
 
+import hashlib
 import io
 import sys
 from pathlib import Path
@@ -110,6 +111,42 @@ def test_a_changed_onnx_file_is_not_answered_from_the_cache(answers):
     np.testing.assert_allclose(answers(flags), SOFTMAX, rtol=1e-6)
     save_identity("m.onnx", scale=-1.0)
     np.testing.assert_allclose(answers(flags), SOFTMAX[:, ::-1], rtol=1e-6)
+
+
+def test_the_cache_of_a_single_onnx_file_is_named_by_its_hash(answers):
+    save_identity("m.onnx")
+    answers("--teacher m.onnx:classes=cat,dog:outputs=logits:cache=kept")
+    digest = hashlib.sha256(hashlib.sha256(Path("m.onnx").read_bytes()).digest())
+    assert [path.name for path in Path("kept").iterdir()] == [digest.hexdigest()[:16]]
+
+
+def test_changed_weights_beside_an_onnx_file_are_not_answered_from_the_cache(answers):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        model (float[N, 2] x) => (float[N, 2] y) {y = MatMul(x, w)}"""
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(2, dtype="f4"), "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.onnx_data", size_threshold=0)
+    flags = "--teacher m.onnx:classes=cat,dog:outputs=logits:cache=kept"
+    np.testing.assert_allclose(answers(flags), SOFTMAX, rtol=1e-6)
+    Path("m.onnx_data").write_bytes((-np.eye(2, dtype="f4")).tobytes())
+    np.testing.assert_allclose(answers(flags), SOFTMAX[:, ::-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("classes", ["", ":classes=puss,dog", ":classes=dog,puss"])
+@pytest.mark.parametrize("output", ["seq(map(string, float)) named", "float[N, 2] scores"])
+def test_an_onnx_classifier_names_its_classes(answers, output, classes):
+    onnx = pytest.importorskip("onnx")
+    text = f"""<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
+        model (float[N, 2] x) => ({output}) {{
+            label, scores = ai.onnx.ml.LinearClassifier <
+                classlabels_strings = ["puss", "dog"], coefficients = [1.0, 0.0, 0.0, 1.0],
+                intercepts = [0.0, 0.0], post_transform = "SOFTMAX"> (x)
+            named = ai.onnx.ml.ZipMap <classlabels_strings = ["puss", "dog"]> (scores)
+        }}"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    probs = answers(f"--teacher m.onnx{classes} --class-map puss=cat")
+    np.testing.assert_allclose(probs[["cat", "dog"]], SOFTMAX, rtol=1e-6)
 
 
 def test_an_onnx_output_is_chosen_by_name(answers, kdjax_command):
