@@ -204,11 +204,11 @@ def predict(
     """Print each row's class and probabilities, as CSV."""
     from kdjax import load, runtime
     from kdjax.cli.results import print_predictions
-    from kdjax.data.files import read_dataset
+    from kdjax.data.files import read_data_file
 
     runtime.cache_compilations()
     student = load(find_student(folder))
-    rows = read_dataset(
+    rows = read_data_file(
         data,
         student.feature_names,
         student.input_shape,

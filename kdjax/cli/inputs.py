@@ -14,8 +14,8 @@ from kdjax.cli.console import listing, say
 from kdjax.cli.launch import describe_devices
 from kdjax.cli.options import Value, parse_class_map
 from kdjax.cli.teachers import Source, read_teacher
-from kdjax.data.dataset import Dataset, place
-from kdjax.data.files import read_dataset
+from kdjax.data.datafile import DataFile, place
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, fold, rename_classes
 
@@ -26,9 +26,9 @@ _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled"
 class Files:
     """The data, teachers and validation rows of one command, with their classes matched up."""
 
-    data: Dataset
+    data: DataFile
     teachers: Sequence[Source]
-    validation: Dataset | None
+    validation: DataFile | None
     classes: Mapping[str, ClassName]
     fill: str | None
 
@@ -129,7 +129,7 @@ def read_files(
     renames = parse_class_map(class_map or [])
     if validation_labels and not validation:
         raise InputError("--validation-labels needs --validation.")
-    read = partial(read_dataset, label_column=label_column, keep_gaps=fill is not None)
+    read = partial(read_data_file, label_column=label_column, keep_gaps=fill is not None)
     rows = read(
         data, labels=labels, id_column=id_column, group_column=group_column, image_size=image_size
     )
@@ -160,7 +160,7 @@ def read_files(
     return Files(rows, sources, held, classes, fill)
 
 
-def _kind(rows: Dataset) -> str:
+def _kind(rows: DataFile) -> str:
     steps, *rest = rows.shape
     if rows.is_series:
         length = "unequal length" if steps is None else f"length {steps:,}"

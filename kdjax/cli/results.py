@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kdjax.cli.console import listing, print_table, printable, say
-from kdjax.data.dataset import Dataset, unit
+from kdjax.data.datafile import DataFile, unit
 from kdjax.data.writing import write_csv
 from kdjax.methods.auto.report import Report
 from kdjax.problem.classes import ClassName
@@ -27,7 +27,7 @@ def print_predictions(
     write_csv(pd.concat([*named, likeliest, table], axis="columns"), sys.stdout.buffer)
 
 
-def print_findings(report: object, data: Dataset) -> None:
+def print_findings(report: object, data: DataFile) -> None:
     """Prints what method "auto" found: how far it trusts each teacher, and what to label next."""
     if not isinstance(report, Report):
         return

@@ -15,7 +15,7 @@ import pandas as pd
 
 import kdjax
 from kdjax.cli.options import find_student
-from kdjax.data.dataset import Dataset
+from kdjax.data.datafile import DataFile
 from kdjax.data.predictions import read_predictions
 from kdjax.data.sheet import read_text
 from kdjax.errors import InputError
@@ -59,7 +59,7 @@ class Source:
         return self.make([classes[name] for name in self.names], name=self.name, **settings)
 
 
-def read_teacher(option: str, data: Dataset, id_column: str | None) -> Source:
+def read_teacher(option: str, data: DataFile, id_column: str | None) -> Source:
     """Opens what a `--teacher` names. Nothing is asked of it yet."""
     name, names, settings = parse_teacher(option)
     path, place, lines = local_path(name), f"--teacher {name}", None

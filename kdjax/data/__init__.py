@@ -1,6 +1,6 @@
 """Readers of users' files.
 
-`files` chooses a reader by the file's name, and every reader returns a `Dataset`. A message names
+`files` chooses a reader by the file's name, and every reader returns a `DataFile`. A message names
 a remedy as the argument that it is here, such as `label_column=`.
 """
 

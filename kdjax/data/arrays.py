@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from numpy.lib.format import open_memmap, read_array
 
-from kdjax.data.dataset import (
-    Dataset,
+from kdjax.data.datafile import (
+    DataFile,
     as_text,
     check_size,
     check_values,
@@ -28,9 +28,9 @@ from kdjax.problem.classes import some
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def array_dataset(
+def from_array(
     path: Path, values: np.ndarray, labels: np.ndarray | None, *, keep_gaps: bool
-) -> Dataset:
+) -> DataFile:
     """Checks an array whose first axis counts the rows."""
     if values.dtype.kind not in "biuf":
         raise InputError(f"{path} holds {values.dtype}, not plain numbers. Encode it first.")
@@ -43,7 +43,7 @@ def array_dataset(
     names = pd.Series(None, places) if labels is None else array_labels(path, labels)
     if len(names) != len(values):
         raise InputError(f"{path} has {len(values):,} rows, but {len(names):,} labels.")
-    return Dataset(path, values, names)
+    return DataFile(path, values, names)
 
 
 def array_labels(path: Path, labels: np.ndarray) -> pd.Series:

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from kdjax.data import tfds
-from kdjax.data.arrays import array_dataset, array_labels, map_npy, read_idx, read_npy, read_npz
-from kdjax.data.dataset import Dataset, clean_labels, label_spellings
+from kdjax.data.arrays import array_labels, from_array, map_npy, read_idx, read_npy, read_npz
+from kdjax.data.datafile import DataFile, clean_labels, label_spellings
 from kdjax.data.images import read_images
-from kdjax.data.series import read_ts, ucr_dataset
+from kdjax.data.series import from_ucr, read_ts
 from kdjax.data.sheet import BLANKS, Sheet, is_unnamed, open_sheet, share_of_numbers
 from kdjax.data.tables import (
     LABEL_COLUMN,
@@ -22,7 +22,7 @@ from kdjax.data.tables import (
     TextTable,
     column_key,
     find_columns,
-    table_dataset,
+    from_table,
 )
 from kdjax.errors import InputError
 
@@ -49,7 +49,7 @@ def form_of(path: Path) -> str:
     return next(named, "images" if path.is_dir() else "text")
 
 
-def read_dataset(
+def read_data_file(
     path: str | Path,
     features: Sequence[str] | None = None,
     shape: Shape | None = None,
@@ -60,7 +60,7 @@ def read_dataset(
     group_column: str | None = None,
     keep_gaps: bool = False,
     image_size: int | None = None,
-) -> Dataset:
+) -> DataFile:
     """Reads rows to train on or, given a student's `features` and `shape`, more rows for it.
 
     Args:
@@ -80,8 +80,8 @@ def read_dataset(
         raise InputError(f"A file of labels is for .npy, .npz and IDX data. {path} holds its own.")
     if image_size and form != "images":
         raise InputError(f"image_size= is for a folder of images, and {path} is none.")
-    from_table = partial(
-        table_dataset,
+    read_table = partial(
+        from_table,
         features=features,
         label_column=label_column,
         id_column=id_column,
@@ -92,13 +92,13 @@ def read_dataset(
         case "text":
             sheet = open_sheet(path)
             if _has_header(sheet, [label_column or LABEL_COLUMN, id_column, *(features or ())]):
-                data = from_table(TextTable(sheet))
+                data = read_table(TextTable(sheet))
             else:
                 length = None if shape is None or None in shape else math.prod(_sizes(shape))
                 _check_needs_no_header(sheet, length, named=bool(features or label_column))
-                data = ucr_dataset(sheet, length, keep_gaps=keep_gaps)
+                data = from_ucr(sheet, length, keep_gaps=keep_gaps)
         case "parquet":
-            data = from_table(ParquetTable(path))
+            data = read_table(ParquetTable(path))
         case "ts":
             data = read_ts(path, keep_gaps=keep_gaps)
         case "images":
@@ -106,7 +106,7 @@ def read_dataset(
                 path, _image_shape(path, shape), size=image_size, id_column=id_column
             )
         case _:
-            data = array_dataset(path, *_read_arrays(path, form), keep_gaps=keep_gaps)
+            data = from_array(path, *_read_arrays(path, form), keep_gaps=keep_gaps)
     if labels is not None:
         data = _with_labels(data, labels, label_column)
     if keep_gaps:
@@ -157,7 +157,7 @@ def _read_arrays(path: Path, form: str) -> tuple[np.ndarray, np.ndarray | None]:
     return x, np.array([*names, ""])[y]
 
 
-def _with_labels(data: Dataset, path: Path, label_column: str | None) -> Dataset:
+def _with_labels(data: DataFile, path: Path, label_column: str | None) -> DataFile:
     if data.labels.notna().any():
         raise InputError(f"{data.path} has labels of its own, so it takes none from {path}.")
     match form_of(path):
@@ -202,7 +202,7 @@ def _text_labels(sheet: Sheet, count: int, label_column: str | None) -> pd.Serie
     return clean_labels(sheet.path, labels)
 
 
-def _check_fillable(data: Dataset) -> None:
+def _check_fillable(data: DataFile) -> None:
     for row, steps in enumerate(data.values):
         if np.isnan(steps).all(axis=0).any():
             raise InputError(
@@ -219,7 +219,7 @@ def _image_shape(path: Path, shape: Shape | None) -> list[int] | None:
     return [*_sizes(shape), 1][:3]
 
 
-def _reshaped(data: Dataset, want: Shape) -> Dataset:
+def _reshaped(data: DataFile, want: Shape) -> DataFile:
     """Rows that are the student's flattened, or that differ only by axes of size one, fit it."""
     path, have = data.path, data.shape
     if None in (*have, *want):

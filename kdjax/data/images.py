@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from kdjax.data.dataset import Dataset, check_size, clean_labels, import_extra
+from kdjax.data.datafile import DataFile, check_size, clean_labels, import_extra
 from kdjax.errors import InputError
 from kdjax.problem.classes import some
 
@@ -24,7 +24,7 @@ _GREY_MODES = {"1", "L", "LA"}
 
 def read_images(
     folder: Path, shape: Sequence[int] | None, *, size: int | None, id_column: str | None
-) -> Dataset:
+) -> DataFile:
     """Reads bytes `[N, height, width, channels]`, in the order of the files' paths.
 
     An image directly in `folder` has no label. Given a student's `shape`, images are made to fit.
@@ -48,7 +48,7 @@ def read_images(
     places = pd.Index(files, name="file")
     labels = pd.Series([file.rpartition("/")[0] or None for file in files], places, "string")
     ids = pd.Series(files, places, name=id_column or "file")
-    return Dataset(folder, values, clean_labels(folder, labels), ids=ids)
+    return DataFile(folder, values, clean_labels(folder, labels), ids=ids)
 
 
 def _list(folder: Path) -> list[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kdjax.data.dataset import FILL_REMEDY, place
+from kdjax.data.datafile import FILL_REMEDY, place
 from kdjax.data.sheet import Sheet, is_unnamed, share_of_numbers
 from kdjax.errors import InputError
 

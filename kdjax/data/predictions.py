@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kdjax.data.arrays import read_npy
-from kdjax.data.dataset import Dataset, place, row_numbers
+from kdjax.data.datafile import DataFile, place, row_numbers
 from kdjax.data.files import form_of
 from kdjax.data.numbers import Cells
 from kdjax.data.sheet import open_sheet
@@ -33,7 +33,7 @@ class Predictions:
 
 
 def read_predictions(
-    path: str | Path, data: Dataset, id_column: str | None = None, *, keep_blank: bool = False
+    path: str | Path, data: DataFile, id_column: str | None = None, *, keep_blank: bool = False
 ) -> Predictions:
     """Reads a teacher's answers for the rows of `data`: by id, or else in the same order.
 
@@ -66,7 +66,7 @@ def read_predictions(
 
 
 def _read_answers(
-    table: Table, id_: int | None, data: Dataset
+    table: Table, id_: int | None, data: DataFile
 ) -> tuple[tuple[str, ...], Cells, pd.Series | None]:
     """The class names, the cells and the saved index."""
     ids = [] if id_ is None else [id_]
@@ -124,7 +124,7 @@ def _count_hint(table: Table, names: tuple[str, ...], cells: Cells) -> str:
     return ""
 
 
-def _from_array(path: Path, data: Dataset) -> Predictions:
+def _from_array(path: Path, data: DataFile) -> Predictions:
     probs = read_npy(path)
     if probs.dtype.kind not in "biuf" or probs.ndim not in (1, 2):
         raise InputError(
@@ -134,7 +134,7 @@ def _from_array(path: Path, data: Dataset) -> Predictions:
     return Predictions(probs.reshape(len(probs), -1), (), str(path), row_numbers(len(probs)))
 
 
-def _check_count(path: Path, count: int, data: Dataset, hint: str = "") -> None:
+def _check_count(path: Path, count: int, data: DataFile, hint: str = "") -> None:
     if count != len(data.values):
         raise InputError(
             f"{path} has {count:,} rows, but {data.path} has {len(data.values):,}. A teacher's "
@@ -142,7 +142,7 @@ def _check_count(path: Path, count: int, data: Dataset, hint: str = "") -> None:
         )
 
 
-def _check_index(path: Path, index: pd.Series | None, data: Dataset) -> None:
+def _check_index(path: Path, index: pd.Series | None, data: DataFile) -> None:
     """Refuses a saved index that shows the rows to be other ones, or in another order."""
     if index is None:
         return
@@ -162,7 +162,7 @@ def _check_index(path: Path, index: pd.Series | None, data: Dataset) -> None:
         )
 
 
-def _join(path: Path, ids: pd.Series, data: Dataset) -> np.ndarray:
+def _join(path: Path, ids: pd.Series, data: DataFile) -> np.ndarray:
     assert data.ids is not None
     order = pd.Index(ids).get_indexer(data.ids)
     if (missing := order < 0).any():

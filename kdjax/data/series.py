@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kdjax.data.dataset import Dataset, check_size, check_values, clean_labels
+from kdjax.data.datafile import DataFile, check_size, check_values, clean_labels
 from kdjax.data.numbers import is_word, read_numbers
 from kdjax.data.sheet import Sheet, open_sheet, read_text
 from kdjax.errors import InputError
@@ -24,13 +24,13 @@ def read_ucr(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
         float32, or float64 where float32 would blur a column, as it does Unix seconds. Labels
         that are all whole numbers become integers, and an empty label becomes None.
     """
-    data = ucr_dataset(open_sheet(Path(path)), None, keep_gaps=True)
+    data = from_ucr(open_sheet(Path(path)), None, keep_gaps=True)
     values = np.asarray(data.values)
     labels = data.y(resolve_classes([data.spellings]))
     return np.ascontiguousarray(values, _narrowest_dtype(values)), labels
 
 
-def ucr_dataset(sheet: Sheet, length: int | None, *, keep_gaps: bool) -> Dataset:
+def from_ucr(sheet: Sheet, length: int | None, *, keep_gaps: bool) -> DataFile:
     """Reads a series a line, label first. Given their `length`, they may also lack the labels."""
     width = len(sheet.first_row)
     if not sheet.first_row[-1]:  # A separator at the end of each line adds an empty column.
@@ -49,11 +49,11 @@ def ucr_dataset(sheet: Sheet, length: int | None, *, keep_gaps: bool) -> Dataset
     columns = {column: str(column + 1) for column in range(first, width)}
     values, text, _ = read_numbers(sheet, columns, header=False, keep_gaps=keep_gaps)
     if not first:
-        return Dataset(sheet.path, values, pd.Series(None, text.index), is_series=True)
+        return DataFile(sheet.path, values, pd.Series(None, text.index), is_series=True)
     labels = clean_labels(sheet.path, text[0])
     _check_no_header(sheet, labels)
     _check_labels_come_first(sheet.path, labels, values)
-    return Dataset(sheet.path, values, labels, is_series=True)
+    return DataFile(sheet.path, values, labels, is_series=True)
 
 
 def _check_no_header(sheet: Sheet, labels: pd.Series) -> None:
@@ -103,7 +103,7 @@ def _narrowest_dtype(values: np.ndarray) -> type[np.floating]:
     return np.float64 if ((ranges > 0) & (errors > ranges / 1000)).any() else np.float32
 
 
-def read_ts(path: Path, *, keep_gaps: bool) -> Dataset:
+def read_ts(path: Path, *, keep_gaps: bool) -> DataFile:
     """Reads a `.ts` file's series: `[steps]`, or `[steps, channels]` if they have several.
 
     After the `@` tags, each line is a series. Commas separate its steps, and colons its channels
@@ -138,7 +138,7 @@ def read_ts(path: Path, *, keep_gaps: bool) -> Dataset:
     dtype = _narrowest_dtype(np.concatenate(series))
     series = [(steps[:, 0] if steps.shape[1] == 1 else steps).astype(dtype) for steps in series]
     names = clean_labels(path, pd.Series(labels, dtype="string").replace("", pd.NA))
-    return Dataset(path, series if len(lengths) > 1 else np.stack(series), names, is_series=True)
+    return DataFile(path, series if len(lengths) > 1 else np.stack(series), names, is_series=True)
 
 
 def _tags(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, str]:

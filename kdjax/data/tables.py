@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kdjax.data.dataset import (
-    Dataset,
+from kdjax.data.datafile import (
+    DataFile,
     as_text,
     check_size,
     check_values,
@@ -141,7 +141,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return frame
 
 
-def table_dataset(
+def from_table(
     table: Table,
     features: Sequence[str] | None,
     *,
@@ -149,7 +149,7 @@ def table_dataset(
     id_column: str | None,
     group_column: str | None,
     keep_gaps: bool,
-) -> Dataset:
+) -> DataFile:
     """Reads the named `features`, or else every column but the labels, ids and groups."""
     path, label = table.path, table.require(label_column, "label_column=")
     if label is None:
@@ -170,7 +170,7 @@ def table_dataset(
         raise InputError(f"The student reads {matched[id_]!r} as a feature, so it is no id.")
     others = [column for column in others if column not in matched]
     (values, text, _), index = table.read(list(matched), others, keep_gaps=keep_gaps)
-    return Dataset(
+    return DataFile(
         path,
         values,
         clean_labels(path, text[label]) if label in others else pd.Series(None, text.index),

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kdjax.data.dataset import check_size, import_extra
+from kdjax.data.datafile import check_size, import_extra
 from kdjax.errors import InputError
 from kdjax.problem.classes import some
 

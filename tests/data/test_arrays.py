@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kdjax.data import dataset, read_idx
-from kdjax.data.files import read_dataset
+from kdjax.data import datafile, read_idx
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
 X = np.arange(12, dtype=np.uint8).reshape(3, 2, 2)
@@ -33,7 +33,7 @@ def labels_of(rows):
 def test_labels_in_an_array(y, expected):
     np.save("y.npy", y)
     np.savez_compressed("both.npz", X=X, y=y, notes=np.array([{}]))
-    for rows in (read_dataset("x.npy", labels=Path("y.npy")), read_dataset("both.npz")):
+    for rows in (read_data_file("x.npy", labels=Path("y.npy")), read_data_file("both.npz")):
         np.testing.assert_array_equal(rows.x, X, strict=True)
         assert labels_of(rows) == expected
 
@@ -49,7 +49,7 @@ def test_labels_in_an_array(y, expected):
     ],
 )
 def test_labels_as_text(write, text):
-    rows = read_dataset("x.npy", labels=Path(write(text, "y.txt")))
+    rows = read_data_file("x.npy", labels=Path(write(text, "y.txt")))
     assert labels_of(rows) == ["sea lion", "-", "NA"]
     assert rows.spellings["NA"].startswith("y.txt, line ")
 
@@ -63,7 +63,7 @@ def test_labels_as_text(write, text):
 )
 def test_labels_are_never_shifted(write, text, message):
     with pytest.raises(InputError, match=message):
-        read_dataset("x.npy", labels=Path(write(text, "y.csv")))
+        read_data_file("x.npy", labels=Path(write(text, "y.csv")))
 
 
 @pytest.mark.parametrize(
@@ -82,19 +82,19 @@ def test_labels_are_never_shifted(write, text, message):
 def test_faults(saved, message):
     np.savez("a.npz", **saved)
     with pytest.raises(InputError, match=message):
-        read_dataset("a.npz")
+        read_data_file("a.npz")
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.idx", "a.idx.gz", "a.parquet"])
 @pytest.mark.parametrize("content", [b"", b"a,b\n1,2\n"])
 def test_a_file_that_is_not_what_its_name_says(write, name, content):
     with pytest.raises(InputError, match=name):
-        read_dataset(write(content, name))
+        read_data_file(write(content, name))
 
 
 def test_idx(write):
     labels = Path(write(bytes.fromhex("00000801 00000003 070009"), "t-labels.idx1-ubyte"))
-    rows = read_dataset(write(gzip.compress(IMAGES), "t-images-idx3-ubyte.gz"), labels=labels)
+    rows = read_data_file(write(gzip.compress(IMAGES), "t-images-idx3-ubyte.gz"), labels=labels)
     np.testing.assert_array_equal(rows.x, X[..., np.newaxis], strict=True)
     assert labels_of(rows) == ["7", "0", "9"]
     assert read_idx(write(bytes.fromhex("00000b01 00000002 0102 fffe"))).tolist() == [258, -2]
@@ -104,14 +104,14 @@ def test_limits(write, monkeypatch):
     with pytest.raises(InputError, match="past the limit of 4 GiB"):
         read_idx(write(bytes.fromhex("00000802 00010000 00010001")))  # A header and no more.
     np.savez_compressed("a.npz", x=X)
-    monkeypatch.setattr(dataset, "MAX_BYTES", 11)
+    monkeypatch.setattr(datafile, "MAX_BYTES", 11)
     with pytest.raises(InputError, match="past the limit"):
-        read_dataset("a.npz")
-    assert isinstance(read_dataset("x.npy").values.base, np.memmap)  # so it has no limit
+        read_data_file("a.npz")
+    assert isinstance(read_data_file("x.npy").values.base, np.memmap)  # so it has no limit
 
 
 def test_rows_are_reshaped_only_where_their_order_is_plain():
-    assert read_dataset("x.npy", None, (2, 2, 1)).shape == (2, 2, 1)
+    assert read_data_file("x.npy", None, (2, 2, 1)).shape == (2, 2, 1)
     np.save("turned.npy", np.zeros((1, 3, 2)))
     with pytest.raises(InputError, match=r"shape \(3, 2\), but the student takes \(2, 3\)"):
-        read_dataset("turned.npy", None, (2, 3))
+        read_data_file("turned.npy", None, (2, 3))

@@ -1,6 +1,6 @@
 import pytest
 
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 from kdjax.problem import classes as rules
 from kdjax.problem.classes import Classes, resolve_classes
@@ -48,4 +48,4 @@ def test_files_and_python_have_one_rule_and_one_limit(write, monkeypatch):
     with pytest.raises(InputError, match="over 1 classes"):
         Classes(["x"], ["y"])
     with pytest.raises(InputError, match=r"over 1 classes in the labels of data\.csv"):
-        read_dataset(write("a,label\n1,x\n2,y\n"))
+        read_data_file(write("a,label\n1,x\n2,y\n"))

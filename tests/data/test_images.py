@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
 
@@ -25,7 +25,7 @@ def test_folders_are_classes(save, write):
     for litter in ("cat/._b.png", "cat/Thumbs.db", "notes.txt"):
         write("", f"pets/{litter}")
     with pytest.warns(UserWarning, match=r"not images: 'notes.txt'\.$"):
-        rows = read_dataset("pets")
+        rows = read_data_file("pets")
     assert (rows.shape, rows.x.dtype) == ((2, 3, 3), np.uint8)
     assert rows.x[:, 0, 0].tolist() == [[9, 9, 9], [1, 2, 3], [4, 5, 6]]
     assert rows.labels.fillna("-").tolist() == ["cat", "dog", "-"]
@@ -36,18 +36,18 @@ def test_a_photograph_is_turned_upright(save):
     exif = Image.Exif()
     exif[0x0112] = 6
     save("cat/a.jpg", exif=exif)
-    assert read_dataset("pets").shape == (3, 2, 1)
+    assert read_data_file("pets").shape == (3, 2, 1)
 
 
 def test_sizes(save):
     save("cat/a.png")
     save("cat/b.png", size=(8, 8))
     with pytest.raises(InputError, match=r"b.png is 8 by 8 pixels.*image_size="):
-        read_dataset("pets")
-    assert read_dataset("pets", image_size=4).shape == (4, 4, 1)
-    assert read_dataset("pets", None, (5, 6, 3)).shape == (5, 6, 3)
+        read_data_file("pets")
+    assert read_data_file("pets", image_size=4).shape == (4, 4, 1)
+    assert read_data_file("pets", None, (5, 6, 3)).shape == (5, 6, 3)
     with pytest.raises(InputError, match="past the limit"):
-        read_dataset("pets", image_size=50_000)
+        read_data_file("pets", image_size=50_000)
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,12 @@ def test_sizes(save):
 def test_faults(save, name, mode, message):
     save(name, mode)
     with pytest.raises(InputError, match=message):
-        read_dataset("pets")
+        read_data_file("pets")
 
 
 def test_no_images_and_broken_ones(write):
     with pytest.raises(InputError, match="no images"):
-        read_dataset(".")
+        read_data_file(".")
     write("<html>", "a.jpg")
     with pytest.raises(InputError, match=r"Cannot read a\.jpg"):
-        read_dataset(".")
+        read_data_file(".")

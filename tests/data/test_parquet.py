@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from kdjax.data import sheet
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.data.predictions import read_predictions
 from kdjax.errors import InputError
 
@@ -33,14 +33,14 @@ def save(write):
     ],
 )
 def test_forms(save, frame):
-    rows = read_dataset(save(frame))
+    rows = read_data_file(save(frame))
     assert rows.x.to_dict("list") == {"a": [1.5, 2], "b": [1, 0]}
     assert rows.labels.fillna("-").tolist() == ["3", "-"]
-    assert read_dataset("a.parquet", ["B", "a"], (2,)).values.tolist() == [[1, 1.5], [0, 2]]
+    assert read_data_file("a.parquet", ["B", "a"], (2,)).values.tolist() == [[1, 1.5], [0, 2]]
 
 
 def test_a_named_index_may_be_the_id(save, write):
-    data = read_dataset(save(FRAME.set_axis(pd.Index([7, 5], name="id"))), id_column="id")
+    data = read_data_file(save(FRAME.set_axis(pd.Index([7, 5], name="id"))), id_column="id")
     teacher = save(pd.DataFrame({"id": [5, 7], "x": [1, 0], "y": [0, 1]}), "t.parquet")
     assert read_predictions(teacher, data, "id").probs.tolist() == [[0, 1], [1, 0]]
     with pytest.raises(InputError, match=r"index is '5', but that of a\.parquet, row 0 is '7'"):
@@ -59,16 +59,16 @@ def test_a_named_index_may_be_the_id(save, write):
 )
 def test_faults(save, frame, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(save(frame))
+        read_data_file(save(frame))
 
 
 def test_the_limit(save, monkeypatch):
     monkeypatch.setattr(sheet, "MAX_CELLS", 5)
     with pytest.raises(InputError, match="limit of 5 cells"):
-        read_dataset(save(FRAME))
+        read_data_file(save(FRAME))
 
 
 def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"kdjax\[parquet\]"):
-        read_dataset("a.parquet")
+        read_data_file("a.parquet")

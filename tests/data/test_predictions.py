@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.data.predictions import read_predictions
 from kdjax.errors import InputError
 
 
 @pytest.fixture
 def read(write):
-    data = read_dataset(write("a,label\n1,x\n2,y\n"))
+    data = read_data_file(write("a,label\n1,x\n2,y\n"))
     return lambda content: read_predictions(write(content, "teacher.csv"), data)
 
 
@@ -47,7 +47,7 @@ def test_faults(read, content, message):
 
 
 def test_a_join_by_id(write):
-    data = read_dataset(write("ID,a\n07,1\n7,2\n"), id_column="id")
+    data = read_data_file(write("ID,a\n07,1\n7,2\n"), id_column="id")
     path = write(",x,id,y\n0,1,7,0\n1,0.5,other,0.5\n2,0,07,1\n", "teacher.csv")
     predictions = read_predictions(path, data, "id")
     assert predictions.names == ("x", "y")
@@ -68,20 +68,20 @@ def test_a_join_by_id(write):
 def test_faulty_ids(write, data, teacher, message):
     with pytest.raises(InputError, match=message):
         read_predictions(
-            write(teacher, "teacher.csv"), read_dataset(write(data), id_column="id"), "id"
+            write(teacher, "teacher.csv"), read_data_file(write(data), id_column="id"), "id"
         )
 
 
 @pytest.mark.parametrize("data", [",a\n0,1\n1,2\n", ",a\n1,1\n5,2\n", "a\n1\n2\n"])
 def test_an_index_that_differs(write, data):
     with pytest.raises(InputError, match=r"teacher.csv, line \d: the pandas index is"):
-        read_predictions(write(",x,y\n1,1,0\n0,0,1\n", "teacher.csv"), read_dataset(write(data)))
+        read_predictions(write(",x,y\n1,1,0\n0,0,1\n", "teacher.csv"), read_data_file(write(data)))
 
 
 @pytest.mark.parametrize("data", [",a\n9,1\n4,2\n", "a\n1\n2\n"])
 def test_an_index_that_agrees_or_says_nothing(write, data):
     path = write(",x,y\n9,1,0\n4,0,1\n", "teacher.csv")
-    assert read_predictions(path, read_dataset(write(data))).probs.tolist() == [[1, 0], [0, 1]]
+    assert read_predictions(path, read_data_file(write(data))).probs.tolist() == [[1, 0], [0, 1]]
 
 
 @pytest.mark.parametrize("names", [("cat", "dog"), ("0", "1"), ("cat", "dog", "eel")])
@@ -100,7 +100,7 @@ def test_an_index_that_agrees_or_says_nothing(write, data):
 def test_a_header_from_savetxt(write, names, delimiter, between, title):
     probs = np.eye(2, len(names))
     np.savetxt("t.txt", probs, delimiter=delimiter, header=title + between.join(names))
-    predictions = read_predictions("t.txt", read_dataset(write("a\n1\n2\n")))
+    predictions = read_predictions("t.txt", read_data_file(write("a\n1\n2\n")))
     assert (predictions.names, predictions.probs.tolist()) == (names, probs.tolist())
 
 
@@ -127,14 +127,14 @@ def test_the_predictions_of_a_student(read, content, names):
 
 
 def test_the_predictions_of_a_student_are_joined_by_id(write):
-    data = read_dataset(write("id,a\n=2,1\n007,2\n"), id_column="id")
+    data = read_data_file(write("id,a\n=2,1\n007,2\n"), id_column="id")
     path = write("id,prediction,x,y\n007,x,1,0\n'=2,y,0,1\n", "teacher.csv")
     assert read_predictions(path, data, "id").probs.tolist() == [[0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize("content", ["x,y\n1,0\n,\n", "x\ty\n1\t0\nNaN\tNaN\n", 'x\n1\n""\n'])
 def test_a_blank_row_may_be_kept(write, content):
-    data = read_dataset(write("a\n1\n2\n"))
+    data = read_data_file(write("a\n1\n2\n"))
     predictions = read_predictions(write(content, "teacher.csv"), data, keep_blank=True)
     np.testing.assert_array_equal(predictions.probs[:, 0], [1, np.nan])
     assert predictions.lines.tolist() == [2, 3]

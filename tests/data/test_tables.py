@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from kdjax.data import sheet
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 from kdjax.problem.classes import resolve_classes
 
@@ -58,17 +58,17 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_saved_forms_give_the_clean_result(write, form):
-    assert_is_clean(read_dataset(write(FORMS[form])))
+    assert_is_clean(read_data_file(write(FORMS[form])))
 
 
 def test_gzipped_tsv_with_a_header_is_a_table(write):
-    rows = read_dataset(write(gzip.compress(TABS.encode(), mtime=0), "DATA.TSV.GZ"))
+    rows = read_data_file(write(gzip.compress(TABS.encode(), mtime=0), "DATA.TSV.GZ"))
     assert_is_clean(rows)
     assert not rows.is_series
 
 
 def test_label_column_may_be_anywhere(write):
-    rows = read_dataset(write("a,Kind,label\n1,x,2\n"), label_column="kind")
+    rows = read_data_file(write("a,Kind,label\n1,x,2\n"), label_column="kind")
     assert rows.x.to_dict("list") == {"a": [1], "label": [2]}
     assert rows.labels.tolist() == ["x"]
 
@@ -77,44 +77,44 @@ def test_label_column_may_be_anywhere(write):
 @pytest.mark.parametrize("name", ["data.csv", "data.tsv"])
 def test_pandas_default_column_names_are_a_header(write, name, index):
     text = pd.DataFrame(VALUES).to_csv(sep="\t", index=index)
-    rows = read_dataset(write(text, name))
+    rows = read_data_file(write(text, name))
     assert rows.feature_names == ("0", "1")
     assert rows.values.tolist() == VALUES
 
 
 def test_numbers_name_columns_beside_a_label(write):
-    assert read_dataset(write("400.5,401,label\n1,2,a\n")).feature_names == ("400.5", "401")
+    assert read_data_file(write("400.5,401,label\n1,2,a\n")).feature_names == ("400.5", "401")
 
 
 def test_an_empty_label_column_is_no_labels(write):
-    rows = read_dataset(write("a,label\n1,\n2,\n"))
+    rows = read_data_file(write("a,label\n1,\n2,\n"))
     assert rows.y(resolve_classes([rows.spellings])).tolist() == [None, None]
 
 
 def test_an_empty_column_may_be_a_gap(write):
-    rows = read_dataset(write("a,b,c\n1,,3\n4,,6\n"), keep_gaps=True)
+    rows = read_data_file(write("a,b,c\n1,,3\n4,,6\n"), keep_gaps=True)
     np.testing.assert_array_equal(rows.values, [[1, np.nan, 3], [4, np.nan, 6]])
 
 
 def test_truth_values_are_numbers(write):
-    rows = read_dataset(write("a,b\nTrue,1\n\nFALSE,2\n"))
+    rows = read_data_file(write("a,b\nTrue,1\n\nFALSE,2\n"))
     assert rows.values.tolist() == [[1, 1], [0, 2]]
 
 
 def test_decimal_commas_count_wherever_they_first_appear(write):
-    rows = read_dataset(write("a;b\n" + "1;2\n" * 500 + "1,250;2\n"))
+    rows = read_data_file(write("a;b\n" + "1;2\n" * 500 + "1,250;2\n"))
     assert rows.values[-1].tolist() == [1.25, 2]
 
 
 def test_a_comma_in_a_label_is_no_decimal_mark(write):
-    rows = read_dataset(write("a;label\n1.5;1,5\n2.5;x\n"))
+    rows = read_data_file(write("a;label\n1.5;1,5\n2.5;x\n"))
     assert rows.values.tolist() == [[1.5], [2.5]]
 
 
 def test_wide_lines(write):
     values = np.random.default_rng(0).normal(size=(2, 500))
     text = pd.DataFrame(values).add_prefix("a long name " * 25).to_csv(index=False)
-    np.testing.assert_allclose(read_dataset(write(text)).values, values)
+    np.testing.assert_allclose(read_data_file(write(text)).values, values)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_wide_lines(write):
 )
 def test_faults_are_named_with_their_place(write, content, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(write(content))
+        read_data_file(write(content))
 
 
 @pytest.mark.parametrize(
@@ -191,13 +191,13 @@ def test_faults_are_named_with_their_place(write, content, message):
     ids=lambda value: repr(value[:30]),
 )
 def test_rows_that_only_resemble_a_fault_are_read(write, content, last):
-    assert read_dataset(write(content)).values[-1].tolist() == last
+    assert read_data_file(write(content)).values[-1].tolist() == last
 
 
 @pytest.mark.parametrize("delimiter", [",", " "])
 def test_the_labels_are_found_under_a_savetxt_header(write, delimiter):
     np.savetxt("data.txt", [[1, 0.5], [0, 2]], delimiter=delimiter, header=f"label{delimiter}a")
-    rows = read_dataset("data.txt")
+    rows = read_data_file("data.txt")
     assert rows.x.to_dict("list") == {"a": [0.5, 2]}
     assert rows.y(resolve_classes([rows.spellings])).tolist() == [1, 0]
 
@@ -214,20 +214,20 @@ def test_the_labels_are_found_under_a_savetxt_header(write, delimiter):
 @pytest.mark.parametrize("content", [b"PK\x03\x04\x00", b"\x80\x04"])
 def test_other_formats_are_named(write, name, content, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(write(content, name))
-    assert_is_clean(read_dataset(write(CLEAN, name)))
+        read_data_file(write(content, name))
+    assert_is_clean(read_data_file(write(CLEAN, name)))
 
 
 def test_unreadable_files(write):
     cut_short = write(gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut.csv.gz")
     for path in ["absent.csv", cut_short, write(CLEAN, "plain.csv.gz")]:
         with pytest.raises(InputError, match=f"Cannot read {path}"):
-            read_dataset(path)
+            read_data_file(path)
 
 
 def test_unknown_label_column_lists_the_columns(write):
     with pytest.raises(InputError, match=r"no column 'kind'\. It has 'width', 'height', 'label'"):
-        read_dataset(write(CLEAN), label_column="kind")
+        read_data_file(write(CLEAN), label_column="kind")
 
 
 @pytest.mark.parametrize(
@@ -237,32 +237,32 @@ def test_unknown_label_column_lists_the_columns(write):
 def test_limits_apply_to_the_unpacked_text(write, monkeypatch, limit, value, unit):
     monkeypatch.setattr(sheet, limit, value)
     with pytest.raises(InputError, match=f"past the limit of .* {unit}"):
-        read_dataset(write(gzip.compress(CLEAN.encode() * 50), "data.csv.gz"))
+        read_data_file(write(gzip.compress(CLEAN.encode() * 50), "data.csv.gz"))
 
 
 class TestRowsForAStudent:
     def test_columns_are_matched_by_name(self, write):
         path = write("note,HEIGHT ,kind,Width\nfine,20,,1.5\n,3,x,-2.25\n")
-        rows = read_dataset(path, ["width", "height"], (2,))
+        rows = read_data_file(path, ["width", "height"], (2,))
         assert rows.x.to_dict("list") == {"width": [1.5, -2.25], "height": [20, 3]}
 
     def test_exact_names_beat_near_ones(self, write):
-        assert read_dataset(write("T,t\n1,2\n"), ["t", "T"], (2,)).values.tolist() == [[2, 1]]
+        assert read_data_file(write("T,t\n1,2\n"), ["t", "T"], (2,)).values.tolist() == [[2, 1]]
 
     def test_one_column_never_stands_for_two(self, write):
         with pytest.raises(InputError, match="lacks columns"):
-            read_dataset(write("T,u\n1,2\n"), ["t", "T"], (2,))
+            read_data_file(write("T,u\n1,2\n"), ["t", "T"], (2,))
 
     def test_missing_columns_are_named(self, write):
         with pytest.raises(InputError, match=r"lacks columns .*: 'depth'"):
-            read_dataset(write(CLEAN), ["width", "depth"], (2,))
+            read_data_file(write(CLEAN), ["width", "depth"], (2,))
 
     def test_named_features_need_a_header(self, write):
         with pytest.raises(InputError, match="Add a header"):
-            read_dataset(write("1.5\t20\n", "data.tsv"), ["width", "height"], (2,))
+            read_data_file(write("1.5\t20\n", "data.tsv"), ["width", "height"], (2,))
 
     def test_without_names_columns_go_by_position(self, write):
-        rows = read_dataset(write(CLEAN), None, (2, 1))
+        rows = read_data_file(write(CLEAN), None, (2, 1))
         np.testing.assert_array_equal(rows.x, np.reshape(VALUES, (4, 2, 1)))
         with pytest.raises(InputError, match="2 columns of features, but the student takes 3"):
-            read_dataset(write(CLEAN), None, (3,))
+            read_data_file(write(CLEAN), None, (3,))

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kdjax.data import dataset
-from kdjax.data.files import read_dataset
+from kdjax.data import datafile
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
 
@@ -38,14 +38,14 @@ def test_a_prepared_set(tmp_path, monkeypatch):
     )
     (tmp_path / "pets" / "1.9.0").mkdir()
 
-    train, test = read_dataset("tfds:pets"), read_dataset("tfds:pets:test")
+    train, test = read_data_file("tfds:pets"), read_data_file("tfds:pets:test")
     assert dict(zip(train.labels, train.x.tolist(), strict=True)) == {"dog": [0, 5], "cat": [1, 5]}
     assert (test.x.tolist(), test.spellings) == ([[-1, 5]], {})
-    assert len(read_dataset("tfds:pets:train[:1]").x) == 1
+    assert len(read_data_file("tfds:pets:train[:1]").x) == 1
     with pytest.raises(InputError, match="Cannot read the split 'dev'"):
-        read_dataset("tfds:pets:dev")
+        read_data_file("tfds:pets:dev")
     with pytest.raises(InputError, match="tfds build absent"):
-        read_dataset("tfds:absent")
-    monkeypatch.setattr(dataset, "MAX_BYTES", 15)
+        read_data_file("tfds:absent")
+    monkeypatch.setattr(datafile, "MAX_BYTES", 15)
     with pytest.raises(InputError, match="past the limit"):
-        read_dataset("tfds:pets")
+        read_data_file("tfds:pets")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
 TAGS = "# A comment: @data\n@problemName Toy\n@classLabel true Up down\n@DATA\n"
@@ -9,20 +9,20 @@ TAGS = "# A comment: @data\n@problemName Toy\n@classLabel true Up down\n@DATA\n"
 
 def test_one_channel(write):
     text = "\ufeff" + (TAGS + "1,2.5:Up\n\n-3, 4e1:\n").replace("\n", "\r\n")
-    rows = read_dataset(write(text, "a.ts"))
+    rows = read_data_file(write(text, "a.ts"))
     assert rows.x.tolist() == [[1, 2.5], [-3, 40]]
     assert rows.labels.fillna("-").to_dict() == {5: "Up", 7: "-"}
 
 
 def test_channels_of_unequal_series(write):
-    rows = read_dataset(write(TAGS + "1,?,3:4,5,6:Up\n7:8:down\n", "a.ts"), keep_gaps=True)
+    rows = read_data_file(write(TAGS + "1,?,3:4,5,6:Up\n7:8:down\n", "a.ts"), keep_gaps=True)
     assert rows.shape == (None, 2)
     np.testing.assert_array_equal(rows.x[0], [[1, 4], [np.nan, 5], [3, 6]])
     assert rows.x[1].tolist() == [[7, 8]]
 
 
 def test_no_labels(write):
-    rows = read_dataset(write("@classLabel false\n@data\n1,2:3,4\n", "a.ts"))
+    rows = read_data_file(write("@classLabel false\n@data\n1,2:3,4\n", "a.ts"))
     assert (rows.x.tolist(), rows.spellings) == ([[[1, 3], [2, 4]]], {})
 
 
@@ -43,4 +43,4 @@ def test_no_labels(write):
 )
 def test_faults(write, text, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(write(text, "a.ts"), keep_gaps=True)
+        read_data_file(write(text, "a.ts"), keep_gaps=True)

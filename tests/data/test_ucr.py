@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kdjax.data import read_ucr
-from kdjax.data.files import read_dataset
+from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
 TSV = "2\t0.5\t-1.25\t3\n-1\tNaN\t2\t4.5\n"
@@ -41,7 +41,7 @@ def test_an_empty_label_is_no_label(write):
 
 def test_training_refuses_a_gap_with_its_place(write):
     with pytest.raises(InputError, match=r"a.tsv, line 2, column 2: the value is missing or NaN"):
-        read_dataset(write(TSV, "a.tsv"))
+        read_data_file(write(TSV, "a.tsv"))
 
 
 def test_a_header_is_not_taken_for_a_series(write):
@@ -52,12 +52,12 @@ def test_a_header_is_not_taken_for_a_series(write):
 @pytest.mark.parametrize("label", ["", "\t", "7\t"])
 def test_rows_for_a_student_come_with_or_without_labels(write, label):
     path = write(f"{label}0.5\t1\t2\n{label}3\t4\t5\n", "a.tsv")
-    assert read_dataset(path, None, (3,)).x.tolist() == [[0.5, 1, 2], [3, 4, 5]]
+    assert read_data_file(path, None, (3,)).x.tolist() == [[0.5, 1, 2], [3, 4, 5]]
 
 
 def test_series_of_another_length_are_refused(write):
     with pytest.raises(InputError, match="has 3 columns, but the student takes 5 values"):
-        read_dataset(write("1\t0.5\t2\n", "a.tsv"), None, (5,))
+        read_data_file(write("1\t0.5\t2\n", "a.tsv"), None, (5,))
 
 
 def test_melbourne_pedestrian_keeps_its_gaps(data_dir):
@@ -96,11 +96,11 @@ CLASSES = np.arange(40) % 2
 )
 def test_a_table_is_not_taken_for_series(write, content, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(write(content, "a.tsv"))
+        read_data_file(write(content, "a.tsv"))
 
 
 def test_a_header_of_numbers_is_read_once_its_labels_are_named(write):
-    rows = read_dataset(write("class\t400\t410\ncat\t1\t2\n", "a.tsv"), label_column="class")
+    rows = read_data_file(write("class\t400\t410\ncat\t1\t2\n", "a.tsv"), label_column="class")
     assert rows.x.to_dict("list") == {"400": [1], "410": [2]}
 
 
@@ -116,5 +116,5 @@ def test_unix_seconds_are_not_rounded(write):
     seconds = [[1704067201, 1704067207], [1704067220, 1704067213]]
     tsv = write(lines([1, 2], *zip(*seconds, strict=True)), "a.tsv")
     ts = write("@data\n" + "".join(f"{a},{b}\n" for a, b in seconds), "a.ts")
-    for x in (read_ucr(tsv)[0], read_dataset(tsv).x, read_dataset(ts).x):
+    for x in (read_ucr(tsv)[0], read_data_file(tsv).x, read_data_file(ts).x):
         assert x.tolist() == seconds

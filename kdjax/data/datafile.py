@@ -19,7 +19,7 @@ FILL_REMEDY = "Put a number there, or close the gaps in series with fill='interp
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DataFile:
     """The rows of a data file. Labels stay text until the other files' class names are known."""
 
     path: Path
