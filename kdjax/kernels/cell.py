@@ -1,4 +1,4 @@
-"""An LSTM cell's parameters and its element-wise maths, shared by both implementations."""
+"""An LSTM cell's parameters and its element-wise maths, shared by the implementations in JAX."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +12,10 @@ class Cell(NamedTuple):
     input_kernel: Array  # [features, 4H]
     recurrent_kernel: Array  # [H, 4H]
     bias: Array  # [4H]
+
+
+#: For each layer, its forward cell and any backward one.
+Layers = Sequence[Sequence[Cell]]
 
 
 def next_memory(gates: Sequence[Array], c: Array) -> Array:

@@ -1,17 +1,19 @@
 """Stacks LSTM layers, and chooses the implementation that runs them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kdjax.kernels import gpu, scan
-from kdjax.kernels.cell import Cell
+from kdjax.kernels.cell import Layers
 from kdjax.kernels.mesh import vary_like
+from kdjax.kernels.native import library
+from kdjax.kernels.native import lstm as native
 
-Layers = Sequence[Sequence[Cell]]
+IMPLEMENTATIONS = ("native", "auto", "scan", "fused")
 
 
 def lstm(
@@ -19,6 +21,7 @@ def lstm(
 ) -> Array:
     """Runs a stacked, optionally bidirectional LSTM from a zero state.
 
+    >>> from kdjax.kernels import Cell
     >>> cell = Cell(jnp.ones((3, 8)), jnp.ones((2, 8)), jnp.zeros(8))
     >>> lstm([(cell, cell)], jnp.ones((5, 10, 3))).shape
     (5, 4)
@@ -27,14 +30,14 @@ def lstm(
         layers: For each layer, `(forward,)` or `(forward, backward)`.
         x: Sequences, `[B, T, F]`.
         lengths: Each row's number of steps, `[B]`. What follows them, even NaN, is ignored.
-        implementation: `"scan"`, `"fused"` (the GPU kernel, interpreted where there is no GPU),
-            or `"auto"`, which is the kernel where it applies and the scan elsewhere.
+        implementation: `"scan"`, `"native"` (C++ on a CPU), `"fused"` (the GPU kernel,
+            interpreted where there is no GPU), or `"auto"`, which is the fastest that applies.
 
     Returns:
         The last layer's final hidden state (PyTorch's `h_n`), `[B, H * directions]`.
     """
-    if implementation not in ("auto", "scan", "fused"):
-        raise ValueError(f"implementation is 'auto', 'scan' or 'fused', not {implementation!r}")
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(f"implementation is one of {IMPLEMENTATIONS}, not {implementation!r}")
     _check_shapes(layers, x, lengths)
     dtype = jnp.result_type(float, x, *jax.tree.leaves(layers))
     layers, x = jax.tree.map(lambda array: jnp.asarray(array, dtype), (layers, x))
@@ -42,8 +45,14 @@ def lstm(
     operands = vary_like((layers, x, lengths), (layers, x, lengths))
 
     with_scan = functools.partial(_run, scan.layer)
-    if implementation == "scan" or (implementation == "auto" and not gpu.runs_kernel()):
+    if implementation == "auto" and not gpu.runs_kernel():
+        implementation = "native" if library.chosen() and not native.obstacle(layers, x) else "scan"
+    if implementation == "scan":
         return with_scan(*operands)
+    if implementation == "native":
+        if obstacle := native.obstacle(layers, x):
+            raise ValueError(f"the native LSTM {obstacle}; use implementation='scan'")
+        return native.run(with_scan, *operands)
     if obstacle := gpu.obstacle(layers, x):
         if implementation == "fused":
             raise ValueError(f"the fused LSTM {obstacle}; use implementation='scan'")

@@ -9,14 +9,15 @@ from jax import Array
 
 from kdjax import kernels
 from kdjax.errors import InputError
+from kdjax.kernels.stack import IMPLEMENTATIONS
 from kdjax.models.base import Model, Outputs
 
 
 class LSTM(Model):
     """Classifies a sequence by the last layer's final hidden state.
 
-    Takes `[N, steps]` or `[N, steps, features]`. `implementation` is "auto", "scan" or "fused";
-    all use the same parameters.
+    Takes `[N, steps]` or `[N, steps, features]`. `implementation` is "auto", "scan", "native" or
+    "fused"; all use the same parameters.
     """
 
     hidden: int = 16
@@ -42,9 +43,9 @@ class LSTM(Model):
             raise InputError(
                 f"The LSTM takes rows of shape (steps,) or (steps, features), not {x.shape[1:]}."
             )
-        if self.implementation not in ("auto", "scan", "fused"):
+        if self.implementation not in IMPLEMENTATIONS:
             raise InputError(
-                f"implementation must be auto, scan or fused: {self.implementation!r}."
+                f"implementation must be native, auto, scan or fused: {self.implementation!r}."
             )
         x = x[..., None] if x.ndim == 2 else x
         directions = ("forward", "backward") if self.bidirectional else ("forward",)
@@ -56,8 +57,10 @@ class LSTM(Model):
             ]
             for layer, width in enumerate(widths)
         ]
-        # Initialising needs only shapes, and the kernel is slow to trace.
-        implementation = "scan" if self.is_initializing() else self.implementation
+        implementation = self.implementation
+        # Initialising needs only shapes, and the GPU's kernel is slow to trace.
+        if self.is_initializing() and (implementation == "fused" or jax.default_backend() != "cpu"):
+            implementation = "scan"
         return self.head(kernels.lstm(cells, x, lengths, implementation=implementation))
 
 

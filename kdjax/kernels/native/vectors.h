@@ -1,0 +1,122 @@
+// Vectors, and matrix products on tiles held in registers, for the instruction set INSTRUCTIONS.
+//
+// Kernels use no templates of the standard library. The linker keeps one copy of each, and might
+// keep the one with instructions that this processor lacks.
+#pragma once
+
+#include <cstring>
+#include <new>
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace kdjax::INSTRUCTIONS {
+
+// Python pads units and channels to a multiple of 8, which `Narrow` divides and `Wide` may not.
+constexpr int kPadding = 8;
+typedef float Wide __attribute__((vector_size(4 * LANES)));
+typedef float Narrow __attribute__((vector_size(4 * (LANES < kPadding ? LANES : kPadding))));
+template <class V> constexpr int kLanes = sizeof(V) / sizeof(float);
+
+#if LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+template <class V> INLINE V load(const float* from) {
+  V vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+template <class V> INLINE void store(float* to, V vector) { std::memcpy(to, &vector, sizeof vector); }
+template <class V> INLINE V broadcast(float value) { return value - V{}; }
+
+inline Index min(Index a, Index b) { return a < b ? a : b; }
+inline Index max(Index a, Index b) { return a < b ? b : a; }
+inline Index padded(Index size) { return (size + kPadding - 1) / kPadding * kPadding; }
+inline void clear(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
+inline void copy(float* to, const float* from, Index count) {
+  if (count == 1) *to = *from;  // Most series have one feature, which is not worth a call.
+  else std::memcpy(to, from, count * sizeof(float));
+}
+
+// Uninitialised memory that starts on a cache line.
+template <class T = float> class Scratch {
+ public:
+  explicit Scratch(Index count) : data_(static_cast<T*>(operator new(count * sizeof(T), kLine))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data_, kLine); }
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  T* data_;
+};
+
+// Writes `from`, [rows, columns], as [columns, padded(rows)].
+inline void transpose(float* to, const float* from, Index rows, Index columns) {
+  for (Index column = 0; column < columns; column++)
+    for (Index row = 0; row < padded(rows); row++)
+      *to++ = row < rows ? from[row * columns + column] : 0;
+}
+
+// Evenly spaced offsets. Wherever these are taken, a table of offsets will do too.
+struct Stride {
+  Index step;
+  INLINE Index operator[](Index index) const { return index * step; }
+};
+
+// M rows and N vectors of a matrix, from `row` and `column`. Methods take whole matrices.
+template <class V, int M, int N> struct Tile {
+  Index row, column;
+  V sums[M][N] = {};
+
+  template <class Offsets> INLINE void read(const float* matrix, const Offsets& rows) {
+    UNROLL for (int m = 0; m < M; m++)
+      UNROLL for (int n = 0; n < N; n++)
+        sums[m][n] = load<V>(matrix + rows[row + m] + column + n * kLanes<V>);
+  }
+
+  template <class Offsets> INLINE void write(float* matrix, const Offsets& rows) const {
+    UNROLL for (int m = 0; m < M; m++)
+      UNROLL for (int n = 0; n < N; n++)
+        store(matrix + rows[row + m] + column + n * kLanes<V>, sums[m][n]);
+  }
+
+  // Adds a @ b, where a[m, k] is at a_rows[m] + a_columns[k], and b is [depth, b_width].
+  template <class RowOffsets, class ColumnOffsets>
+  INLINE void add_product(const float* a, const RowOffsets& a_rows, const ColumnOffsets& a_columns,
+                          const float* b, Index b_width, Index depth) {
+    const float* starts[M];
+    UNROLL for (int m = 0; m < M; m++) starts[m] = a + a_rows[row + m];
+    for (Index k = 0; k < depth; k++) {
+      V right[N];
+      UNROLL for (int n = 0; n < N; n++) right[n] = load<V>(b + k * b_width + column + n * kLanes<V>);
+      UNROLL for (int m = 0; m < M; m++)
+        UNROLL for (int n = 0; n < N; n++) sums[m][n] += starts[m][a_columns[k]] * right[n];
+    }
+  }
+};
+
+template <int M, int N, class Visit>
+INLINE void tiles_across(Index row, Index column, Index columns, Visit& visit) {
+  for (; column + N * LANES <= columns; column += N * LANES) visit(Tile<Wide, M, N>{row, column});
+  if constexpr (N > 1) tiles_across<M, N / 2>(row, column, columns, visit);
+  else if constexpr (LANES > kPadding)
+    if (column < columns) visit(Tile<Narrow, M, 1>{row, column});
+}
+
+// Covers a matrix with zeroed tiles. It takes eight sums in flight to keep the multipliers busy.
+template <class Visit> __attribute__((flatten)) void tiles(Index rows, Index columns, Visit visit) {
+  Index row = 0;
+  if (kRegisters == 32 || columns == LANES)
+    for (; row + 8 <= rows; row += 8) tiles_across<8, kRegisters / 16>(row, 0, columns, visit);
+  for (; row + 6 <= rows && row + 8 != rows; row += 6) tiles_across<6, 2>(row, 0, columns, visit);
+  for (; row + 4 <= rows; row += 4) tiles_across<4, 2>(row, 0, columns, visit);
+  for (; row < rows; row++) tiles_across<1, 4>(row, 0, columns, visit);
+}
+
+}  // namespace kdjax::INSTRUCTIONS
