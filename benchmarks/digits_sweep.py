@@ -13,7 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 
 import kdjax
 from kdjax.checkpoint import store
-from kdjax.checkpoint.snapshots import Key, Snapshot, key_of, unpack
+from kdjax.checkpoint.snapshots import Key, Snapshot, pack, unpack
 
 # Two stages, and two groups of runs in each.
 _SWEEP = (
@@ -56,13 +56,13 @@ def saves(out: Path, *, whole: bool = True) -> list[Path]:
 
 
 def steps_saved(out: Path) -> int:
-    return sum(int(snapshot["log/step"]) for snapshot in _snapshots(out).values())
+    return sum(int(snapshot.log.step) for snapshot in _snapshots(out).values())
 
 
 def result(out: Path) -> Any:
     """The table, the student, and every run's weights and curves in every stage, as bytes."""
     runs = {
-        key: {name: array.tobytes() for name, array in snapshot.items()}
+        key: {name: array.tobytes() for name, array in pack([snapshot]).items()}
         for key, snapshot in _snapshots(out).items()
     }
     student = kdjax.load(out / "student").predict_proba(pd.read_csv(out.with_name("held.csv")))
@@ -72,4 +72,4 @@ def result(out: Path) -> Any:
 def _snapshots(out: Path) -> dict[Key, Snapshot]:
     """The furthest of each stage of each run."""
     found = [one for save in saves(out) for one in unpack(store.read_save(save))]
-    return {key_of(one): one for one in sorted(found, key=lambda s: (s["log/step"], s["finished"]))}
+    return {one.key: one for one in sorted(found, key=lambda s: (s.log.step, s.finished))}

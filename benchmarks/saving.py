@@ -26,7 +26,7 @@ _SAVING = (
     (identity, "describe"),
     (Journal, "_begin"),
     (Checkpoint, "write_answers"),
-    (Group, "running"),
+    (Group, "snapshots"),
     (Journal, "_save"),
     (Checkpoint, "finish"),
 )

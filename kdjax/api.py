@@ -1,39 +1,58 @@
 """`fit` and `sweep`."""
 
-import functools
-import itertools
-import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
-import optax
-
 from kdjax import runtime
-from kdjax.checkpoint.journal import open_journal
+from kdjax.checkpoint.hosts import Hosts
+from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError
-from kdjax.methods import TC, Method, check_suits
-from kdjax.models.catalogue import check_reads, default_model
-from kdjax.problem.encoder import fit_scaling
+from kdjax.methods import Method
+from kdjax.models.base import Variables
+from kdjax.models.catalogue import ModelLike, default_model
+from kdjax.problem.classes import ClassName
+from kdjax.problem.dataset import Labels, read_dataset
+from kdjax.problem.rows import RawRows
+from kdjax.problem.splits import Splits
 from kdjax.progress import Progress
-from kdjax.report.record import Label, Plan
 from kdjax.result import SweepResult
 from kdjax.student import Student
-from kdjax.sweeping import grid as grids
 from kdjax.sweeping import identity
-from kdjax.sweeping.inputs import Augment, Inputs, Splits
+from kdjax.sweeping.grid import as_seeds, expand
+from kdjax.sweeping.plan import Augment, augmenting, make_plan, with_answers, with_runs
+from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.engine import Engine
-from kdjax.training.metrics import check_defined, metric_name
-from kdjax.training.optimizer import Optimizer, clipped_adam, default_batch_size
-from kdjax.training.runs import Run
-from kdjax.training.stage import Data, Problem
+from kdjax.training.optimizer import Optimizer, clipped_adam
+from kdjax.training.options import Devices, Options
 
 
-def fit(x: Any, y: Any = None, *, seed: int = 0, **options: Any) -> Student:
-    """Trains one student. It is a `sweep` of one run, and takes its options but for the axes.
+def fit(
+    x: RawRows,
+    y: Labels | None = None,
+    *,
+    teachers: Teachers = (),
+    model: ModelLike | None = None,
+    method: str | Method = "auto",
+    seed: int = 0,
+    classes: Iterable[ClassName] | None = None,
+    validation: tuple[RawRows, Labels] | None = None,
+    metric: str = "accuracy",
+    fill: str | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: Optimizer = clipped_adam,
+    precision: str | None = None,
+    augment: Augment | None = None,
+    initial_variables: Variables | None = None,
+    devices: Devices = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Student:
+    """Trains one student. It is a `sweep` of one run, whose help describes every argument.
 
     Without `validation`, nothing is held out and the student is that of the last step.
 
@@ -41,34 +60,41 @@ def fit(x: Any, y: Any = None, *, seed: int = 0, **options: Any) -> Student:
         InputError: For data, a teacher or a setting that cannot be used.
         DivergedError: If the loss or the weights stop being finite.
     """
-    if axes := options.keys() & {"grid", "seeds", "splits"}:
+    options = {name: value for name, value in locals().items() if name not in ("seed", "settings")}
+    if axes := settings.keys() & {"grid", "seeds", "splits"}:
         raise InputError(f"fit trains one run. For {min(axes)}=, use sweep.")
-    return sweep(x, y, seeds=[seed], **options).student(0)
+    if settings.get("groups") is not None:
+        raise InputError(
+            "fit holds no rows out, so it has no use for groups=. Pass validation= with whole "
+            "groups, or use sweep."
+        )
+    return sweep(seeds=[seed], **options, **settings).student(0)
 
 
 def sweep(
-    x: Any,
-    y: Any = None,
+    x: RawRows,
+    y: Labels | None = None,
     *,
-    teachers: Sequence[Any] = (),
-    model: Any = None,
+    teachers: Teachers = (),
+    model: ModelLike | None = None,
     method: str | Method = "auto",
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: Iterable[int] | int = 1,
     splits: Splits | None = None,
-    classes: Iterable[Any] | None = None,
-    validation: tuple[Any, Any] | None = None,
+    classes: Iterable[ClassName] | None = None,
+    validation: tuple[RawRows, Labels] | None = None,
     metric: str = "accuracy",
-    groups: Any = None,
+    groups: Labels | None = None,
     fill: str | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     optimizer: Optimizer = clipped_adam,
+    precision: str | None = None,
     augment: Augment | None = None,
-    initial_variables: Any = None,
-    devices: Sequence[Any] | int | None = None,
+    initial_variables: Variables | None = None,
+    devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **settings: Any,
@@ -104,6 +130,8 @@ def sweep(
         learning_rate: The first step's; it falls to zero along a cosine. By default the model's.
         optimizer: A function from that schedule to an optax optimiser, such as `optax.sgd`; or
             an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
+        precision: Of the matrix products in training: "float32", "tf32" or "bfloat16". By default
+            JAX's, which is float32 on a CPU, TF32 on a recent GPU and bfloat16 on a TPU.
         augment: `augment(rows, rng)` returns a training batch's rows changed, in the same shape.
             Batches are then made on the host, and the teachers are asked about each.
         initial_variables: Pretrained Flax variables. They replace the random ones of the same
@@ -119,156 +147,31 @@ def sweep(
         InputError: For data, a teacher or a setting that cannot be used.
     """
     runtime.use_every_core()
-    chose_devices = devices is not None
-    seeds, metric, devices = _seeds(seeds), metric_name(metric), _devices(devices)
-    inputs = Inputs(
+    options = Options.of(optimizer, metric, precision, devices, initial_variables)
+    queries = Queries(teachers, x, progress=progress)
+    dataset = read_dataset(
         x,
         y,
-        teachers=teachers,
+        taught=queries.taught,
         classes=classes,
         validation=validation,
         splits=splits,
-        seeds=seeds,
+        seeds=as_seeds(seeds),
         fill=fill,
-        progress=progress,
     )
-    if model is None:
-        model = default_model(inputs.row_shape, ragged=inputs.ragged)
-    fixed: dict[str, Any] = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
-    fixed = {"model": model, "method": method, "learning_rate": learning_rate, **fixed, **settings}
-    fewest_labels = min(len(split.labelled) for split in inputs.splits.values())
-    points = grids.expand(grid or {}, fixed)
-    if isinstance(optimizer, optax.GradientTransformation) and "learning_rate" in (grid or {}):
-        raise InputError("A ready optimizer has its own rate. To sweep it, pass optax.adam, say.")
-    grids.check_size(len(points) * len(inputs.splits))
-    for point in points:
-        check_suits(point.method, teachers=len(inputs.teachers), labels=fewest_labels)
-        _check_model(point, inputs, fill)
-    if len(points) > 1:
-        inputs.hold_out(groups)
-    if inputs.classes.names:
-        for split in inputs.splits.values():
-            check_defined(metric, inputs.validation_of(split))
+    settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    settings |= {"method": method, "learning_rate": learning_rate}
+    settings["model"] = default_model(dataset.encoder.input_shape) if model is None else model
+    points = expand(grid or {}, settings, ready_optimizer=options.has_own_rate)
+    plan = make_plan(dataset, queries, points, options, augment, groups)
 
-    asks = any(point.method.asks_teachers for point in points)
-    transform = None if augment is None else inputs.augmenting(augment, teachers_too=asks)
-    describe = functools.partial(
-        identity.describe,
-        inputs,
-        points,
-        optimizer=optimizer,
-        initial_variables=initial_variables,
-        seeds=seeds,
-        metric=metric,
-        fill=fill,
-        augment=augment,
-    )
-    folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-    with open_journal(folder, describe) as journal:
-        asked = asks and inputs.teachers
-        data = inputs.data(journal.answers(inputs.ask, inputs.change_since) if asked else None)
-        runs, labels = _runs(points, inputs, data, augment is not None)
+    with Journal.open(checkpoint_dir, lambda: identity.describe(plan), Hosts()) as journal:
+        plan = with_runs(with_answers(plan, journal))
         with Progress(progress if journal.hosts.leads else False) as bar:
-            engine = Engine(
-                data,
-                optimizer,
-                metric,
-                devices,
-                bar,
-                journal,
-                data_parallel=chose_devices and len(runs) == 1,
-                transform=transform,
-                initial_variables=initial_variables,
-            )
-            outcomes = engine.train(runs)
+            rows, transform = plan.dataset.all_rows, augmenting(plan)
+            engine = Engine(rows, plan.answers, plan.options, journal, bar, transform)
+            engine.advance(plan.runs)
+        outcomes = [engine.outcome(run) for run in plan.runs]
         if all(outcome.diverged for outcome in outcomes):
             journal.discard()  # The remedy is another setting, which the folder would refuse.
-    student = functools.partial(
-        Student,
-        classes=data.classes,
-        input_shape=(None, *inputs.row_shape[1:]) if inputs.ragged else inputs.row_shape,
-        feature_names=inputs.feature_names,
-        fill=fill,
-    )
-    options = {
-        "seeds": seeds,
-        "fill": fill,
-        "grouped": groups is not None,
-        "optimizer": optimizer,
-        "augment": augment,
-        "pretrained": initial_variables is not None,
-        "devices": [device.device_kind for device in devices],
-    }
-    return SweepResult(Plan(data, points, runs, labels, metric, options), outcomes, student)
-
-
-def _check_model(point: grids.Setting, inputs: Inputs, fill: str | None) -> None:
-    """Refuses a model that does not suit the rows or the method, before any teacher is asked."""
-    check_reads(
-        point.model,
-        inputs.row_shape,
-        ragged=inputs.ragged,
-        classes=len(inputs.classes.names),
-        trusted=len(inputs.teachers) if isinstance(point.method, TC) else 0,
-    )
-    if fill and not point.model.reads_lengths:
-        raise InputError(
-            f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', or "
-            "a module with a `lengths` argument. For other rows, impute first, with scikit-learn "
-            "for example."
-        )
-
-
-def _runs(
-    points: Sequence[grids.Setting], inputs: Inputs, data: Data, augmented: bool = False
-) -> tuple[list[Run], list[Label]]:
-    """A run for each setting, split and seed, and how the table names it."""
-    splits = {id(split): split for split in inputs.splits.values()}
-    validation = functools.cache(lambda key: inputs.validation_of(splits[key]))
-
-    @functools.cache
-    def problem(key: int, per_feature: bool, sequential: bool) -> Problem:
-        split = splits[key]
-        scaling = fit_scaling(data.rows, split.train, per_feature=per_feature)
-        return Problem(inputs.labels_of(split), scaling, sequential, data, split.train, augmented)
-
-    runs, labels = [], []
-    for number, point in enumerate(points):
-        per_feature = point.model.has_feature_axis(inputs.row_shape)
-        for (name, seed), split in inputs.splits.items():
-            run = Run(
-                stages=point.method.stages(),
-                model=point.model,
-                learning_rate=point.learning_rate,
-                batch_size=point.batch_size or default_batch_size(len(split.train)),
-                epochs=point.epochs,
-                steps=point.steps,
-                seed=seed,
-                problem=problem(id(split), per_feature, point.model.reads_lengths),
-                validation=validation(id(split)),
-            )
-            runs.append(run)
-            labels.append(Label(number, {"method": point.method.name} | point.point, name, seed))
-    return runs, labels
-
-
-def _seeds(seeds: Any) -> list[int]:
-    seeds = range(seeds) if isinstance(seeds, numbers.Integral) else seeds
-    seeds = list(itertools.islice(seeds, grids.MOST_RUNS + 1))
-    grids.check_size(len(seeds))
-    whole = all(isinstance(seed, int | np.integer) and 0 <= seed < 2**32 for seed in seeds)
-    if not seeds or not whole or len(set(seeds)) < len(seeds):
-        raise InputError(f"Seeds must be distinct whole numbers from 0 to 2**32 - 1, not {seeds}.")
-    return list(map(int, seeds))
-
-
-def _devices(devices: Sequence[Any] | int | None) -> Sequence[Any]:
-    local = jax.local_devices()
-    if not isinstance(devices, int):
-        return [d for d in devices or () if d.process_index == jax.process_index()] or local
-    if not 1 <= devices <= len(local):
-        raise InputError(
-            f"devices={devices}, but JAX has {len(local)}. For more CPU devices, set "
-            "JAX_NUM_CPU_DEVICES before JAX starts."
-        )
-    return local[:devices]
+    return SweepResult(plan, outcomes)

@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias
 
 import jax
 import numpy as np
 import pandas as pd
 
 from kdjax.errors import DivergedError, InputError
-from kdjax.models.trained import Trained
 from kdjax.report import folder as folders
-from kdjax.report.record import Label, Plan, Record
+from kdjax.report.record import Record
 from kdjax.student import Student
-from kdjax.training.metrics import METRICS
-from kdjax.training.runs import Outcome
-from kdjax.training.validation import metric_names
+from kdjax.sweeping.plan import Plan
+from kdjax.training import metrics
+from kdjax.training.runs import Outcome, Run
+
+#: A row of the table, or its index.
+Row: TypeAlias = SupportsIndex | pd.Series | tuple[Any, ...]
 
 
 class SweepResult:
@@ -30,22 +32,18 @@ class SweepResult:
             other scores, and whether it `diverged`.
     """
 
-    def __init__(
-        self, plan: Plan, outcomes: Sequence[Outcome], make_student: Callable[[Trained], Student]
-    ):
-        self._plan, self._outcomes, self._make_student = plan, outcomes, make_student
-        self.table = self._table()
+    def __init__(self, plan: Plan, outcomes: Sequence[Outcome]):
+        self._plan, self._outcomes = plan, outcomes
+        self._runs = pd.DataFrame(map(self._row, plan.runs, outcomes))
+        self.table = self._runs.copy()  # The user may sort or cut it.
 
-    def _table(self) -> pd.DataFrame:
-        return pd.DataFrame(map(self._row, self._plan.labels, self._outcomes))
-
-    def _row(self, label: Label, outcome: Outcome) -> dict[str, Any]:
-        scores = (f"val_{name}" for name in metric_names(self._plan.metric))
+    def _row(self, run: Run, outcome: Outcome) -> dict[str, object]:
+        scores = (f"val_{name}" for name in metrics.reported(self._plan.options.metric))
         history, kept = outcome.history, outcome.best_check
         return {
-            **{name: _cell(value) for name, value in label.values.items()},
-            **({} if label.split is None else {"split": label.split}),
-            "seed": label.seed,
+            **{name: _cell(value) for name, value in self._plan.point(run).items()},
+            **({} if run.split is None else {"split": run.split}),
+            "seed": run.seed,
             "steps": history["step"][-1],
             "best_step": history["step"][kept],
             "train_loss": history["train_loss"][-1],
@@ -72,38 +70,47 @@ class SweepResult:
 
         A setting with a diverged run is chosen only if every setting has one.
         """
-        runs = self.table.assign(setting=[label.setting for label in self._plan.labels])
+        runs = self._runs.assign(setting=[run.setting for run in self._plan.runs])
         if runs["diverged"].all():
             raise DivergedError("Every run diverged. Try a lower learning rate.")
         unstable = runs.groupby("setting")["diverged"].transform("any")
         runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
         if runs["setting"].nunique() > 1:
-            means = runs.groupby("setting")[f"val_{self._plan.metric}"].mean()
+            means = runs.groupby("setting")[f"val_{self._plan.options.metric}"].mean()
             if means.isna().all():
                 raise InputError(
                     "There are too few labels to hold some out and choose a setting: that takes "
                     "five a class, in five or more groups. Give validation data, or choose a run "
                     "from the table yourself."
                 )
-            runs = runs[runs["setting"] == (METRICS[self._plan.metric].sign * means).idxmax()]
+            runs = runs[
+                runs["setting"]
+                == (metrics.METRICS[self._plan.options.metric].sign * means).idxmax()
+            ]
         return int(runs.index[0])
 
-    def student(self, row: Any) -> Student:
+    def student(self, row: Row) -> Student:
         """The student of a row of `table`, given as its index or as the row itself."""
-        outcome = self._outcome(row)
+        run, outcome = self._plan.runs[_number(row)], self._outcomes[_number(row)]
         if outcome.diverged:
             raise DivergedError(
                 "The run diverged: its loss or weights stopped being finite. Try a lower "
                 "learning rate."
             )
-        trained = outcome.stages[-1]  # its weights may be on disk, and read-only
-        return self._make_student(
-            trained._replace(variables=jax.tree.map(np.array, trained.variables))
+        # Its arrays are shared with other runs, or on disk and read-only.
+        variables, scaling = jax.tree.map(np.array, outcome.trained[1:3])
+        encoder = run.problem.encoder
+        return Student(
+            outcome.trained._replace(variables=variables, scaling=scaling),
+            classes=run.problem.classes,
+            input_shape=encoder.input_shape,
+            feature_names=encoder.feature_names,
+            fill=encoder.fill,
         )
 
-    def report(self, row: Any = None) -> Any:
+    def report(self, row: Row | None = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""
-        return self._outcome(self.best_row if row is None else row).report
+        return self._outcomes[self.best_row if row is None else _number(row)].report
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `runs.csv`, `settings.json`, `report.html` and the best student, in `student/`.
@@ -113,7 +120,7 @@ class SweepResult:
         """
         if jax.process_index() > 0:
             return
-        record = Record(self._plan, self._outcomes, self._table(), best=None)
+        record = Record(self._plan, self._outcomes, self._runs, best=None)
         try:
             row = self.best_row
         except (InputError, DivergedError) as error:
@@ -121,12 +128,13 @@ class SweepResult:
             raise
         folders.write(Path(folder), record._replace(best=row), self.student(row))
 
-    def _outcome(self, row: Any) -> Outcome:
-        return self._outcomes[
-            row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
-        ]
+
+def _number(row: Row) -> SupportsIndex:
+    if isinstance(row, pd.Series):
+        return row.name
+    return row[0] if isinstance(row, tuple) else row  # `itertuples` puts the index first
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A model or method is shown on one line."""
     return " ".join(repr(value).split()) if dataclasses.is_dataclass(value) else value

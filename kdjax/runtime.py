@@ -1,13 +1,21 @@
-"""Process-wide JAX settings. They take effect only before JAX first computes."""
+"""What kdjax does about JAX as a whole: its devices, and its compilations."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable, Hashable
+from typing import ParamSpec, TypeVar
 
 import jax
 
+_MOST_COMPILATIONS = 64
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 
 def use_every_core() -> None:
-    """Gives JAX a CPU device for each core, unless the count was already chosen.
+    """Gives JAX a CPU device for each core, unless JAX has started or a count was chosen.
 
     XLA runs a small model's step on one core, so a sweep fills a CPU by spreading its runs.
     """
@@ -27,3 +35,29 @@ def cache_compilations() -> None:
 
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("kdjax") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def bounded_jit(
+    function: Callable[Arguments, Result], *, donate_first: bool = False
+) -> Callable[Arguments, Result]:
+    """`jax.jit` with a static first argument, of which only the latest compilations are kept.
+
+    `jax.jit` keeps thousands. On a CPU each holds hundreds of memory maps, and a process that
+    reaches Linux's limit on those crashes. `donate_first` donates the first traced argument.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        leaves, structure = jax.tree.flatten((args[1:], kwargs))
+        signature = (structure, *map(jax.typeof, leaves))
+        return _jitted(function, args[0], donate_first, signature)(*args[1:], **kwargs)
+
+    return call
+
+
+@functools.lru_cache(_MOST_COMPILATIONS)
+def _jitted(
+    function: Callable[..., Result], static: Hashable, donate_first: bool, signature: Hashable
+) -> Callable[..., Result]:
+    # JAX's caches refer weakly to the partial, so its compilation goes when this entry does.
+    return jax.jit(functools.partial(function, static), donate_argnums=(0,) if donate_first else ())

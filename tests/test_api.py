@@ -33,7 +33,7 @@ def never(rows):
         ({"hidden": 0}, "1 or more"),
         ({"method": "magic"}, "Unknown method"),
         ({"method": "tc"}, "two or more teachers.*can use that: auto.*dkdhtl"),
-        ({"method": "dkdhtl", "y": None}, "labels.*can use that: auto, uhc"),
+        ({"method": "dkdhtl", "y": None}, "labels.*can use that: auto, .*uhc"),
         ({"teachers": [], "y": None}, "nothing to learn from"),
         ({"teachers": [X]}, "must be callable"),
         ({"lam": 0.1}, "Unknown setting 'lam'"),

@@ -3,7 +3,7 @@ import pytest
 
 from kdjax import InputError, Teacher
 from kdjax.problem.rows import as_rows
-from kdjax.sweeping.inputs import Inputs
+from tests.plans import planned
 
 GAPS = np.array([[np.nan, 1, np.nan, np.nan, 7, np.nan], [0, 1, 2, 3, np.nan, 5]], np.float32)
 FILLED = np.array([[1, 1, 3, 5, 7, 7], [0, 1, 2, 3, 4, 5]])
@@ -37,6 +37,6 @@ def test_teachers_get_the_rows_as_given():
         np.testing.assert_array_equal(rows, GAPS)
         return np.eye(2)
 
-    options = {"classes": None, "splits": None, "seeds": [0], "fill": "interpolate"}
-    inputs = Inputs(GAPS, None, teachers=Teacher(predict), validation=(GAPS, [0, 1]), **options)
-    np.testing.assert_array_equal(inputs.data(inputs.ask()).rows.values, [*FILLED, *FILLED])
+    options = {"model": "lstm", "fill": "interpolate", "validation": (GAPS, [0, 1])}
+    plan = planned(GAPS, teachers=Teacher(predict), **options)
+    np.testing.assert_array_equal(plan.dataset.all_rows.values, [*FILLED, *FILLED])

@@ -46,7 +46,12 @@ def frozen(*, quick: bool = False) -> Mode:
     """A linear head on the pooled features of a backbone that never changes."""
     backbone: dict[str, Any] = {"backbone": tiny_resnet(), "per_class": 12} if quick else {}
     steps = 10 if quick else 1500
-    training = {"model": MLP(layers=0), "steps": steps, "batch_size": 32, "learning_rate": 1e-3}
+    training: dict[str, Any] = {
+        "model": MLP(layers=0),
+        "steps": steps,
+        "batch_size": 32,
+        "learning_rate": 1e-3,
+    }
     load = functools.cache(functools.partial(office31_features, **backbone))
     return Mode("frozen", load, training, training)
 
@@ -61,7 +66,12 @@ def fine_tuned(weights: str, *, quick: bool = False) -> Mode:
         rows = load_office31(domain, per_class=per_class)
         return rows._replace(x=np.stack([_resized(image, size) for image in rows.x]))
 
-    training = {"model": model, "epochs": epochs, "batch_size": 32, "learning_rate": 3e-3}
+    training: dict[str, Any] = {
+        "model": model,
+        "epochs": epochs,
+        "batch_size": 32,
+        "learning_rate": 3e-3,
+    }
     more = {"optimizer": _MOMENTUM, "augment": crop_and_flip, "initial_variables": variables}
     return Mode("fine-tuned", load, training | more, (training, weights))
 

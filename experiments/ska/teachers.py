@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import kdjax
 from experiments import cells
 from experiments.datasets import load_series
 from experiments.ska.design import Span
 
-_TRAINING = {"model": kdjax.models.LSTM(hidden=16), "batch_size": 32, "learning_rate": 0.01}
+_TRAINING: dict[str, Any] = {
+    "model": kdjax.models.LSTM(hidden=16),
+    "batch_size": 32,
+    "learning_rate": 0.01,
+}
 
 
 def train(dataset: str, spans: Sequence[Span], steps: int) -> list[kdjax.Student]:

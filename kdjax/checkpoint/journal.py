@@ -2,17 +2,20 @@
 
 import contextlib
 import json
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import jax
+import numpy as np
 
 from kdjax.checkpoint.differences import Identity, differences
 from kdjax.checkpoint.hosts import Hosts
-from kdjax.checkpoint.pace import Pace
-from kdjax.checkpoint.shelf import Shelf
-from kdjax.checkpoint.signals import Signals, Stopped
-from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, key_of, pack, unpack
+from kdjax.checkpoint.signals import Signals
+from kdjax.checkpoint.snapshots import Key, Snapshot, pack, unpack
+from kdjax.checkpoint.spill import Spill
 from kdjax.checkpoint.store import Checkpoint, locked
 from kdjax.errors import InputError
 
@@ -21,120 +24,148 @@ _PARTING_SECONDS = 10
 _CHECK_SECONDS = 0.5
 _BATCH_BYTES = 2**26
 
+_FIRST_SAVE_SECONDS = 2.0
+_LONGEST_SAVE_SECONDS = 600.0
+_SHARE_AT_RISK = 0.05
+_SHARE_SAVING = 0.01
 
-@contextlib.contextmanager
-def open_journal(out: Path | None, describe: Callable[[], Identity]) -> Iterator["Journal"]:
-    """A journal that is kept in `out`, if given, and saved however the sweep ends.
 
-    Raises:
-        InputError: If `out` is in use, or it or another host has another sweep.
+def seconds_between_saves(elapsed: float, cost: float) -> float:
+    """A few at first. Then enough for saving to be cheap, and a twentieth of the time so far.
+
+    >>> [seconds_between_saves(elapsed, cost=0.25) for elapsed in (0, 8, 100, 1000, 86400)]
+    [2.0, 8, 25.0, 50.0, 600.0]
     """
-    hosts, signals = Hosts(), Signals()
-    with contextlib.ExitStack() as stack:
-        if out is not None:
-            stack.enter_context(signals)
-        journal = Journal(hosts, signals, saves=out is not None)
-        stack.callback(journal.shelf.close)
-        try:
-            if out is not None and hosts.leads:
-                stack.enter_context(locked(out))
-            if out is not None or hosts.count > 1:
-                journal._begin(out, describe())
-            yield journal
-            journal._end()
-        except BaseException as error:
-            journal._break_off(error)
-            raise
+    cheap = min(cost / _SHARE_SAVING, elapsed)
+    return max(_FIRST_SAVE_SECONDS, cheap, min(_SHARE_AT_RISK * elapsed, _LONGEST_SAVE_SECONDS))
 
 
 class Journal:
-    """The snapshots of a sweep's runs. `open_journal` makes one.
+    """The latest snapshot of each stage of each run.
 
     Attributes:
-        finished: The last snapshot of each stage of each run that is known to have ended.
-        running: The latest snapshot of those that have not.
+        snapshots: All that this host knows of.
+        spill: Keeps what the sweep is done with out of memory.
     """
 
-    def __init__(self, hosts: Hosts, signals: Signals, *, saves: bool):
-        self.hosts, self.shelf = hosts, Shelf()
-        self.finished: dict[Key, Snapshot] = {}
-        self.running: dict[Key, Snapshot] = {}
-        self._signals, self._saves = signals, saves
+    def __init__(self, hosts: Hosts, *, saves: bool):
+        self.hosts, self.spill = hosts, Spill()
+        self.snapshots: dict[Key, Snapshot] = {}
+        self._signals, self._saves = Signals(self._save), saves
         self._checkpoint: Checkpoint | None = None
-        self._unsaved: dict[Key, Snapshot] = {}
-        self._pace, self._checked = Pace(), 0.0
+        self._unsaved: set[Key] = set()
+        self._first_pause: float | None = None
+        self._next_save, self._next_check = seconds_between_saves(0, 0), 0.0
 
-    def answers(self, ask: Callable[[], Arrays], change: Callable[[Arrays], str]) -> Arrays:
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, folder: str | os.PathLike[str] | None, describe: Callable[[], Identity], hosts: Hosts
+    ) -> Iterator["Journal"]:
+        """A journal that is kept in `folder`, if given, and saved however the sweep ends.
+
+        Raises:
+            InputError: If `folder` is in use, or it or another host has another sweep.
+        """
+        out = None if folder is None else Path(folder)
+        journal = cls(hosts, saves=out is not None)
+        with contextlib.ExitStack() as stack:
+            if out is not None:
+                stack.enter_context(journal._signals)
+            stack.callback(journal.spill.close)
+            try:
+                if out is not None and hosts.leads:
+                    stack.enter_context(locked(out))
+                if out is not None or hosts.count > 1:
+                    journal._begin(out, describe())
+                yield journal
+                journal._end()
+            except BaseException as error:
+                journal._break_off(error)
+                raise
+
+    def answers(
+        self, ask: Callable[[], list[np.ndarray]], change: Callable[[list[np.ndarray]], str]
+    ) -> list[np.ndarray]:
         """The teachers' answers, asked for once by one host and kept in the checkpoint.
 
         `change(kept)` says how the teachers differ from those that gave them, if they do.
         """
         checkpoint = self._checkpoint
-        answers = checkpoint.read_answers() if checkpoint else None
-        if checkpoint and answers and (reason := change(answers)):
+        named = checkpoint.read_answers() if checkpoint else None
+        if checkpoint and named and (reason := change(_in_order(named))):
             raise checkpoint.refusal(reason)
-        if self.hosts.leads and not answers:
-            answers = ask()
+        if self.hosts.leads and not named:
+            named = {str(number): probs for number, probs in enumerate(ask())}
             if checkpoint:
-                checkpoint.write_answers(answers)
-        return self.hosts.broadcast(answers)
+                checkpoint.write_answers(named)
+        return _in_order(self.hosts.broadcast(named))
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, a signal waits for the next `pause`."""
         return self._signals.deferred()
 
+    def reached(self, key: Key, step: float) -> bool:
+        """Whether a stage is known to have finished, or to have been checked at `step` or later."""
+        known = self.snapshots.get(key)
+        return known is not None and (known.finished or any(known.log.history[:, 0] >= step))
+
     def record(self, snapshots: Iterable[Snapshot], *, saved: bool = False) -> None:
         for snapshot in snapshots:
-            if (key := key_of(snapshot)) in self.finished:
+            if (known := self.snapshots.get(snapshot.key)) and known.finished:
                 continue
-            if snapshot["finished"]:
-                snapshot = {name: self.shelf.put(array) for name, array in snapshot.items()}
-                self.finished[key] = snapshot
-                self.running.pop(key, None)
-            else:
-                self.running[key] = snapshot
+            if snapshot.finished:
+                log, best = jax.tree.map(self.spill.put, (snapshot.log, snapshot.best))
+                snapshot = snapshot._replace(log=log, best=best)
+            self.snapshots[snapshot.key] = snapshot
             if not saved:
-                self._unsaved[key] = snapshot
+                self._unsaved.add(snapshot.key)
 
     def pause(self, take_snapshots: Callable[[], Iterable[Snapshot]] = list) -> None:
         """Marks a point where training can be saved, or stopped."""
-        try:
-            if self._signals.caught:
-                raise Stopped
-            if time.monotonic() > self._checked + _CHECK_SECONDS:
-                self._checked = time.monotonic()
+        if self._signals.waiting:
+            self.record(take_snapshots())
+            self._signals.deliver()
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + _CHECK_SECONDS
+            try:
                 self.hosts.check()
-        except BaseException:
-            self.record(take_snapshots() if self._saves else ())
-            raise
-        if self._saves and self._pace.due():
-            with self._pace.saving():
-                self.record(take_snapshots())
-                self._save()
+            except BaseException:
+                self.record(take_snapshots() if self._saves else ())
+                raise
+        if self._saves and (before := self._elapsed()) >= self._next_save:
+            self.record(take_snapshots())
+            self._save()
+            after = self._elapsed()
+            self._next_save = after + seconds_between_saves(after, cost=after - before)
 
-    def gather(self, keys: Sequence[Key]) -> None:
-        """Waits until every host has all of `keys` in `finished`."""
+    def gather(self, steps: Mapping[Key, float]) -> None:
+        """Waits until these stages have `reached` these steps, and gives every host them all."""
         if self.hosts.count == 1:
             return
         if self.hosts.leads:
-            missing = set(keys)
+            missing = set(steps)
 
             def all_arrived() -> bool:
                 self._collect()
                 self.pause()
-                missing.difference_update([key for key in missing if key in self.finished])
+                missing.difference_update([k for k in missing if self.reached(k, steps[k])])
                 return not missing
 
             self.hosts.wait(all_arrived)
         else:
             self._save()
-        self._share(self.finished[key] for key in keys)
+        self._share(self.snapshots[key] for key in steps)
 
     def discard(self) -> None:
         """Leaves no checkpoint."""
         if self._checkpoint:
             self._checkpoint.abandon(even_with_saves=True)
         self._checkpoint = None
+
+    def _elapsed(self) -> float:
+        self._first_pause = self._first_pause or time.monotonic()
+        return time.monotonic() - self._first_pause
 
     def _begin(self, out: Path | None, identity: Identity) -> None:
         first = self.hosts.broadcast({"sweep": json.dumps(identity)}, _ARRIVAL_SECONDS)
@@ -143,7 +174,7 @@ class Journal:
         if out is not None and self.hosts.leads:
             self._checkpoint = Checkpoint(out, identity)
             self.record(self._checkpoint.read(), saved=True)
-        self._share([*self.finished.values(), *self.running.values()])
+        self._share(list(self.snapshots.values()))
 
     def _end(self) -> None:
         self._save()
@@ -181,7 +212,7 @@ class Journal:
     def _save(self) -> None:
         with self._signals.deferred():
             if not self.hosts.leads:
-                for batch in _batches(self._unsaved.values()):
+                for batch in _batches(self.snapshots[key] for key in sorted(self._unsaved)):
                     self.hosts.send(pack(batch))
                 self._unsaved.clear()
                 return
@@ -193,21 +224,25 @@ class Journal:
                 warnings.warn(f"The last checkpoint stands: {error}", stacklevel=1)
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        for batch in _batches([s for s in self._unsaved.values() if s["finished"]]):
+        unsaved = [self.snapshots[key] for key in sorted(self._unsaved)]
+        for batch in _batches(snapshot for snapshot in unsaved if snapshot.finished):
             checkpoint.write("finished", batch)
-            for snapshot in batch:
-                del self._unsaved[key_of(snapshot)]
+            self._unsaved.difference_update(snapshot.key for snapshot in batch)
         if self._unsaved:
-            checkpoint.write("running", list(self.running.values()))
+            checkpoint.write("running", [s for s in self.snapshots.values() if not s.finished])
             self._unsaved.clear()
 
 
-def _batches(snapshots: Iterable[Snapshot]) -> Iterator[list[Snapshot]]:
+def _in_order(named: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    return [named[str(number)] for number in range(len(named))]
+
+
+def _batches(snapshots: Iterable[Snapshot]) -> Iterator[Sequence[Snapshot]]:
     """Parts that are small enough to copy."""
     batch, size = [], 0
     for snapshot in snapshots:
         batch.append(snapshot)
-        if (size := size + sum(array.nbytes for array in snapshot.values())) >= _BATCH_BYTES:
+        if (size := size + snapshot.nbytes) >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

@@ -4,57 +4,80 @@ import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Self
+
+Handler = Callable[[int, FrameType | None], object] | int
 
 
 class Stopped(BaseException):
-    """Unwinds a sweep that was told to stop."""
+    """Unwinds a sweep whose process is about to end."""
 
 
 class Signals:
-    """Inside it, a signal raises `Stopped`. On the way out, the signal takes its usual course."""
+    """Inside it, a signal calls `save`, and then goes to the handler that it had before.
 
-    def __init__(self) -> None:
-        self.caught: int | None = None
-        self._deferring = 0
-        self._handlers: dict[int, Any] = {}
+    If that handler returns, so does this one, and the sweep goes on.
+
+    Attributes:
+        waiting: A signal that came while signals were deferred.
+    """
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self.waiting: int | None = None
+        self._save, self._deferring = save, 0
+        self._handlers: dict[int, Handler] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._catch)
+                if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._catch)
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if self.caught is not None:
-            try:
-                signal.raise_signal(self.caught)
-            except KeyboardInterrupt as interrupt:
-                raise interrupt from None
-            sys.exit(128 + self.caught)  # the handler returned, but there is no sweep to return to
+        if self.waiting is not None:
+            signal.raise_signal(self.waiting)
+            if isinstance(exception[1], Stopped):  # a container's first process outlives SIGTERM
+                sys.exit(128 + self.waiting)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """Inside it, a signal only sets `caught`."""
+        """Inside it, a signal waits for `deliver`, or for the end of the block."""
         self._deferring += 1
         try:
             yield
         finally:
             self._deferring -= 1
-        if self.caught is not None and not self._deferring:
-            raise Stopped
+        if not self._deferring:
+            self.deliver()
 
     def hold(self) -> None:
-        """From now on nothing raises `Stopped`."""
+        """From now on, a signal waits until the end."""
         self._deferring += 1
 
-    def _catch(self, number: int, frame: Any) -> None:
-        first, self.caught = self.caught is None, number
+    def deliver(self) -> None:
+        if (number := self.waiting) is None:
+            return
+        if not callable(handler := self._handlers[number]):
+            raise Stopped  # The default ends the process, so the other hosts must hear first.
+        self._deferring += 1
+        try:
+            self._save()
+        finally:
+            self._deferring -= 1
+        self.waiting = None
+        handler(number, None)
+        if signal.getsignal(number) is handler:
+            signal.signal(number, self._catch)
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        first, self.waiting = self.waiting is None, number
         if number == signal.SIGINT:
             signal.signal(number, self._handlers[number])  # a second Ctrl-C does not wait
         if first and not self._deferring:
-            raise Stopped
+            self.deliver()

@@ -1,84 +1,117 @@
-"""One stage of one run as named arrays, which any device or host can take up."""
+"""How far one stage of one run has come, in a form that any device or host can take up."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
+import chex
 import jax
 import numpy as np
 
 from kdjax.errors import InputError
 
 Arrays = dict[str, np.ndarray]
-#: Arrays that hold at least "stage", "run" and "finished".
-Snapshot = Arrays
 #: A stage's number and a run's.
 Key = tuple[int, int]
+Tree = TypeVar("Tree")
 
 
-def key_of(snapshot: Snapshot) -> Key:
-    return int(snapshot["stage"]), int(snapshot["run"])
+class Log(NamedTuple):
+    """What the host notes of a run.
+
+    Attributes:
+        step: Steps taken.
+        loss: The summed losses since the last check.
+        checks: Checks made.
+        history: For each check its step, its mean training loss, and each validation score.
+        best_check: The check whose weights are kept.
+    """
+
+    step: np.ndarray
+    loss: np.ndarray
+    checks: np.ndarray
+    history: np.ndarray
+    best_check: np.ndarray
+
+
+class Snapshot(NamedTuple):
+    """One stage of one run, on the host.
+
+    In a snapshot that came from the disk or another host, `best` and `state` are `Arrays` by
+    name, which `restore` puts back into their trees.
+
+    Attributes:
+        best: The weights that are kept, if it has finished or validates.
+        state: All that it needs to go on, unless it has finished.
+    """
+
+    stage: int
+    run: int
+    finished: bool
+    diverged: bool
+    log: Log
+    best: chex.ArrayTree | None
+    state: chex.ArrayTree | None
+
+    @property
+    def key(self) -> Key:
+        return self.stage, self.run
+
+    @property
+    def nbytes(self) -> int:
+        return sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(self))
 
 
 def pack(snapshots: Iterable[Snapshot]) -> Arrays:
     """Stacks snapshots of one form, since each array has a cost to store or send."""
     forms = defaultdict(list)
     for snapshot in snapshots:
-        forms[tuple((name, x.shape, x.dtype) for name, x in snapshot.items())].append(snapshot)
+        arrays = {_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(snapshot)}
+        forms[tuple((name, x.shape, x.dtype) for name, x in arrays.items())].append(arrays)
     return {
-        f"{number}/{name}": np.stack([snapshot[name] for snapshot in alike])
+        f"{number}/{name}": np.stack([arrays[name] for arrays in alike])
         for number, alike in enumerate(forms.values())
         for name in alike[0]
     }
 
 
 def unpack(packed: Arrays) -> Iterator[Snapshot]:
-    forms: dict[str, Arrays] = defaultdict(dict)
-    for name, array in packed.items():
-        number, _, name = name.partition("/")
-        forms[number][name] = array
-    for stacked in forms.values():
-        yield from unstack(stacked, len(stacked["run"]))
+    for stacked in _by_prefix(packed).values():
+        for row in range(len(stacked["run"])):
+            arrays = {name: x[row, ...] for name, x in stacked.items()}
+            parts = _by_prefix(arrays)
+            yield Snapshot(
+                int(arrays["stage"]),
+                int(arrays["run"]),
+                bool(arrays["finished"]),
+                bool(arrays.get("diverged", False)),
+                Log(**parts["log"]),
+                parts.get("best"),
+                parts.get("state"),
+            )
 
 
-def unstack(stacked: Arrays, count: int) -> Iterator[Snapshot]:
-    return ({name: x[row, ...] for name, x in stacked.items()} for row in range(count))
+def restore(like: Tree, stored: Arrays) -> Tree:
+    """The arrays of `stored`, in a tree of the same form and shapes as `like`."""
+
+    def entry(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        if (name := _name(path)) not in stored or stored[name].shape != leaf.shape:
+            raise InputError(
+                f"The checkpoint is of another model or optimizer: it has no {name} of shape "
+                f"{leaf.shape}. Use the same code as before, or another folder."
+            )
+        return stored[name]
+
+    return jax.tree.map_with_path(entry, like)
 
 
-def flatten(tree: Any) -> Arrays:
-    """A copy of `tree` on the host, by the paths of its leaves."""
-    leaves = jax.tree.leaves_with_path(jax.device_get(jax.tree.map(_without_keys, tree)))
-    return {_name(path): np.array(leaf) for path, leaf in leaves}
+def _by_prefix(arrays: Arrays) -> dict[str, Arrays]:
+    parts: dict[str, Arrays] = defaultdict(dict)
+    for name, array in arrays.items():
+        prefix, _, rest = name.partition("/")
+        parts[prefix][rest] = array
+    return parts
 
 
-def unflatten(like: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """A tree in the form of `like`, from what `flatten` gave."""
-
-    def restore(path: Any, leaf: Any) -> Any:
-        if _is_key(leaf):
-            data: Any = arrays[_name(path)]
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return entry(arrays, _name(path), leaf.shape)
-
-    return jax.tree.map_with_path(restore, like)
-
-
-def entry(arrays: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:
-    if name not in arrays or arrays[name].shape != shape:
-        raise InputError(
-            f"The checkpoint is of another model or optimizer: it has no {name} of shape {shape}. "
-            "Use the same code as before, or another folder."
-        )
-    return arrays[name]
-
-
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _without_keys(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

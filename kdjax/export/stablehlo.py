@@ -10,15 +10,12 @@ from jax import Array, lax
 
 from kdjax.errors import InputError
 from kdjax.export import description
-from kdjax.models import LSTM
 
-_PLATFORMS = ("cpu", "cuda", "tpu")
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def write(path: Path, student: description.Description, variables: Any) -> None:
-    model = student.model
-    if isinstance(model, LSTM):
-        model = model.clone(implementation="scan")
+    model = student.model.portable()
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 

@@ -22,6 +22,8 @@ class TrustLearner(Stage):
     least_steps: int
     least_epochs: int
 
+    asks_teachers: ClassVar[bool] = False
+
     def steps(self, budget: int, epoch: int) -> int:
         return max(self.least_steps, self.least_epochs * epoch)
 

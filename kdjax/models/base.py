@@ -1,11 +1,17 @@
 """What the engine asks of a model."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
+import jax
+import numpy as np
 from jax import Array
+from jax.extend import core
 
 from kdjax.errors import InputError
+
+#: Flax's collections, such as "params", each a tree of arrays.
+Variables = dict[str, Any]
 
 
 class Outputs(NamedTuple):
@@ -35,7 +41,8 @@ class Model(nn.Module):
 
         XLA's own convolutions do not: their gradient is several times slower in either.
         """
-        return True
+        row = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
+        return not _convolves(jax.make_jaxpr(lambda x: self.init(jax.random.key(0), x))(row).jaxpr)
 
     @nn.nowrap
     def portable(self) -> Self:
@@ -57,3 +64,9 @@ class Model(nn.Module):
         if outputs is None:
             raise InputError(f"Give {type(self).__name__} its number of `outputs`.")
         return Outputs(nn.Dense(outputs, name="head")(features), features)
+
+
+def _convolves(jaxpr: core.Jaxpr) -> bool:
+    if any(equation.primitive is jax.lax.conv_general_dilated_p for equation in jaxpr.eqns):
+        return True
+    return any(map(_convolves, core.subjaxprs(jaxpr)))

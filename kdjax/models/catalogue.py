@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -19,8 +19,11 @@ from kdjax.models.resnet import ResNet
 
 MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM, "resnet": ResNet}
 
+#: A name, a Linen module, or an NNX module or what makes one.
+ModelLike = str | nn.Module | Callable[..., object]
 
-def as_model(model: Any) -> Model:
+
+def as_model(model: ModelLike) -> Model:
     """The model that a name, one of our models or the user's own module stands for."""
     if isinstance(model, Model):
         return model
@@ -42,7 +45,7 @@ def as_model(model: Any) -> Model:
     raise InputError(f"Unknown model {model!r}. Use {', '.join(MODELS)} or a Flax module.")
 
 
-def _is_nnx(model: Any) -> bool:
+def _is_nnx(model: object) -> bool:
     """Whether it is an NNX module, or may make one."""
     nnx = sys.modules.get("flax.nnx")  # whoever has such a module has imported it
     if nnx is None:
@@ -52,10 +55,10 @@ def _is_nnx(model: Any) -> bool:
     return isinstance(model, nnx.Module | types.FunctionType | functools.partial)
 
 
-def default_model(row_shape: tuple[int, ...], *, ragged: bool) -> str:
-    if ragged or len(row_shape) == 2:
+def default_model(input_shape: tuple[int | None, ...]) -> str:
+    if input_shape[0] is None or len(input_shape) == 2:
         return "lstm"
-    return "cnn" if len(row_shape) == 3 else "mlp"
+    return "cnn" if len(input_shape) == 3 else "mlp"
 
 
 @functools.lru_cache

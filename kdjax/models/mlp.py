@@ -17,6 +17,10 @@ class MLP(Model):
 
     default_learning_rate: ClassVar[float] = 3e-3
 
+    @nn.nowrap
+    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+        return True
+
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
         x = x.reshape(x.shape[0], -1)

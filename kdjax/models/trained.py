@@ -1,15 +1,17 @@
 """A model with its weights, ready to predict."""
 
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Model, Outputs, Variables
 from kdjax.problem.encoder import Scaling
+from kdjax.problem.lazy import Indexable
+from kdjax.runtime import bounded_jit
 
 _VALUES_A_CALL = 2**18
 _MOST_ROWS_A_CALL = 1024
@@ -19,25 +21,25 @@ class Trained(NamedTuple):
     """What a stage leaves: its model, the model's variables and the stage's own parameters."""
 
     model: Model
-    variables: Any
+    variables: Variables
     scaling: Scaling
     extra: Any = None
 
-    def __call__(self, x: Any, lengths: np.ndarray | None = None) -> Outputs:
+    def __call__(self, x: Indexable, lengths: np.ndarray | None = None) -> Outputs:
         """Logits and features of unscaled rows, on the host."""
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self._batches(x, lengths))
 
-    def logits(self, x: Any, lengths: np.ndarray | None = None) -> np.ndarray:
+    def logits(self, x: Indexable, lengths: np.ndarray | None = None) -> np.ndarray:
         """The logits alone, which may take far less memory."""
         return np.concatenate([outputs.logits for outputs in self._batches(x, lengths)])
 
-    def _batches(self, x: Any, lengths: np.ndarray | None) -> Iterator[Outputs]:
+    def _batches(self, x: Indexable, lengths: np.ndarray | None) -> Iterator[Outputs]:
         size, variables = rows_a_call(x.shape), jax.device_put(self.variables)
         for start in range(0, len(x), size):
             # Every call has one shape, so the last is filled up with repeats.
             index = np.minimum(np.arange(start, start + size), len(x) - 1)
             batch = (x[index], None if lengths is None else lengths[index])
-            outputs = jax.device_get(predict(self.model, variables, self.scaling, *batch))
+            outputs = jax.device_get(_predict(self.model, variables, self.scaling, *batch))
             yield jax.tree.map(operator.itemgetter(slice(len(x) - start)), outputs)
 
 
@@ -47,9 +49,13 @@ def rows_a_call(shape: tuple[int, ...]) -> int:
     return 1 << (max(most, 8) - 1).bit_length()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def predict(model: Model, variables: Any, scaling: Scaling, x: Any, lengths: Any) -> Any:
+def predict(
+    model: Model, variables: Variables, scaling: Scaling, x: chex.Array, lengths: chex.Array | None
+) -> Outputs:
     # A GPU's default TF32 would make a student's answers depend on where it is loaded.
     with jax.default_matmul_precision("highest"):
         outputs: Any = model.apply(variables, scaling(x), lengths)
     return outputs._replace(logits=outputs.logits.astype(np.float32))
+
+
+_predict = bounded_jit(predict)

@@ -1,22 +1,52 @@
 """The fitted step from checked rows to what a model reads."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
+import chex
 import numpy as np
 
 from kdjax.problem import lazy
-from kdjax.problem.rows import Rows
+from kdjax.problem.rows import RawRows, Rows, as_rows, by_name
 
 
 class Scaling(NamedTuple):
     """A mean and a deviation for each feature or channel, or one of each for all values."""
 
-    mean: Any
-    deviation: Any
+    mean: np.ndarray
+    deviation: np.ndarray
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: chex.Array) -> chex.Array:
         shape = (1,) * (x.ndim - 1) + (-1,)
         return (x.astype(np.float32) - self.mean.reshape(shape)) / self.deviation.reshape(shape)
+
+
+class Encoder(NamedTuple):
+    """A model reads `encoder.scaling(encoder.read(x).values)`.
+
+    `read` runs on the host, and is the same for a whole sweep. `scaling` is a pytree that runs on
+    the device, and each split fits its own.
+
+    Attributes:
+        input_shape: A row's shape. Its first size is None if sequences may have any length.
+        feature_names: The columns that it takes from a DataFrame.
+        fill: "interpolate" if it closes gaps (NaN) in sequences.
+    """
+
+    input_shape: tuple[int | None, ...]
+    feature_names: tuple[str, ...] | None = None
+    fill: str | None = None
+    scaling: Scaling = Scaling(np.zeros(1, np.float32), np.ones(1, np.float32))
+
+    @property
+    def ragged(self) -> bool:
+        return self.input_shape[0] is None
+
+    def read(self, x: RawRows, name: str = "x") -> Rows:
+        return as_rows(by_name(x, self.feature_names, name), name, fill=self.fill)
+
+    def fit(self, rows: Rows, index: np.ndarray, *, per_feature: bool) -> Self:
+        """With a scaling that suits the rows `index`."""
+        return self._replace(scaling=fit_scaling(rows, index, per_feature=per_feature))
 
 
 def fit_scaling(rows: Rows, index: np.ndarray, *, per_feature: bool) -> Scaling:

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 BLOCK_BYTES = 2**26  # passes over the data take this much at a time, to bound their memory
 
@@ -29,25 +29,29 @@ class LazyArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: int | np.integer | np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             values = np.asarray(self.read(np.ravel(index)), self.dtype)
         return values.reshape(*np.shape(index), *self.shape[1:])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         whole = np.empty(self.shape, dtype or self.dtype)
         for block in blocks(np.arange(len(self)), self):
             whole[block] = self[block]
         return whole
 
 
-def subset(values: Any, index: np.ndarray, dtype: Any) -> LazyArray:
+#: Rows that an array of positions can index.
+Indexable = np.ndarray | LazyArray
+
+
+def subset(values: Indexable, index: np.ndarray, dtype: npt.DTypeLike) -> LazyArray:
     """`values[index].astype(dtype)`."""
     shape = (len(index), *values.shape[1:])
     return LazyArray(lambda rows: values[index[rows]], shape, np.dtype(dtype))
 
 
-def concatenate(first: Any, second: Any) -> LazyArray:
+def concatenate(first: Indexable, second: Indexable) -> LazyArray:
     dtype = np.result_type(first.dtype, second.dtype)
 
     def read(rows: np.ndarray) -> np.ndarray:
@@ -58,7 +62,7 @@ def concatenate(first: Any, second: Any) -> LazyArray:
     return LazyArray(read, (len(first) + len(second), *first.shape[1:]), dtype)
 
 
-def blocks(index: np.ndarray, values: Any) -> list[np.ndarray]:
+def blocks(index: np.ndarray, values: Indexable) -> list[np.ndarray]:
     """`index` in parts whose rows of `values` fit in a block, even as float64."""
     size = max(1, BLOCK_BYTES // (8 * max(1, math.prod(values.shape[1:]))))
     return [index[start : start + size] for start in range(0, len(index), size)]

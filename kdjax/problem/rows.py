@@ -1,9 +1,11 @@
 """The user's rows as checked arrays."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
 from kdjax.errors import InputError
@@ -11,6 +13,9 @@ from kdjax.problem import lazy
 
 MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
+
+#: Rows as the user gives them: an array, a table, or sequences that may differ in length.
+RawRows: TypeAlias = np.ndarray | pd.DataFrame | Sequence[npt.ArrayLike]
 
 
 class Rows(NamedTuple):
@@ -22,7 +27,7 @@ class Rows(NamedTuple):
     values: Any
     lengths: np.ndarray | None = None
 
-    def take(self, index: Any) -> "Rows":
+    def take(self, index: RawRows) -> "Rows":
         return Rows(self.values[index], None if self.lengths is None else self.lengths[index])
 
     def filled_lengths(self) -> np.ndarray:
@@ -30,16 +35,16 @@ class Rows(NamedTuple):
         return full if self.lengths is None else self.lengths
 
 
-def select(x: Any, index: np.ndarray) -> Any:
+def select(x: RawRows, index: np.ndarray) -> RawRows:
     """Some rows of `x`, in the container that the user chose."""
     if isinstance(x, pd.DataFrame | pd.Series):
         return x.iloc[index]
     if isinstance(x, list | tuple):
         return [x[row] for row in index]
-    return x[index]
+    return x[index]  # type: ignore[call-overload]
 
 
-def count_rows(x: Any, name: str = "x") -> int:
+def count_rows(x: RawRows, name: str = "x") -> int:
     if isinstance(x, str | dict) or not hasattr(x, "__len__") or hasattr(x, "toarray"):
         raise InputError(f"{name} must be a dense array, a DataFrame or a list of rows.")
     if len(x) > MOST_ROWS:
@@ -47,11 +52,11 @@ def count_rows(x: Any, name: str = "x") -> int:
     return len(x)
 
 
-def index_of(x: Any) -> pd.Index | None:
+def index_of(x: object) -> pd.Index | None:
     return x.index if isinstance(x, pd.DataFrame | pd.Series) else None
 
 
-def check_index(index: pd.Index | None, x: Any, name: str, teacher: str | None = None) -> None:
+def check_index(index: pd.Index | None, x: RawRows, name: str, teacher: str | None = None) -> None:
     """Rows pair by position, so two pandas indexes that disagree mean wrongly paired rows."""
     expected = index_of(x)
     if index is None or expected is None or index.equals(expected):
@@ -66,7 +71,7 @@ def check_index(index: pd.Index | None, x: Any, name: str, teacher: str | None =
             )
 
 
-def feature_names(x: Any) -> tuple[str, ...] | None:
+def feature_names(x: RawRows) -> tuple[str, ...] | None:
     if not isinstance(x, pd.DataFrame):
         return None
     names = tuple(map(str, x.columns))
@@ -76,18 +81,18 @@ def feature_names(x: Any) -> tuple[str, ...] | None:
     return names
 
 
-def by_name(x: Any, names: tuple[str, ...] | None, name: str = "x") -> Any:
+def by_name(x: RawRows, names: tuple[str, ...] | None, name: str = "x") -> RawRows:
     """A DataFrame's columns `names`, in that order. Anything else is taken as it is."""
-    if names is None or (have := feature_names(x)) is None:
+    if names is None or not isinstance(x, pd.DataFrame):
         return x
-    position = {column: index for index, column in enumerate(have)}
+    position = {column: index for index, column in enumerate(feature_names(x) or ())}
     if missing := [column for column in names if column not in position]:
         raise InputError(f"{name} lacks columns that the student reads: {missing[:10]}.")
     return x.iloc[:, [position[column] for column in names]]
 
 
 def as_rows(
-    x: Any, name: str = "x", index: np.ndarray | None = None, fill: str | None = None
+    x: RawRows, name: str = "x", index: np.ndarray | None = None, fill: str | None = None
 ) -> Rows:
     """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are.
 
@@ -140,7 +145,7 @@ def _interpolated(rows: Rows) -> Rows:
     return rows._replace(values=values)
 
 
-def _convert(x: Any, index: np.ndarray | None) -> Rows:
+def _convert(x: RawRows, index: np.ndarray | None) -> Rows:
     if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.nbytes > lazy.BLOCK_BYTES:
         dtype = np.uint8 if x.dtype == np.uint8 else np.float32
         if index is not None or x.dtype != dtype:

@@ -1,6 +1,8 @@
 """Which rows train, which of them show their label, and which validate."""
 
+import dataclasses
 import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +26,36 @@ class Split(NamedTuple):
     validation: Any = None
 
 
-def checked(split: Split, has_label: np.ndarray, name: str) -> Split:
+Splits = Mapping[Hashable, Split | Callable[[int], Split]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Validation:
+    """One split's held-out rows, as indices into the sweep's rows, and their labels."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+def resolve(
+    splits: Splits | None, seeds: Sequence[int], has_label: np.ndarray
+) -> tuple[list[Split], dict[tuple[Hashable, int], int]]:
+    """The distinct splits, checked, and which of them each name and seed has."""
+    if splits is None:
+        splits = {None: Split(np.arange(len(has_label)))}
+    if not isinstance(splits, Mapping) or not splits:
+        raise InputError("splits must be a dict from names to kdjax.Split.")
+    distinct, numbers = [], {}
+    for name, split in splits.items():
+        for seed in seeds:
+            if callable(split) or seed == seeds[0]:
+                given = split(seed) if callable(split) else split
+                distinct.append(_checked(given, has_label, f"Split {name!r}"))
+            numbers[name, seed] = len(distinct) - 1
+    return distinct, numbers
+
+
+def _checked(split: Split, has_label: np.ndarray, name: str) -> Split:
     """`split` with every part a sorted array of indices."""
     if not isinstance(split, Split):
         raise InputError(f"{name} must be a kdjax.Split, not {type(split).__name__}.")

@@ -13,10 +13,10 @@ _MOST_CLASSES = 1000
 
 
 def accuracy(record: Record) -> Html:
-    row, data = record.best or 0, record.plan.data
+    row, plan = record.best or 0, record.plan
     run, columns, notes = record.plan.runs[row], [], []
     if record.best is not None and (run.validation or run.problem.labelled.any()):
-        student = by_class.student_accuracy(record.outcomes[row].stages[-1], run, data)
+        student = by_class.student_accuracy(record.outcomes[row].trained, run, plan)
         counted = "validation rows" if run.validation else "training rows"
         columns.append(student.set_axis([counted, "student"], axis="columns"))
         notes.append(
@@ -24,15 +24,15 @@ def accuracy(record: Record) -> Html:
             if run.validation
             else "The student is scored on the labelled training rows, which flatters it."
         )
-    if data.answers is not None and run.problem.labelled.any():
+    if plan.answers is not None and run.problem.labelled.any():
         if run.validation or not columns:
             columns.append(_labelled_rows(record))
-        columns.append(by_class.teacher_accuracy(run, data))
+        columns.append(by_class.teacher_accuracy(run, plan))
         notes.append(
             "Each teacher is scored on the labelled training rows that it answered. A dash marks "
             "a class that it does not know, or that has no such row."
         )
-    elif data.teacher_names and data.answers is None:
+    elif plan.teacher_names and plan.answers is None:
         notes.append("The teachers were not asked.")
     content = _table(columns, record) if columns else tag("p", "There is nothing to score.")
     return join([tag("h2", "Accuracy by class"), tag("p", " ".join(notes)), content])
@@ -41,16 +41,16 @@ def accuracy(record: Record) -> Html:
 def trust(record: Record) -> Html:
     from kdjax.methods.auto.report import Report  # scikit-learn is slow to import
 
-    row, data = record.best or 0, record.plan.data
+    row, plan = record.best or 0, record.plan
     run, found, parts = record.plan.runs[row], record.outcomes[row].report, []
-    if data.answers is not None:
+    if plan.answers is not None:
         parts.append(tag("h2", "Trust by class"))
         note = "The mean probability that a teacher gives a class, on "
         if isinstance(found, Report):
-            inferred = found.trust.where(data.answers.class_mask).T.reset_index(drop=True)
+            inferred = found.trust.where(plan.answers.class_mask).T.reset_index(drop=True)
             parts += [tag("p", note + "rows believed to be of it."), _table([inferred], record)]
         elif run.problem.labelled.any():
-            columns = [_labelled_rows(record), by_class.probability_on_label(run, data)]
+            columns = [_labelled_rows(record), by_class.probability_on_label(run, plan)]
             parts += [tag("p", note + "training rows labelled so."), _table(columns, record)]
         else:
             parts.append(tag("p", "This takes labelled training rows, or the method auto."))
@@ -71,7 +71,7 @@ def _labelled_rows(record: Record) -> pd.DataFrame:
 
 def _table(columns: Sequence[pd.DataFrame], record: Record) -> Html:
     """Whole numbers are counts, and the other columns are shares, which are shaded."""
-    frame, classes = pd.concat(columns, axis="columns"), record.plan.data.classes
+    frame, classes = pd.concat(columns, axis="columns"), record.plan.classes
     note = Html()
     if len(frame) > _MOST_CLASSES:
         scores = frame.select_dtypes("floating").mean(axis="columns").fillna(np.inf)

@@ -17,9 +17,9 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 456, 12, 236
 
 
 def section(record: Record) -> Html:
-    setting = pd.Series([label.setting for label in record.plan.labels])
-    sign = METRICS[record.plan.metric].sign
-    means = (sign * record.table[f"val_{record.plan.metric}"]).groupby(setting).mean()
+    setting = pd.Series([run.setting for run in record.plan.runs])
+    sign = METRICS[record.plan.options.metric].sign
+    means = (sign * record.table[f"val_{record.plan.options.metric}"]).groupby(setting).mean()
     if record.best is not None:
         means[setting[record.best]] = np.inf
     shown = means.sort_values(ascending=False, kind="stable").index[: len(_COLOURS)]

@@ -15,7 +15,7 @@ _MOST_ROWS, _MOST_COLUMNS = 200, 25
 def section(record: Record) -> Html:
     axes = record.axes
     # Splits get cells of their own, which leaves the spread within a cell to the seeds.
-    if (splits := pd.Series([str(label.split) for label in record.plan.labels])).nunique() > 1:
+    if (splits := pd.Series([str(run.split) for run in record.plan.runs])).nunique() > 1:
         axes = axes.assign(split=splits)
     across = [axes.nunique().idxmax()] if len(axes.columns) else []
     down = axes.columns.drop(across)
@@ -26,7 +26,7 @@ def section(record: Record) -> Html:
     cells = runs.groupby([row, column]).agg(
         mean=("score", "mean"), spread=("score", "std"), diverged=("diverged", "sum")
     )
-    merit = cells["mean"] * (METRICS[record.plan.metric].sign if record.validated else -1)
+    merit = cells["mean"] * (METRICS[record.plan.options.metric].sign if record.validated else -1)
     cells["share"] = ((merit - merit.min()) / (merit.max() - merit.min())).fillna(0.5)
     best = None if record.best is None else (row[record.best], column[record.best])
     if best is not None:

@@ -31,14 +31,14 @@ def _summary(record: Record) -> Html:
     facts = {
         "Runs": f"{len(plan.runs):,}" + (f", of which {diverged:,} diverged" if diverged else ""),
         "Settings": f"{len(plan.settings):,}",
-        "Classes": f"{len(plan.data.classes):,}",
-        "Teachers": ", ".join(plan.data.teacher_names) or "none",
+        "Classes": f"{len(plan.classes):,}",
+        "Teachers": ", ".join(plan.teacher_names) or "none",
     }
     if record.best is None:
         facts["No student"] = str(record.fault)
     else:
-        label = plan.labels[record.best]
-        names = [*label.values, *([] if label.split is None else ["split"]), "seed"]
+        best = plan.runs[record.best]
+        names = [*plan.point(best), *([] if best.split is None else ["split"]), "seed"]
         run = record.table.iloc[record.best]
         facts["Saved student"] = ", ".join(f"{name} = {run[name]}" for name in names)
         facts[f"Its {record.score}"] = f"{run[record.score]:.4f}"

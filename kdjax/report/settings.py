@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kdjax.report.record import Label, Record
+from kdjax.report.record import Record
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
 from kdjax.training.runs import Outcome, Run
@@ -33,13 +33,20 @@ def dumps(record: Record) -> str:
         "format": FORMAT,
         "version": VERSION,
         "versions": versions(),
-        "classes": plan.data.classes,
-        "teachers": plan.data.teacher_names,
-        "metric": plan.metric,
-        **plan.options,
+        "classes": plan.classes,
+        "teachers": plan.teacher_names,
+        "metric": plan.options.metric,
+        "seeds": plan.seeds,
+        "fill": plan.dataset.encoder.fill,
+        "grouped": plan.grouped,
+        "optimizer": plan.options.optimizer,
+        "precision": plan.options.precision,
+        "augment": plan.augment,
+        "pretrained": plan.options.initial_variables is not None,
+        "devices": [device.device_kind for device in plan.options.devices],
         "best_row": record.best,
-        "settings": [_setting(setting, len(plan.data.classes)) for setting in plan.settings],
-        "runs": list(map(_run, plan.labels, plan.runs, record.outcomes)),
+        "settings": [_setting(setting, len(plan.classes)) for setting in plan.settings],
+        "runs": list(map(_run, plan.runs, record.outcomes)),
     }
     return json.dumps(plain(document), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
@@ -54,11 +61,11 @@ def _setting(setting: Setting, classes: int) -> dict[str, Any]:
     }
 
 
-def _run(label: Label, run: Run, outcome: Outcome) -> dict[str, Any]:
+def _run(run: Run, outcome: Outcome) -> dict[str, Any]:
     return {
-        "setting": label.setting,
-        "split": label.split,
-        "seed": label.seed,
+        "setting": run.setting,
+        "split": run.split,
+        "seed": run.seed,
         "batch_size": run.batch_size,
         "steps": outcome.history["step"][-1],
         "train_rows": len(run.problem.labels),

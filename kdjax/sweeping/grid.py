@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kdjax.errors import InputError
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
@@ -29,8 +31,14 @@ class Setting(NamedTuple):
     batch_size: int | None
 
 
-def expand(grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any]) -> list[Setting]:
+def expand(
+    grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any], *, ready_optimizer: bool = False
+) -> list[Setting]:
     """Every combination in `grid` that its method allows, on top of the `fixed` values."""
+    if ready_optimizer and "learning_rate" in grid:
+        raise InputError("A ready optimizer has its own rate. To sweep it, pass optax.adam, say.")
+    if ready_optimizer and fixed["learning_rate"] is not None:
+        warnings.warn("learning_rate= is not used: a ready optimizer has its own.", stacklevel=3)
     axes = {name: _axis(name, values) for name, values in grid.items()}
     check_size(math.prod(map(len, axes.values())))
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -47,6 +55,16 @@ def expand(grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any]) -> list[Set
             stacklevel=3,
         )
     return allowed
+
+
+def as_seeds(seeds: Iterable[int] | int) -> list[int]:
+    given = range(seeds) if isinstance(seeds, int | np.integer) else seeds
+    seeds = list(itertools.islice(given, MOST_RUNS + 1))
+    check_size(len(seeds))
+    whole = all(isinstance(seed, int | np.integer) and 0 <= seed < 2**32 for seed in seeds)
+    if not seeds or not whole or len(set(seeds)) < len(seeds):
+        raise InputError(f"Seeds must be distinct whole numbers from 0 to 2**32 - 1, not {seeds}.")
+    return list(map(int, seeds))
 
 
 def check_size(runs: int) -> None:

@@ -1,7 +1,7 @@
 """What makes a sweep the same sweep, for a checkpoint or another host to compare."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,52 +11,48 @@ import optax
 
 from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity
 from kdjax.problem import lazy
+from kdjax.problem.rows import Rows
 from kdjax.sweeping.grid import Setting
-from kdjax.sweeping.inputs import Inputs
 from kdjax.sweeping.plain import plain
+from kdjax.sweeping.plan import Plan
 from kdjax.training import optimizer as optimizers
 
 _TRIAL_STEPS = 1000
 
 
-def describe(
-    inputs: Inputs,
-    settings: Sequence[Setting],
-    *,
-    optimizer: optimizers.Optimizer,
-    initial_variables: Any,
-    **options: Any,
-) -> Identity:
+def describe(plan: Plan) -> Identity:
     """Each entry is named as the user would know it. Devices are no part of it."""
-    splits = {id(split): split for split in inputs.splits.values()}.values()
-    columns = [_columns(setting) for setting in settings]
+    dataset, options = plan.dataset, plan.options
+    columns = [_columns(setting) for setting in plan.settings]
     names = dict.fromkeys(name for row in columns for name in row)
     identity = {
-        "the shape of x": inputs.rows.values.shape,
-        "x": _digest(inputs.rows),
-        "the columns of x": inputs.feature_names,
-        "y": _digest(inputs.labels),
-        "classes": inputs.classes.names,
-        "the teachers' classes": [teacher.classes for teacher in inputs.teachers.values()],
-        "validation": _digest(inputs.validation and _as_numbers(inputs)),
-        "splits": list(dict.fromkeys(name for name, _ in inputs.splits)),
-        "the rows that train and validate": _digest(list(splits)),
-        **options,
+        "the shape of x": dataset.rows.values.shape,
+        "x": _digest(dataset.rows),
+        "the columns of x": dataset.encoder.feature_names,
+        "y": _digest(dataset.labels),
+        "classes": dataset.classes.names,
+        "the teachers' classes": [teacher.classes for teacher in plan.queries.teachers.values()],
+        "validation": _digest(dataset.validation and _as_numbers(*dataset.validation)),
+        "splits": list(dict.fromkeys(name for name, _ in dataset.split_numbers)),
+        "the rows that train and validate": _digest(dataset.splits),
+        "seeds": plan.seeds,
+        "metric": options.metric,
+        "precision": options.precision,
+        "fill": dataset.encoder.fill,
+        "augment": plan.augment,
         **{f"the setting {name}": [row.get(name) for row in columns] for name in names},
-        "optimizer": _behaviour(optimizer),
-        "initial_variables": _digest(initial_variables),
+        "optimizer": _behaviour(options.optimizer),
+        "initial_variables": _digest(options.initial_variables),
     }
     return _portable(identity)
 
 
-def _portable(value: Any) -> Any:
+def _portable(value: object) -> Any:
     # A function's module may differ between a script and an import, or between releases of JAX.
     return plain(value, lambda code: code.__qualname__)
 
 
-def _as_numbers(inputs: Inputs) -> Any:
-    assert inputs.validation is not None
-    rows, names = inputs.validation
+def _as_numbers(rows: Rows, names: np.ndarray) -> tuple[Rows, np.ndarray]:
     return rows, np.frombuffer(str(plain(names)).encode(), np.uint8)
 
 
@@ -71,7 +67,7 @@ def _columns(setting: Setting) -> dict[str, Any]:
     return columns | {name: getattr(setting, name) for name in counts}
 
 
-def _digest(tree: Any) -> dict[str, str]:
+def _digest(tree: object) -> dict[str, str]:
     digest = hashlib.sha256()
     for array in jax.tree.leaves(tree):
         digest.update(str(np.shape(array)).encode())
@@ -93,10 +89,11 @@ def _behaviour(optimizer: optimizers.Optimizer) -> Any:
     if optimizer is optimizers.clipped_adam:
         return {MEASURED: []}
     built = optimizers.build(optimizer, jnp.float32(0.01), jnp.int32(_TRIAL_STEPS))
+    update = optax.with_extra_args_support(built).update
     start = ({"head": {"kernel": np.ones((2, 2), np.float32)}}, None)
 
     def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
-        updates, state = built.update(jax.tree.map(lambda x: size * x, start), state, start)
+        updates, state = update(jax.tree.map(lambda x: size * x, start), state, start, value=size)
         return state, optax.tree.norm(updates)
 
     sizes = 100 / jnp.arange(1.0, _TRIAL_STEPS + 1)

@@ -1,138 +1,271 @@
-"""Takes runs through their stages: sorts them by compilation, and lays them out in groups."""
+"""Takes runs through their stages: sorts them by compilation, and trains them in groups."""
 
-import dataclasses
-import itertools
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
 
+import chex
 import jax
+import numpy as np
 
 from kdjax.checkpoint.journal import Journal
+from kdjax.checkpoint.snapshots import Key, Snapshot, restore
+from kdjax.errors import InputError
+from kdjax.models.trained import Trained, rows_a_call
+from kdjax.problem.rows import Rows
 from kdjax.progress import Progress
-from kdjax.training import lanes
-from kdjax.training.group import Group
-from kdjax.training.layout import plan, without_kernel
-from kdjax.training.optimizer import Optimizer
-from kdjax.training.outcomes import settle
-from kdjax.training.program import Feeder, Program, Shared
-from kdjax.training.resident import Resident
-from kdjax.training.runs import Job, Outcome, Run, compilation_key, prepare_jobs
-from kdjax.training.stage import Data
-from kdjax.training.stream import Stream, Transform
+from kdjax.teachers.answers import Answers
+from kdjax.training import layout as layouts
+from kdjax.training import metrics
+from kdjax.training.feeders import Feeder, Resident, Stream, Tables, Transform, first_states, stack
+from kdjax.training.group import Group, Weights
+from kdjax.training.options import Options
+from kdjax.training.program import Hyperparameters, Program
+from kdjax.training.runs import Examples, Outcome, Run, RunStage
+from kdjax.training.step import Batch, State
 
 _CHUNK = 50
 _STREAMED_BYTES = 2**25
 
 
-@dataclasses.dataclass
 class Engine:
-    """Trains runs that share `data`, or this host's share of them, from where `journal` has them.
+    """Trains runs on the sweep's `rows`, from wherever the `journal` has them.
 
-    Attributes:
-        data_parallel: Divides a lone run's batches among the devices, however small they are.
-        transform: If given, batches are made on the host and go through it.
-        initial_variables: Weights to start from, wherever their names and shapes fit a model's.
+    With a `transform`, batches are made on the host and go through it.
     """
 
-    data: Data
-    optimizer: Optimizer
-    metric: str
-    devices: Sequence[Any]
-    bar: Progress
-    journal: Journal
-    data_parallel: bool = False
-    transform: Transform | None = None
-    initial_variables: Any = None
-    _on_devices: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    def __init__(
+        self,
+        rows: Rows,
+        answers: Answers | None,
+        options: Options,
+        journal: Journal,
+        bar: Progress,
+        transform: Transform | None = None,
+    ):
+        self._data, self._options, self._transform = (rows, answers), options, transform
+        self._journal, self._bar = journal, bar
+        self._stages: dict[Key, RunStage] = {}
+        self._examples: dict[Hashable, Examples] = {}
+        self._programs: dict[Key, Program] = {}
+        self._on_devices: dict[Hashable, tuple[Rows, Answers | None]] = {}
 
-    def train(self, runs: Sequence[Run]) -> list[Outcome]:
-        outcomes, journal = [Outcome() for _ in runs], self.journal
+    def advance(self, runs: Sequence[Run], until: float = 1.0) -> None:
+        """Takes `runs` through their earlier stages, and the share `until` of their last one.
+
+        A run that does not finish stops at its first check from there on. Each host trains its
+        part of the runs, and every host learns what became of them all.
+        """
+        journal = self._journal
         for index in range(max(len(run.stages) for run in runs)):
-            alike = defaultdict(list)
-            for job in prepare_jobs(runs, outcomes, index, journal.shelf):
-                alike[compilation_key(job)].append(job)
-            # A group lasts as long as its longest run.
-            kinds = [sorted(jobs, key=lambda job: -job.steps) for jobs in alike.values()]
-            ordered = list(itertools.chain(*kinds))
-            share = ordered[journal.hosts.index :: journal.hosts.count]
-            left = {job.key for job in share} - journal.finished.keys()
-            total = sum(job.steps for job in share)
-            self.bar.start(index, total, sum(job.steps for job in share if job.key not in left))
-            for jobs in kinds:
-                if own := [job for job in jobs if job.key in left]:
-                    self._train_alike(own, jobs)
-            journal.gather([job.key for job in ordered])
-            for jobs in kinds:
-                settle(jobs, journal.finished, self.metric)
-        return outcomes
+            kinds = self._by_kind(self._stage(run, index) for run in runs if self._has(run, index))
+            members = [member for alike in kinds for member in alike]
+            goals = {member.key: member.goal(until) for member in members}
+            share = members[journal.hosts.index :: journal.hosts.count]
+            left = {m.key for m in share if not journal.reached(m.key, goals[m.key])}
+            total = sum(int(min(m.steps, goals[m.key])) for m in share)
+            self._bar.start(index, total, min(total, self._steps_taken(share)))
+            for alike in kinds:
+                program = self._program(alike)
+                if own := [member for member in alike if member.key in left]:
+                    self._train(own, alike, program, goals)
+            journal.gather(goals)
 
-    def _train_alike(self, own: list[Job], alike: list[Job]) -> None:
-        """Trains `own` with one compilation, the same whichever of `alike` they are."""
-        program, feed = self._prepare(alike)
-        layout, journal = program.layout, self.journal
-        checks = max(math.ceil(job.steps / job.check_interval) for job in alike)
-        with ThreadPoolExecutor(1) as thread:
-            for start in range(0, len(own), layout.group_size):
-                jobs = own[start : start + layout.group_size]
-                padded = jobs + jobs[-1:] * (layout.group_size - len(jobs))
-                feeder = feed(padded, thread)
-                states = feeder.start()
-                first = lanes.first_variables(padded, states.variables, self.initial_variables)
-                if first is not None:
-                    states = states._replace(variables=layout.per_run(first))
-                group = Group(jobs, program, feeder, states, metric=self.metric, most_checks=checks)
-                group.restore([journal.running.get(job.key) for job in jobs])
-                with journal.uninterrupted():
-                    for steps in group.train():
-                        self.bar.advance(steps)
-                        journal.pause(group.running)
-                    journal.record(group.finished())
-                del feeder, states, first, group  # before the next group takes its memory
+    def outcome(self, run: Run) -> Outcome:
+        """What has become of a run that has been advanced."""
+        keys = [(index, run.number) for index in range(len(run.stages))]
+        member = next(self._stages[key] for key in reversed(keys) if key in self._stages)
+        snapshot = self._snapshot(member)
+        assert snapshot is not None
+        scores = (f"val_{name}" for name in metrics.reported(self._options.metric))
+        columns = snapshot.log.history[: snapshot.log.checks].T
+        history = dict(zip(["step", "train_loss", *scores], columns, strict=True))
+        history["step"] = history["step"].astype(int)
+        best_check, report = int(snapshot.log.best_check), member.examples.report
+        return Outcome(self._trained(member), history, best_check, snapshot.diverged, report)
 
-    def _prepare(
-        self, jobs: Sequence[Job]
-    ) -> tuple[Program, Callable[[Sequence[Job], Executor], Feeder]]:
-        """The program of `jobs`, and a way to feed a group of them."""
-        model, data = jobs[0].model, (self.data.rows, self.data.answers)
-        batch_size = min(jobs[0].run.batch_size, max(len(job.positions) for job in jobs))
-        batch_shape = (batch_size, *self.data.rows.values.shape[1:])
-        share = math.ceil(len(jobs) / self.journal.hosts.count)
-        layout = plan(model, batch_shape, share, self.devices, data_parallel=self.data_parallel)
+    def _has(self, run: Run, index: int) -> bool:
+        """Whether `run` gets to the stage `index`."""
+        if index == 0 or index >= len(run.stages):
+            return index == 0
+        before = self._journal.snapshots.get((index - 1, run.number))
+        return before is not None and not before.diverged
 
-        tables = lanes.GroupTables(jobs, layout.group_size)
-        streams = self.transform is not None or not layout.has_room_for((data, tables))
-        chunk = 1 if self.transform else _chunk(jobs, layout.loop)
-        if streams:
-            row_bytes = sum(x.nbytes // len(x) for x in jax.tree.leaves(data))
+    def _stage(self, run: Run, index: int) -> RunStage:
+        """Prepares a stage, once. A first stage depends on no seed, so seeds share its examples."""
+        if (key := (index, run.number)) not in self._stages:
+            stage = run.stages[index]
+            leaves, structure = jax.tree.flatten(stage)
+            settings = tuple(np.asarray(leaf).tobytes() for leaf in leaves)
+            source = key if index else (run.problem, structure, settings)
+            if source not in self._examples:
+                earlier = tuple(self._trained(self._stages[i, run.number]) for i in range(index))
+                spill = self._journal.spill
+                self._examples[source] = Examples.prepare(stage, run.problem, earlier, spill)
+            self._stages[key] = RunStage(run, index, self._examples[source])
+        return self._stages[key]
+
+    @staticmethod
+    def _by_kind(members: Iterable[RunStage]) -> list[list[RunStage]]:
+        kinds = defaultdict(list)
+        for member in members:
+            kinds[member.kind].append(member)
+        # A group lasts as long as its longest run, so those of like length go together.
+        return [sorted(alike, key=lambda member: -member.steps) for alike in kinds.values()]
+
+    def _program(self, alike: Sequence[RunStage]) -> Program:
+        """One for all of `alike`, which is the same whichever of them are left to train."""
+        first, options, (rows, _) = alike[0], self._options, self._data
+        model = first.run.model.sized(first.examples.outputs)
+        batch_size = min(first.run.batch_size, max(len(m.examples.rows) for m in alike))
+        layout = layouts.plan(
+            model,
+            (batch_size, *rows.values.shape[1:]),
+            math.ceil(len(alike) / self._journal.hosts.count),
+            options.devices,
+            data_parallel=options.data_parallel,
+        )
+        chunk = 1 if self._transform else _chunk(alike, layout.loop)
+        if self._streams(alike, layout):
+            row_bytes = layouts.nbytes(self._data) // len(rows.values)
             room = _STREAMED_BYTES // (layout.group_size * batch_size * row_bytes)
             chunk = max(1, min(chunk, room))
-        elif layout.mesh not in self._on_devices:
+        held = max((len(m.validation.rows) for m in alike if m.validation), default=1)
+        scored = min(rows_a_call((held, *rows.values.shape[1:])), layout.scored_rows)
+        scored = min(scored, layouts.rounded_up(math.ceil(held / math.ceil(held / scored))))
+        model = model.portable() if layout.data_parallel else model
+        program = Program(
+            model, options.optimizer, options.precision, batch_size, chunk, scored, layout
+        )
+        self._programs.update(dict.fromkeys((member.key for member in alike), program))
+        return program
+
+    def _streams(self, alike: Sequence[RunStage], layout: layouts.Layout) -> bool:
+        distinct = {member.examples for member in alike}
+        table = max(layouts.nbytes((one.rows, one.labels, one.targets)) for one in distinct)
+        size = layouts.nbytes(self._data) + table * min(len(distinct), layout.group_size)
+        return self._transform is not None or not layout.has_room_for(size)
+
+    def _train(
+        self,
+        own: Sequence[RunStage],
+        alike: Sequence[RunStage],
+        program: Program,
+        goals: dict[Key, float],
+    ) -> None:
+        journal, layout = self._journal, program.layout
+        streams, distinct = (
+            self._streams(alike, layout),
+            [*dict.fromkeys(m.examples for m in alike)],
+        )
+        positions = layouts.padded_rows(max(len(one.rows) for one in distinct))
+
+        @functools.lru_cache(maxsize=1)
+        def tables(*examples: Examples) -> Tables:
+            made = Tables.of(*self._data, examples, positions)
+            return made if streams else Tables(*self._resident(layout), *layout.shared(made[2:]))
+
+        def feeder(members: Sequence[RunStage], thread: Executor) -> Feeder:
+            # If there are few tables, all groups share them. Otherwise each run brings its own.
+            listed = distinct if len(distinct) <= len(members) else [m.examples for m in members]
+            numbers = {one: table for table, one in enumerate(listed)}
+            runs = stack([Hyperparameters.of(m, numbers[m.examples]) for m in members])
+            if not streams:
+                return Resident(program, runs, tables(*listed))
+            return Stream(program, runs, tables(*listed), self._transform, thread)
+
+        with ThreadPoolExecutor(1) as thread:
+            for start in range(0, len(own), layout.group_size):
+                members = list(own[start : start + layout.group_size])
+                padded = members + members[-1:] * (layout.group_size - len(members))
+                group = Group(
+                    members,
+                    program,
+                    feeder(padded, thread),
+                    self._first_states(padded, program),
+                    [self._snapshot(member) for member in members],
+                    self._options.metric,
+                )
+                with journal.uninterrupted():
+                    for steps in group.advance([goals[member.key] for member in members]):
+                        self._bar.advance(steps)
+                        journal.pause(group.snapshots)
+                    journal.record(group.snapshots())
+                del group  # before the next one takes its memory
+
+    def _resident(self, layout: layouts.Layout) -> tuple[Rows, Answers | None]:
+        if layout.mesh not in self._on_devices:
             self._on_devices.clear()
-            self._on_devices[layout.mesh] = layout.shared(data)
-        if layout.data_parallel:
-            model = without_kernel(model)
-        program = Program(model, self.optimizer, batch_size, chunk, layout)
+            self._on_devices[layout.mesh] = layout.shared(layouts.pad_rows(self._data))
+        return self._on_devices[layout.mesh]
 
-        def feed(group: Sequence[Job], thread: Executor) -> Feeder:
-            if streams:
-                numbers, table = tables.of(group)
-                return Stream(program, numbers, Shared(*data, table), self.transform, thread)
-            numbers, table = tables.of(group, place=layout.shared)
-            rows, answers = self._on_devices[layout.mesh]
-            return Resident(program, numbers, Shared(rows, answers, table))
+    def _first_examples(self, members: Sequence[RunStage]) -> Batch:
+        tables = Tables.of(*self._data, [member.examples for member in members], positions=1)
+        return tables.batch(np.arange(len(members)), 0, np.ones(len(members), bool))
 
-        return program, feed
+    def _first_states(self, members: Sequence[RunStage], program: Program) -> State:
+        runs = stack([Hyperparameters.of(member) for member in members])
+        states = first_states(
+            program, *program.layout.per_run((runs, self._first_examples(members)))
+        )
+        if members[0].stage.warm_start:
+            before = (self._stages[m.index - 1, m.run.number] for m in members)
+            variables = stack([self._trained(member).variables for member in before])
+        elif self._options.initial_variables is not None:
+            variables = _fitting(self._options.initial_variables, states.variables)
+        else:
+            return states
+        return states._replace(variables=program.layout.per_run(variables))
+
+    def _snapshot(self, member: RunStage) -> Snapshot | None:
+        """Its latest snapshot, in which what was stored or sent is a tree again."""
+        snapshot = self._journal.snapshots.get(member.key)
+        if snapshot is None or not isinstance(snapshot.state or snapshot.best, dict):
+            return snapshot
+        example = jax.tree.map(lambda x: x[0], self._first_examples([member]))
+        like = _state_shapes.eval_shape(
+            self._programs[member.key], Hyperparameters.of(member), example
+        )
+        return snapshot._replace(
+            best=snapshot.best and restore(Weights(like.variables, like.extra), snapshot.best),
+            state=snapshot.state and restore(like, snapshot.state),
+        )
+
+    def _trained(self, member: RunStage) -> Trained:
+        snapshot, run = self._snapshot(member), member.run
+        weights = snapshot and (snapshot.best or snapshot.state)
+        assert weights
+        model = run.model.sized(member.examples.outputs)
+        return Trained(model, weights.variables, run.problem.scaling, weights.extra)
+
+    def _steps_taken(self, members: Iterable[RunStage]) -> int:
+        known = self._journal.snapshots
+        return sum(int(known[m.key].log.step) for m in members if m.key in known)
 
 
-def _chunk(jobs: Sequence[Job], loop: str) -> int:
-    """The most steps in a compiled call."""
-    epoch = max((job.epoch for job in jobs if job.validation), default=None)
+_state_shapes = jax.jit(Program.init, static_argnums=0)  # only ever traced
+
+
+def _chunk(alike: Sequence[RunStage], loop: str) -> int:
     if loop == "host":
         return 1
-    if loop == "counted" or epoch is None:
+    if loop == "counted":
         return _CHUNK
-    # A fixed loop pays for the steps that it masks, so it divides an epoch evenly.
-    return math.ceil(epoch / math.ceil(epoch / (2 * _CHUNK)))
+    # A fixed loop pays for the steps that it masks, so it divides the way to a check evenly.
+    interval = max(min(member.check_interval, member.steps) for member in alike)
+    return math.ceil(interval / math.ceil(interval / (2 * _CHUNK)))
+
+
+def _fitting(given: chex.ArrayTree, fresh: chex.ArrayTree) -> chex.ArrayTree:
+    """The group's `fresh` variables, with `given` ones wherever the name and shape are the same."""
+    by_path = dict(jax.tree.leaves_with_path(given))
+    fitting = {
+        path: np.broadcast_to(np.asarray(by_path[path], leaf.dtype), leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(fresh)
+        if path in by_path and np.shape(by_path[path]) == leaf.shape[1:]
+    }
+    if not fitting:
+        raise InputError("initial_variables has no array with a name and shape of the model's.")
+    return jax.tree.map_with_path(fitting.get, fresh)

@@ -1,88 +1,79 @@
-"""Trains one group of runs through one stage: chunks of steps, with checks between them."""
+"""Trains one group of runs in one stage: chunks of steps, with checks between them."""
 
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kdjax.checkpoint import snapshots
-from kdjax.checkpoint.snapshots import Snapshot
-from kdjax.training import validation
-from kdjax.training.metrics import METRICS
-from kdjax.training.program import Feeder, Program
-from kdjax.training.runs import Job
+from kdjax.checkpoint.snapshots import Log, Snapshot
+from kdjax.runtime import bounded_jit
+from kdjax.training import metrics
+from kdjax.training.feeders import Feeder, stack
+from kdjax.training.program import Program
+from kdjax.training.runs import RunStage
 from kdjax.training.step import State
 
 
-class Log(NamedTuple):
-    """What the host notes of each run, as `[runs, ...]`.
+class Weights(NamedTuple):
+    """The part of a `State` that outlasts its training."""
 
-    Attributes:
-        step: Steps taken.
-        loss: The summed losses since the last check.
-        checks: Checks made.
-        history: For each check its step, its mean training loss, and each validation score.
-        best_check: The check whose weights are kept.
-    """
-
-    step: np.ndarray
-    loss: np.ndarray
-    checks: np.ndarray
-    history: np.ndarray
-    best_check: np.ndarray
+    variables: chex.ArrayTree
+    extra: chex.ArrayTree | None
 
 
 class Group:
-    """Each run keeps its own pace, so it is checked at the same steps in any company.
+    """Runs that share a `vmap`. Each keeps its own pace, so its company changes nothing.
 
-    A round takes every run to its next check. The lanes past `jobs` only even out the devices.
+    Arrays have an entry for each place in the layout. Places past the `members` only even out the
+    devices, and never take a step.
     """
 
     def __init__(
         self,
-        jobs: Sequence[Job],
+        members: Sequence[RunStage],
         program: Program,
         feeder: Feeder,
         states: State,
-        *,
+        saved: Sequence[Snapshot | None],
         metric: str,
-        most_checks: int,
     ):
-        self._jobs, self._program, self._feeder, self._metric = jobs, program, feeder, metric
-        lanes, columns = program.layout.group_size, 2 + len(validation.metric_names(metric))
-        idle = [0] * (lanes - len(jobs))
-        self._steps = np.array([job.steps for job in jobs] + idle, np.int32)
-        self._interval = np.array([job.check_interval for job in jobs] + idle, np.int64)
-        self._held = [job.validation for job in jobs] + [None] * len(idle)
-        zeros = np.zeros(lanes, np.int32)
-        history = np.full((lanes, most_checks, columns), np.nan)
-        self._log = Log(zeros.copy(), np.zeros(lanes), zeros.copy(), history, zeros.copy())
-        self._states, self._best, self._losses = states, None, list[Any]()
-        if any(self._held):
-            self._keep(np.ones(lanes, bool))
+        """Starts from `states`, or for a member that has one, from its `saved` snapshot."""
+        self._members, self._program, self._feeder, self._metric = members, program, feeder, metric
+        size = program.layout.group_size
+        self._held = [member.validation for member in members] + [None] * (size - len(members))
+        # Each run's checks, and then its last one repeated, so that there is always a next one.
+        schedules = [member.checks for member in members]
+        self._checks = np.zeros((size, max(map(len, schedules)) + 1), np.int64)
+        for place, steps in enumerate(schedules):
+            self._checks[place] = np.pad(steps, (0, self._checks.shape[1] - len(steps)), "edge")
 
-    def restore(self, saved: Sequence[Snapshot | None]) -> None:
-        """Takes each job that has a snapshot up from there."""
-        if not any(saved):
-            return
-        arrays = snapshots.flatten(self._whole())
-        for lane, snapshot in enumerate(saved):
-            if snapshot:
-                for name, array in arrays.items():
-                    array[lane] = snapshots.entry(snapshot, name, array.shape[1:])
-        whole = snapshots.unflatten(self._whole(), arrays)
-        self._log = whole["log"]
-        self._states, self._best = self._program.layout.per_run((whole["state"], whole["best"]))
+        step, checks, best_check = np.zeros((3, size), np.int32)
+        columns = 2 + len(metrics.reported(metric))
+        history = np.full((size, self._checks.shape[1] - 1, columns), np.nan)
+        self._log = Log(step, np.zeros(size), checks, history, best_check)
+        self._states, self._losses = states, list[jax.Array]()
+        self._best: Weights | None = None
+        if any(saved):
+            self._resume(saved)
+        elif any(self._held):
+            self._keep(np.ones(size, bool))
 
-    def train(self) -> Iterator[int]:
-        """Yields the number of steps taken, whenever a snapshot can be made."""
-        log = self._log
-        yield int(log.step.sum())
-        while (due := log.checks * self._interval < self._steps).any():
-            stop = np.minimum((log.checks + 1) * self._interval, self._steps)
-            while (counts := np.minimum(stop - log.step, self._program.chunk)).any():
+    def advance(self, until: Sequence[float]) -> Iterator[int]:
+        """Takes each member to its step in `until`, by rounds that end at each one's next check.
+
+        Yields the number of steps just taken, whenever snapshots can be made.
+        """
+        log, places = self._log, np.arange(len(self._checks))
+        goals = np.pad(until, (0, len(places) - len(until)))
+        yield 0
+        while True:
+            check = self._checks[places, log.checks]
+            stop = np.minimum(check, goals)
+            while (counts := np.clip(stop - log.step, 0, self._program.chunk)).any():
                 counts = counts.astype(np.int32)
                 self._states, loss = self._feeder.advance(self._states, log.step.copy(), counts)
                 # Staying one chunk ahead keeps the device busy, and the bar and Ctrl-C prompt.
@@ -90,63 +81,88 @@ class Group:
                 self._losses.append(loss)
                 log.step[:] += counts
                 yield int(counts.sum())
+            if not (due := (log.step == check) & (log.step > self._last_checked())).any():
+                return
             self._check(due)
 
-    def running(self) -> Iterator[Snapshot]:
+    def snapshots(self) -> Iterator[Snapshot]:
         self._add_losses()
-        return self._snapshots(snapshots.flatten(self._whole()), finished=False)
+        finished = (self._last_checked() == self._checks[:, -1])[: len(self._members)]
+        states = None if finished.all() else _to_host(self._states)
+        best = _to_host(self._weights() if self._best is None and finished.any() else self._best)
+        for place, member in enumerate(self._members):
+            log, weights, state = jax.tree.map(
+                operator.itemgetter(place), (self._log, best, states)
+            )
+            log = Log(*map(np.array, log._replace(history=log.history[: len(member.checks)])))
+            if finished[place]:
+                values = [log.history[: log.checks, 1], *jax.tree.leaves(weights)]
+                diverged = not all(np.isfinite(x).all() for x in values)
+                yield Snapshot(*member.key, True, diverged, log, weights, None)
+            else:
+                weights = weights if member.validation else None
+                yield Snapshot(*member.key, False, False, log, weights, state)
 
-    def finished(self) -> Iterator[Snapshot]:
-        best = self._weights() if self._best is None else self._best
-        weights, log = snapshots.flatten({"best": best}), self._log
-        losses = np.where(np.isnan(log.history[..., 0]), 0, log.history[..., 1])
-        finite = [np.isfinite(x).reshape(len(x), -1).all(1) for x in (losses, *weights.values())]
-        arrays = {"diverged": ~np.all(finite, 0), **snapshots.flatten({"log": log}), **weights}
-        return self._snapshots(arrays, finished=True)
+    def _resume(self, saved: Sequence[Snapshot | None]) -> None:
+        fresh = _to_host(self._states)
+        states = [jax.tree.map(operator.itemgetter(p), fresh) for p in range(len(self._checks))]
+        best = [Weights(state.variables, state.extra) for state in states]
+        for place, snapshot in enumerate(saved):
+            if snapshot:
+                states[place], best[place] = snapshot.state, snapshot.best or best[place]
+                step, loss, checks, history, best_check = snapshot.log
+                self._log.step[place], self._log.loss[place] = step, loss
+                self._log.checks[place], self._log.best_check[place] = checks, best_check
+                self._log.history[place, :checks] = history[:checks]
+        self._states = self._program.layout.per_run(stack(states))
+        if any(self._held):
+            self._best = self._program.layout.per_run(stack(best))
+
+    def _last_checked(self) -> np.ndarray:
+        checks = self._log.checks
+        return np.where(checks > 0, self._checks[np.arange(len(checks)), checks - 1], 0)
 
     def _check(self, due: np.ndarray) -> None:
-        row_shape = self._jobs[0].run.problem._data.rows.values.shape[1:]
-        shape = (self._program.layout.scored_rows, *row_shape)
-        scores = validation.score(
-            self._feeder, self._states.variables, self._held, shape, self._metric
+        scores = metrics.score(
+            lambda index: np.asarray(self._feeder.logits(self._states.variables, index)),
+            [held if now else None for held, now in zip(self._held, due, strict=True)],
+            self._metric,
+            self._program.scored_rows,
         )
         self._add_losses()
-        log, lanes = self._log, np.flatnonzero(due)
-        steps = (log.step - log.checks * self._interval)[lanes]
-        row = [log.step[lanes], log.loss[lanes] / steps, *(s[lanes] for s in scores.values())]
-        log.history[lanes, log.checks[lanes]] = np.transpose(row)
+        log, places = self._log, np.flatnonzero(due)
+        mean_loss = log.loss[places] / (log.step - self._last_checked())[places]
+        row = [log.step[places], mean_loss, *(score[places] for score in scores.values())]
+        log.history[places, log.checks[places]] = np.transpose(row)
 
-        # Ties go to the later weights, and so does a run with nothing to compare.
+        # A tie goes to the later weights, and so does a run with nothing to compare them with.
         best = log.history[np.arange(len(due)), log.best_check, 2 + [*scores].index(self._metric)]
-        sign = METRICS[self._metric].sign
-        improved = due & ~(sign * scores[self._metric] < sign * best)
+        sign = metrics.METRICS[self._metric].sign
+        improved = due & (np.isnan(best) | (sign * scores[self._metric] >= sign * best))
         log.best_check[improved] = log.checks[improved]
-        log.checks[lanes] += 1
-        log.loss[lanes] = 0
-        if self._best is not None:
+        log.checks[places] += 1
+        log.loss[places] = 0
+        if self._best is not None and improved.any():
             self._keep(improved)
 
-    def _keep(self, lanes: np.ndarray) -> None:
+    def _keep(self, places: np.ndarray) -> None:
         weights = self._weights()
-        self._best = _choose(lanes, weights, weights if self._best is None else self._best)
+        self._best = _choose(self._program, places, weights, self._best or weights)
 
     def _add_losses(self) -> None:
         while self._losses:
             with np.errstate(invalid="ignore"):
                 self._log.loss[:] += np.asarray(self._losses.pop())
 
-    def _weights(self) -> dict[str, Any]:
-        return {"variables": self._states.variables, "extra": self._states.extra}
-
-    def _whole(self) -> dict[str, Any]:
-        return {"log": self._log, "state": self._states, "best": self._best}
-
-    def _snapshots(self, arrays: snapshots.Arrays, *, finished: bool) -> Iterator[Snapshot]:
-        stages, runs = np.array([job.key for job in self._jobs], np.int32).T
-        names = {"stage": stages, "run": runs, "finished": np.full(len(runs), finished)}
-        return snapshots.unstack(names | arrays, len(runs))
+    def _weights(self) -> Weights:
+        return Weights(self._states.variables, self._states.extra)
 
 
-@jax.jit
-def _choose(first: Any, a: Any, b: Any) -> Any:
+def _to_host(tree: chex.ArrayTree | None) -> chex.ArrayTree | None:
+    # On a CPU, anything but a copy would be overwritten by the next chunk.
+    return jax.tree.map(np.array, jax.device_get(tree))
+
+
+@bounded_jit
+def _choose(program: Program, first: chex.Array, a: Weights, b: Weights) -> Weights:
     return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(first, a, b), a, b)

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import chex
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kdjax.models import LSTM, Model
+from kdjax.models import Model
 
 _AXIS = "devices"
 _CPU_CACHE_BYTES = 3 * 2**20
@@ -18,6 +19,11 @@ _CPU_MEMORY_BYTES = 2**31  # what a CPU "device" holds is a second copy, so it i
 _RUNS_SHARE = 0.25
 _DATA_SHARE = 0.25
 _BIG_STEP_BYTES = 2**27
+_MOST_WIDTH = 2**15  # `vmap` makes the runs an axis of a CUDA grid, which ends at 65,535
+_FEW_ROWS = 4096
+_PADDED_BYTES = 2**24
+
+Tree = TypeVar("Tree")
 
 
 class Layout(NamedTuple):
@@ -28,6 +34,7 @@ class Layout(NamedTuple):
             which an accelerator would ask the host after every step. "counted" takes any count.
             "host" is one step a call.
         scored_rows: The most rows that a group has the memory to predict at once.
+        planned_bytes: What a step of the group is expected to take on each device, data aside.
         data_parallel: The group is one run, and each device takes a part of its batch.
     """
 
@@ -35,29 +42,29 @@ class Layout(NamedTuple):
     width: int
     loop: Literal["fixed", "counted", "host"]
     scored_rows: int
+    planned_bytes: int
     data_parallel: bool = False
 
     @property
     def group_size(self) -> int:
         return 1 if self.data_parallel else self.mesh.size * self.width
 
-    def has_room_for(self, data: Any) -> bool:
-        size = sum(array.nbytes for array in jax.tree.leaves(data))
-        return size <= _DATA_SHARE * _memory(self.mesh.devices[0])
+    def has_room_for(self, data_bytes: int) -> bool:
+        return data_bytes <= _DATA_SHARE * _memory(self.mesh.devices[0])
 
-    def shared(self, tree: Any) -> Any:
+    def shared(self, tree: Tree) -> Tree:
         tree = jax.tree.map(np.asarray, tree)
         if (device := self.mesh.devices[0]).platform == "cpu":
             # CPU devices copy a NumPy array each, but share memory that JAX itself has aligned.
             tree = jax.tree.map(np.asarray, jax.device_put(tree, device))
         return jax.device_put(tree, self._sharding())
 
-    def per_run(self, tree: Any) -> Any:
+    def per_run(self, tree: Tree) -> Tree:
         return jax.device_put(
             tree, self._sharding() if self.data_parallel else self._sharding(_AXIS)
         )
 
-    def by_rows(self, batch: Any) -> Any:
+    def by_rows(self, batch: Tree) -> Tree:
         """Divides a traced batch among the devices, if they share a run.
 
         The compiler divides the step to match, and the program stays that of one device. So
@@ -94,19 +101,18 @@ def plan(
     model: Model,
     batch_shape: tuple[int, ...],
     runs: int,
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device],
     *,
     data_parallel: bool = False,
 ) -> Layout:
     """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to."""
-    activations, weights, convolves = _profile(model, batch_shape)
+    activations, weights, loops_on_cpu = _profile(model, batch_shape)
     footprint = activations + 4 * weights  # weights, gradients and Adam's two moments
     room = int(_RUNS_SHARE * _memory(devices[0]))
     loop: Literal["fixed", "counted", "host"]
     if devices[0].platform != "cpu":
-        widest, loop = room // footprint, "fixed"
-    elif convolves:
-        # On a CPU, a convolution's gradient is several times slower in a loop or under `vmap`.
+        widest, loop = min(_MOST_WIDTH, room // footprint), "fixed"
+    elif not loops_on_cpu:
         widest, loop = 1, "host"
     else:
         widest, loop = min(_CPU_WIDTH, _CPU_CACHE_BYTES // footprint), "counted"
@@ -117,15 +123,39 @@ def plan(
     runs_a_device = math.ceil(runs / len(devices))
     width = math.ceil(runs_a_device / math.ceil(runs_a_device / max(1, widest)))
     scored_rows = batch_shape[0] * max(1, room // (width * max(1, activations)))
-    return Layout(Mesh(np.array(devices), (_AXIS,)), width, loop, scored_rows, len(devices) > runs)
+    mesh = Mesh(np.array(devices), (_AXIS,))
+    return Layout(mesh, width, loop, scored_rows, width * footprint, len(devices) > runs)
 
 
-def without_kernel(model: Model) -> Model:
-    """The same function of the same weights, in operations that the compiler can see into."""
-    return model.clone(implementation="scan") if isinstance(model, LSTM) else model
+def nbytes(tree: chex.ArrayTree) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(tree))
 
 
-def _memory(device: Any) -> int:
+def rounded_up(count: int) -> int:
+    """One of four sizes an octave, so that inputs of many sizes share few compilations.
+
+    >>> [rounded_up(count) for count in (1, 8, 9, 100, 1000)]
+    [8, 8, 10, 112, 1024]
+    """
+    unit = 1 << max(0, (count - 1).bit_length() - 3)
+    return max(8, math.ceil(count / unit) * unit)
+
+
+def padded_rows(count: int) -> int:
+    """How many rows to keep on the device, where spare ones cost memory but no time."""
+    return rounded_up(count) if count > _FEW_ROWS else max(256, 1 << (count - 1).bit_length())
+
+
+def pad_rows(tree: Tree) -> Tree:
+    """Pads small data, so that a fit on a few more rows needs no new compilation."""
+    if nbytes(tree) > _PADDED_BYTES:
+        return tree
+    return jax.tree.map(
+        lambda x: np.pad(x, [(0, padded_rows(len(x)) - len(x))] + [(0, 0)] * (x.ndim - 1)), tree
+    )
+
+
+def _memory(device: jax.Device) -> int:
     if device.platform == "cpu":
         return _CPU_MEMORY_BYTES
     return (device.memory_stats() or {}).get("bytes_limit", 2**33)
@@ -133,14 +163,13 @@ def _memory(device: Any) -> int:
 
 @functools.lru_cache
 def _profile(model: Model, batch_shape: tuple[int, ...]) -> tuple[int, int, bool]:
-    """The bytes that a step keeps for its gradient, those of the weights, and if it convolves."""
-    model = without_kernel(model)  # quicker to trace, and keeps more
+    """The bytes that a step keeps for its gradient, those of the weights, and `loops_on_cpu`."""
+    portable = model.portable()  # quicker to trace, and keeps more
 
-    def kept(x: jax.Array) -> Any:
-        variables = model.init(jax.random.key(0), x)
-        return jax.vjp(lambda variables: model.apply(variables, x), variables)[1], variables
+    def kept(x: jax.Array) -> tuple[chex.ArrayTree, chex.ArrayTree]:
+        variables = portable.init(jax.random.key(0), x)
+        return jax.vjp(lambda variables: portable.apply(variables, x), variables)[1], variables
 
-    rows = jax.ShapeDtypeStruct(batch_shape, np.float32)
-    trace, shapes = jax.make_jaxpr(kept, return_shape=True)(rows)
+    shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, np.float32))
     activations, weights = (4 * sum(x.size for x in jax.tree.leaves(part)) for part in shapes)
-    return activations, weights, "conv_general_dilated" in str(trace)
+    return activations, weights, model.loops_on_cpu(batch_shape[1:])

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import chex
 import jax.numpy as jnp
 import optax
-from jax import Array
 
-Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+)
 
 _CLIP_NORM = 5.0
 _LEAST_STEPS = 1500
@@ -16,11 +18,13 @@ _LEAST_EPOCHS = 20
 _MANY_ROWS = 10_000
 
 
-def clipped_adam(learning_rate: Any) -> optax.GradientTransformation:
+def clipped_adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(_CLIP_NORM), optax.adam(learning_rate))
 
 
-def build(optimizer: Optimizer, learning_rate: Array, steps: Array) -> optax.GradientTransformation:
+def build(
+    optimizer: Optimizer, learning_rate: chex.Numeric, steps: chex.Numeric
+) -> optax.GradientTransformation:
     """A ready optimiser as it is; any other with a cosine decay from `learning_rate` to zero."""
     if isinstance(optimizer, optax.GradientTransformation):
         return optimizer

@@ -1,8 +1,10 @@
 """What the runs of a group have in common, and the numbers in which they differ."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,112 +15,117 @@ from kdjax.models import Model
 from kdjax.models.trained import predict
 from kdjax.problem.encoder import Scaling
 from kdjax.problem.rows import Rows
-from kdjax.teachers.answers import Answers
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
+from kdjax.training.options import PRECISIONS
+from kdjax.training.runs import RunStage
 from kdjax.training.stage import Stage
 from kdjax.training.step import Batch, State, init, step
 
 
-class Lane(NamedTuple):
-    """One run's numbers. `table` is its place in `Tables`."""
+class Hyperparameters(NamedTuple):
+    """One run's numbers, which are traced, so that runs stack into a `vmap`.
+
+    Attributes:
+        table: The place of the run's examples in `Tables`.
+        num_rows: How many examples it has.
+    """
 
     stage: Stage
-    seed: Any
-    stage_index: Any
-    learning_rate: Any
-    steps: Any
+    seed: chex.Numeric
+    stage_index: chex.Numeric
+    learning_rate: chex.Numeric
+    steps: chex.Numeric
     scaling: Scaling
-    table: Any
-    num_rows: Any
+    table: chex.Numeric
+    num_rows: chex.Numeric
 
-
-class Tables(NamedTuple):
-    """Each distinct set of targets once, as `[tables, positions, ...]`."""
-
-    rows: Any
-    labels: Any
-    targets: Any
-
-
-class Shared(NamedTuple):
-    """What all runs read."""
-
-    rows: Rows
-    answers: Answers | None
-    tables: Tables
-
-    def batch(self, table: Any, positions: Any, mask: Any) -> Batch:
-        index, labels, targets = jax.tree.map(lambda x: x[table, positions], self.tables)
-        (x, lengths), teachers = jax.tree.map(lambda x: x[index], (self.rows, self.answers))
-        return Batch(x, mask, labels, teachers, targets, lengths)
+    @classmethod
+    def of(cls, member: RunStage, table: int = 0) -> "Hyperparameters":
+        return cls(
+            stage=jax.tree.map(lambda x: np.float32(x) if np.ndim(x) == 0 else x, member.stage),
+            seed=np.uint32(member.run.seed),
+            stage_index=np.int32(member.index),
+            learning_rate=np.float32(member.run.learning_rate),
+            steps=np.int32(member.steps),
+            scaling=member.run.problem.scaling,
+            table=np.int32(table),
+            num_rows=np.int32(len(member.examples.rows)),
+        )
 
 
 class Program(NamedTuple):
-    """All that a compilation depends on, apart from shapes."""
+    """All that a compilation depends on, apart from shapes. Its methods are those of one run.
+
+    Its states hold their random key as plain numbers, which the host can read and save.
+
+    Attributes:
+        chunk: The most steps in a compiled call.
+        scored_rows: The validation rows in a compiled call.
+    """
 
     model: Model
     optimizer: optimizers.Optimizer
+    precision: str | None
     batch_size: int
     chunk: int
+    scored_rows: int
     layout: Layout
 
-    def init(self, lane: Lane, unscaled: Batch) -> State:
-        return init(
-            unscaled._replace(x=lane.scaling(unscaled.x)),
+    def init(self, run: Hyperparameters, example: Batch) -> State:
+        """A first state, from one unscaled example."""
+        batch = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.batch_size, *x.shape)), example)
+        state = init(
+            batch._replace(x=run.scaling(batch.x)),
             model=self.model,
-            optimizer=self._optimizer(lane),
-            key=jax.random.fold_in(jax.random.key(lane.seed), lane.stage_index),
-            init_extra=lane.stage.init_extra,
+            optimizer=self._optimizer(run),
+            key=jax.random.fold_in(jax.random.key(run.seed), run.stage_index),
+            init_extra=run.stage.init_extra,
         )
+        return state._replace(key=jax.random.key_data(state.key))
 
     def advance(
-        self, lane: Lane, state: State, unscaled: Callable[[Any], Batch], count: Array, most: Array
+        self,
+        run: Hyperparameters,
+        state: State,
+        unscaled: Callable[[Array | int], Batch],
+        count: Array,
+        most: Array,
     ) -> tuple[State, Array]:
         """Steps on the batches `unscaled(0)` to `unscaled(count - 1)`, and sums the losses.
 
         No run of the group takes more than `most` steps. Past its own count, it stands still.
         """
+        chex.assert_rank([count, most], 0)
 
-        def body(index: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
+        def body(index: Array | int, carry: tuple[State, Array]) -> tuple[State, Array]:
             batch = self.layout.by_rows(unscaled(index))
+            chex.assert_tree_shape_prefix(batch, (self.batch_size,))
             state, loss = step(
                 carry[0],
-                batch._replace(x=lane.scaling(batch.x), mask=batch.mask & (index < count)),
+                batch._replace(x=run.scaling(batch.x), mask=batch.mask & (index < count)),
                 model=self.model,
-                loss=lane.stage.loss,
-                optimizer=self._optimizer(lane),
+                loss=run.stage.loss,
+                optimizer=self._optimizer(run),
             )
             return state, carry[1] + loss.astype(np.float32)
 
-        carry = (state, jnp.float32(0))
-        if self.layout.loop == "host" or self.chunk == 1:
-            return body(0, carry)
-        stop = most if self.layout.loop == "counted" else self.chunk
-        return jax.lax.fori_loop(0, stop, body, carry)
+        first = (state._replace(key=jax.random.wrap_key_data(state.key)), jnp.float32(0))
+        with self._products():
+            if self.chunk == 1:
+                last, loss = body(0, first)
+            else:
+                stop = most if self.layout.loop == "counted" else self.chunk
+                last, loss = jax.lax.fori_loop(0, stop, body, first)
+        return last._replace(key=state.key), loss
 
-    def logits(self, variables: Any, scaling: Scaling, rows: Rows) -> Array:
+    def logits(self, variables: chex.ArrayTree, scaling: Scaling, rows: Rows) -> Array:
         return predict(self.model, variables, scaling, *self.layout.by_rows(rows)).logits
 
-    def _optimizer(self, lane: Lane) -> optax.GradientTransformation:
-        return optimizers.build(self.optimizer, lane.learning_rate, lane.steps)
+    def _optimizer(self, run: Hyperparameters) -> optax.GradientTransformation:
+        return optimizers.build(self.optimizer, run.learning_rate, run.steps)
 
-
-class Feeder(Protocol):
-    """Brings a group of runs their batches. Arrays have a run on their first axis."""
-
-    def start(self) -> State:
-        """Each run's first state."""
-
-    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
-        """Takes each run `counts` steps on, at most a chunk, and sums their losses.
-
-        It consumes `states`, which have taken `steps`. Each call starts where the last one ended.
-        """
-
-    def logits(self, variables: Any, index: np.ndarray) -> Array:
-        """Each run's logits for its own rows, `index`."""
-
-
-def shuffle_seed(state: State) -> Array:
-    return jax.random.key_data(state.key)[..., 0]
+    def _products(self) -> contextlib.AbstractContextManager[object]:
+        if self.precision is None:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(PRECISIONS[self.precision])

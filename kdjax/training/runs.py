@@ -1,21 +1,23 @@
-"""Runs, and the jobs that their stages come to."""
+"""Runs, and what each of their stages trains on."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 
-from kdjax.checkpoint.shelf import Shelf
 from kdjax.checkpoint.snapshots import Key
+from kdjax.checkpoint.spill import Spill
 from kdjax.errors import InputError
 from kdjax.models import Model
 from kdjax.models.trained import Trained
-from kdjax.training import optimizer as optimizers
-from kdjax.training.stage import Problem, Stage, Targets
-from kdjax.training.validation import Validation
+from kdjax.problem.splits import Validation
+from kdjax.training.optimizer import budget
+from kdjax.training.stage import Problem, Stage
 
 _MOST_CHECKS = 100
 _STEPS_BETWEEN_REPORTS = 200
@@ -23,103 +25,128 @@ _STEPS_BETWEEN_REPORTS = 200
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """A setting, a seed and a split."""
+    """A setting, a split and a seed. `number` is its row in the sweep's table."""
 
+    number: int
+    setting: int
+    split: Hashable
+    seed: int
     stages: Sequence[Stage]
     model: Model
     learning_rate: float
     batch_size: int
     epochs: int | None
     steps: int | None
-    seed: int
     problem: Problem
     validation: Validation | None
 
 
-@dataclasses.dataclass
-class Outcome:
-    """What became of a run. All but `stages` and `diverged` is about the latest stage.
+class Outcome(NamedTuple):
+    """What became of a run, in the last stage that it reached.
 
     Attributes:
+        trained: The model with the weights that were kept.
         history: Columns with an entry for each check: "step", "train_loss" and the scores.
         best_check: The entry whose weights were kept.
+        report: What the stage found as it prepared its targets.
     """
 
-    stages: list[Trained] = dataclasses.field(default_factory=list)
-    report: Any = None
-    history: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    best_check: int = 0
-    diverged: bool = False
+    trained: Trained
+    history: dict[str, np.ndarray]
+    best_check: int
+    diverged: bool
+    report: object
 
 
-class Job(NamedTuple):
-    """One stage of one run. `number` is the run's place in the sweep."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """What a stage trains on. Runs that prepare the same share one.
 
-    stage_index: int
-    number: int
+    Attributes:
+        rows: Indices into the sweep's rows.
+        labels: The label of each.
+        targets: What the stage prepared for each.
+        outputs: The model's number of logits.
+    """
+
+    rows: np.ndarray
+    labels: np.ndarray
+    targets: chex.ArrayTree | None
+    outputs: int
+    report: object
+
+    @classmethod
+    def prepare(
+        cls, stage: Stage, problem: Problem, earlier: Sequence[Trained], spill: Spill
+    ) -> "Examples":
+        targets, name = stage.prepare(problem, earlier), type(stage).__name__
+        count = len(problem.labels)
+        if any(len(x) != count for x in jax.tree.leaves((targets.arrays, targets.where))):
+            raise ValueError(f"{name} must prepare an entry for each of the {count} rows.")
+        chosen = np.arange(count) if targets.where is None else np.flatnonzero(targets.where)
+        if not len(chosen):
+            raise InputError(f"{name} has no row to train on: none has a label or an answer.")
+        columns = (problem.index, problem.labels, targets.arrays)
+        rows, labels, arrays = jax.tree.map(lambda x: spill.put(np.asarray(x)[chosen]), columns)
+        return cls(rows, labels, arrays, targets.outputs or len(problem.classes), targets.report)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RunStage:
+    """One stage of one run, which is the unit that the engine trains and saves."""
+
     run: Run
-    outcome: Outcome
-    stage: Stage
-    targets: Targets
-    positions: np.ndarray
+    index: int
+    examples: Examples
 
     @property
     def key(self) -> Key:
-        return self.stage_index, self.number
+        return self.index, self.run.number
 
     @property
-    def epoch(self) -> int:
-        return math.ceil(len(self.positions) / self.run.batch_size)
+    def stage(self) -> Stage:
+        return self.run.stages[self.index]
 
     @property
-    def steps(self) -> int:
-        run = self.run
-        budget = optimizers.budget(len(self.positions), run.batch_size, run.epochs, run.steps)
-        return int(self.stage.steps(budget, self.epoch))
-
-    @property
-    def check_interval(self) -> int:
-        """The steps from one report to the next: whole epochs, if it validates."""
-        unit = self.epoch if self.validation else _STEPS_BETWEEN_REPORTS
-        return unit * math.ceil(self.steps / unit / _MOST_CHECKS)
+    def is_last(self) -> bool:
+        return self.index == len(self.run.stages) - 1
 
     @property
     def validation(self) -> Validation | None:
         """Only the last stage trains the student, so only it is scored."""
-        return self.run.validation if self.stage_index == len(self.run.stages) - 1 else None
+        return self.run.validation if self.is_last else None
 
     @property
-    def model(self) -> Model:
-        return self.run.model.sized(self.targets.outputs or len(self.run.problem.classes))
+    def epoch(self) -> int:
+        return math.ceil(len(self.examples.rows) / self.run.batch_size)
 
+    @functools.cached_property
+    def steps(self) -> int:
+        run = self.run
+        steps = budget(len(self.examples.rows), run.batch_size, run.epochs, run.steps)
+        return int(self.stage.steps(steps, self.epoch))
 
-def prepare_jobs(
-    runs: Sequence[Run], outcomes: Sequence[Outcome], index: int, shelf: Shelf
-) -> Iterator[Job]:
-    """Stage `index` of every run that has one. Seeds share a first stage's targets."""
-    prepared: dict[Hashable, tuple[Targets, np.ndarray]] = {}
-    for number, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
-        if index >= len(run.stages) or outcome.diverged:
-            continue
-        stage, rows = run.stages[index], len(run.problem.labels)
-        leaves, structure = jax.tree.flatten(stage)
-        values = tuple(np.asarray(leaf).tobytes() for leaf in leaves)
-        key = run if index else (run.problem, structure, values)
-        if key not in prepared:
-            targets = stage.prepare(run.problem, tuple(outcome.stages))
-            name = type(stage).__name__
-            if any(len(x) != rows for x in jax.tree.leaves((targets.arrays, targets.where))):
-                raise ValueError(f"{name} must prepare an entry for each of the {rows} rows.")
-            positions = np.arange(rows) if targets.where is None else np.flatnonzero(targets.where)
-            if not len(positions):
-                raise InputError(f"{name} has no row to train on: none has a label or an answer.")
-            arrays, where, positions = jax.tree.map(shelf.put, (*targets[:2], positions))
-            prepared[key] = targets._replace(arrays=arrays, where=where), positions
-        yield Job(index, number, run, outcome, stage, *prepared[key])
+    @property
+    def check_interval(self) -> int:
+        """The steps from one check to the next: whole epochs, if it validates."""
+        unit = self.epoch if self.validation else _STEPS_BETWEEN_REPORTS
+        return unit * math.ceil(self.steps / unit / _MOST_CHECKS)
 
+    @property
+    def checks(self) -> np.ndarray:
+        """The steps at which it is checked. They do not depend on any other run."""
+        return np.append(np.arange(0, self.steps, self.check_interval)[1:], self.steps)
 
-def compilation_key(job: Job) -> Hashable:
-    leaves, structure = jax.tree.flatten((job.stage, job.targets.arrays))
-    settings = len(jax.tree.leaves(job.stage))
-    shapes = [np.shape(x) for x in leaves[:settings]] + [x.shape[1:] for x in leaves[settings:]]
-    return job.model, job.run.batch_size, structure, tuple(shapes)
+    def goal(self, until: float) -> float:
+        """Its first check after the share `until` of the student's steps; infinity for the end."""
+        step = self.checks[np.searchsorted(self.checks, until * self.steps)]
+        return int(step) if self.is_last and step < self.steps else math.inf
+
+    @property
+    def kind(self) -> Hashable:
+        """Stages of one kind share a compilation."""
+        settings, structure = jax.tree.flatten((self.stage, self.run.problem.scaling))
+        targets, target_structure = jax.tree.flatten(self.examples.targets)
+        shapes = (*map(np.shape, settings), *(x.shape[1:] for x in targets))
+        run, outputs = self.run, self.examples.outputs
+        return run.model, outputs, run.batch_size, structure, target_structure, shapes

@@ -12,20 +12,10 @@ from kdjax.models import Outputs
 from kdjax.models.trained import Trained
 from kdjax.problem import lazy
 from kdjax.problem.classes import ClassName
-from kdjax.problem.encoder import Scaling
-from kdjax.problem.rows import Rows
+from kdjax.problem.dataset import Dataset
+from kdjax.problem.encoder import Encoder, Scaling
 from kdjax.teachers.answers import Answers
 from kdjax.training.step import Batch
-
-
-class Data(NamedTuple):
-    """The rows that all runs share, and what the teachers said about them."""
-
-    rows: Rows
-    answers: Answers | None
-    classes: tuple[ClassName, ...]
-    teacher_names: tuple[str, ...]
-    source_rows: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,40 +24,48 @@ class Problem:
 
     Attributes:
         labels: A class index for each row, -1 where it has none or the split hides it.
-        scaling: Takes `x` to what the model reads.
+        encoder: The step from the user's rows to the model's, as fitted on this split.
         sequential: Whether the model takes a row for a sequence.
         augmented: Whether rows are changed before each step. The teachers are then asked about
             the changed rows, and `batch.teachers` holds those answers.
+        index: Where each row stands among the sweep's.
     """
 
     labels: np.ndarray
-    scaling: Scaling
+    encoder: Encoder
     sequential: bool
-    _data: Data
-    _index: np.ndarray
-    augmented: bool = False
+    augmented: bool
+    teacher_names: tuple[str, ...]
+    index: np.ndarray
+    _dataset: Dataset
+    _answers: Answers | None
+
+    @property
+    def scaling(self) -> Scaling:
+        """Takes `x` to what the model reads."""
+        return self.encoder.scaling
 
     @property
     def x(self) -> np.ndarray:
         """The rows, unscaled."""
-        return self._data.rows.values[self._index]
+        return self._dataset.all_rows.values[self.index]
 
     @property
     def lazy_x(self) -> lazy.LazyArray:
         """`x` unread, for data larger than memory. Index it with an array of positions."""
-        values = self._data.rows.values
-        return lazy.subset(values, self._index, values.dtype)
+        values = self._dataset.all_rows.values
+        return lazy.subset(values, self.index, values.dtype)
 
     @property
     def lengths(self) -> np.ndarray | None:
         """For sequences of unequal length, where each ends and its padding starts."""
-        lengths = self._data.rows.lengths
-        return None if lengths is None else lengths[self._index]
+        lengths = self._dataset.all_rows.lengths
+        return None if lengths is None else lengths[self.index]
 
     @property
     def rows(self) -> np.ndarray:
         """Where each row stands in the user's `x`."""
-        return self._data.source_rows[self._index]
+        return self._dataset.source_rows[self.index]
 
     @property
     def labelled(self) -> np.ndarray:
@@ -75,17 +73,13 @@ class Problem:
 
     @property
     def classes(self) -> tuple[ClassName, ...]:
-        return self._data.classes
-
-    @property
-    def teacher_names(self) -> tuple[str, ...]:
-        return self._data.teacher_names
+        return self._dataset.classes.names
 
     @property
     def teachers(self) -> Answers:
-        if self._data.answers is None:
+        if self._answers is None:
             raise ValueError("No teacher was asked: there is none, or the method does not ask.")
-        return self._data.answers.take(self._index)
+        return self._answers.take(self.index)
 
 
 class Targets(NamedTuple):
@@ -115,6 +109,8 @@ class Stage(struct.PyTreeNode):
 
     #: Whether the model starts from the previous stage's weights.
     warm_start: ClassVar[bool] = False
+    #: False spares the teachers any questions for its sake. They still name classes.
+    asks_teachers: ClassVar[bool] = True
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
         """Builds the targets on the host, from the problem and the earlier stages' models."""

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kdjax.models import Model, Outputs
+from kdjax.models.base import Model, Outputs, Variables
+from kdjax.teachers.answers import Answers
+
+# A loss reads only what its method asked for, so it need not test these fields for None.
+_ABSENT: Any = None
 
 
 class Batch(NamedTuple):
@@ -23,12 +28,12 @@ class Batch(NamedTuple):
         lengths: For padded sequences, their true lengths.
     """
 
-    x: Any
-    mask: Any
-    labels: Any = None
-    teachers: Any = None
+    x: chex.Array
+    mask: chex.Array
+    labels: chex.Array = _ABSENT
+    teachers: Answers = _ABSENT
     targets: Any = None
-    lengths: Any = None
+    lengths: Array | None = None
 
 
 class State(NamedTuple):
@@ -42,9 +47,9 @@ class State(NamedTuple):
         key: The root of every later random draw.
     """
 
-    variables: Any
+    variables: Variables
     extra: Any
-    opt_state: Any
+    opt_state: optax.OptState
     step: Array
     key: Array
 
@@ -66,10 +71,11 @@ def init(
     outputs, variables = model.init_with_output(model_key, batch.x, batch.lengths)
     variables = jax.tree.map(_strongly_typed, dict(variables))
     extra = jax.tree.map(_strongly_typed, init_extra and init_extra(extra_key, outputs, batch))
-    return State(variables, extra, optimizer.init((variables["params"], extra)), jnp.int32(0), key)
+    opt_state = jax.tree.map(_strongly_typed, optimizer.init((variables["params"], extra)))
+    return State(variables, extra, opt_state, jnp.int32(0), key)
 
 
-def _strongly_typed(x: Any) -> Array:
+def _strongly_typed(x: chex.Numeric) -> Array:
     # A weak type would turn strong in the first update, and the step would compile twice.
     return jnp.asarray(x, jnp.result_type(x))
 
@@ -119,9 +125,18 @@ def step(
     (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(trainable)
     # `pmap` and `shard_map` transpose the inner sum differently; after this mean they agree.
     grads, statistics = across_devices(jax.lax.pmean, (grads, statistics))
-    updates, opt_state = optimizer.update(grads, state.opt_state, trainable)
+    # Plateau schedules and line searches also take the loss, under the names that optax gives it.
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        grads,
+        state.opt_state,
+        trainable,
+        value=value,
+        grad=grads,
+        value_fn=lambda trainable: objective(trainable)[0],
+    )
     params, extra = optax.apply_updates(trainable, updates)
 
     stepped = ({**statistics, "params": params}, extra, opt_state, state.step + 1)
     kept = jax.tree.map(lambda new, old: jnp.where(rows > 0, new, old), stepped, state[:4])
+    chex.assert_trees_all_equal_shapes(kept, state[:4])
     return State._make((*kept, state.key)), value

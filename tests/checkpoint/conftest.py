@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kdjax.checkpoint import pace
+from kdjax.checkpoint import journal
 from kdjax.progress import Progress
-from kdjax.training.resident import Resident
+from kdjax.training.feeders import Resident
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def stop_at(monkeypatch):
 
 @pytest.fixture
 def saving_always(monkeypatch):
-    monkeypatch.setattr(pace, "seconds_between_saves", lambda *args, **kwargs: 0)
+    monkeypatch.setattr(journal, "seconds_between_saves", lambda *args, **kwargs: 0)
 
 
 @pytest.fixture

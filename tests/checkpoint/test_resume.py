@@ -54,17 +54,37 @@ def test_after_ctrl_c_no_step_is_repeated_and_no_bit_differs(
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_sigterm_saves_and_then_reaches_the_programs_handler(sweep, stop_at, steps_taken):
+@pytest.fixture
+def on_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield lambda handler: signal.signal(signal.SIGTERM, handler)
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_sigterm_saves_and_then_reaches_the_programs_handler(
+    sweep, stop_at, steps_taken, on_sigterm, tmp_path
+):
+    def handler(*_):
+        heard.append((sum(steps_taken), len(list(tmp_path.glob("out/checkpoint/running*")))))
+        sys.exit(143)
+
     heard = []
-    before = signal.signal(signal.SIGTERM, lambda *_: heard.append(sum(steps_taken)))
+    on_sigterm(handler)
     stop_at(4, lambda: signal.raise_signal(signal.SIGTERM))
-    try:
-        with pytest.raises(SystemExit, match="143"):
-            sweep()
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with pytest.raises(SystemExit, match="143"):
+        sweep()
     sweep()
-    assert (heard, sum(steps_taken)) == ([20], 36)
+    assert (heard[0][0], sum(steps_taken)) == (20, 36)
+    assert len(heard) == 1 <= heard[0][1]
+
+
+def test_a_handler_that_returns_lets_the_sweep_go_on(sweep, stop_at, on_sigterm, assert_same):
+    heard = []
+    on_sigterm(handler := lambda number, frame: heard.append(number))
+    stop_at(4, lambda: signal.raise_signal(signal.SIGTERM))
+    assert_same(sweep(), sweep(checkpoint_dir=None))
+    assert heard == [signal.SIGTERM]
+    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_a_finished_sweep_trains_no_more_and_keeps_no_optimiser(

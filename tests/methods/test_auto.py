@@ -6,12 +6,10 @@ from sklearn.linear_model import LogisticRegression
 
 import kdjax
 from kdjax import Teacher
-from kdjax.api import _runs
 from kdjax.methods import Auto
 from kdjax.methods.auto import posterior
 from kdjax.methods.auto.convolutions import RandomConvolutions
-from kdjax.sweeping import grid
-from kdjax.sweeping.inputs import Inputs
+from tests.plans import planned
 
 IMAGES, DIGITS = load_digits(return_X_y=True)
 X, Y = IMAGES[1::3] / 16, DIGITS[1::3]
@@ -35,10 +33,7 @@ def labels(each=2, classes=range(10)):
 def targets(y, *teachers, x=X, model="mlp"):
     """What the student would be trained on."""
     teachers = [t if isinstance(t, Teacher) else Teacher.from_probs(t) for t in teachers]
-    inputs = Inputs(x, y, teachers=teachers, classes=None, validation=None, splits=None, seeds=[0])
-    unset = dict.fromkeys(["learning_rate", "epochs", "steps", "batch_size"])
-    points = grid.expand({}, {"model": model, "method": "auto", **unset})
-    (run,), _ = _runs(points, inputs, inputs.data(inputs.ask()))
+    (run,) = planned(x, y, teachers=teachers, model=model).runs
     found = Auto().prepare(run.problem, ())
     np.testing.assert_allclose(found.arrays.sum(1), 1, atol=1e-5)
     return found

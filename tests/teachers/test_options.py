@@ -5,7 +5,6 @@ from scipy.special import expit, softmax
 
 from kdjax import InputError, Teacher
 from kdjax.problem import rows
-from kdjax.sweeping import inputs
 
 X = np.random.default_rng(0).normal(size=(30, 2))
 PROBS = softmax(X, axis=1)
@@ -85,9 +84,8 @@ def test_a_pandas_index_must_be_the_datas(ask):
         ask(never, x, y[::-1])
     with pytest.raises(InputError, match="validation y has another index"):
         ask(never, x, y, validation=(x, y[::-1]))
-    given = inputs.Inputs(x, y, teachers=(), classes=None, validation=None, splits=None, seeds=[0])
     with pytest.raises(InputError, match="groups has another index"):
-        given.hold_out(y[::-1])
+        ask(never, x, y, groups=y[::-1], grid={"steps": [1, 2]})
 
 
 def test_limits_are_met_before_any_teacher_is_asked(ask):

@@ -5,17 +5,15 @@ import pytest
 
 import kdjax
 from kdjax import InputError, Teacher
-from kdjax.sweeping.inputs import Inputs
+from kdjax.problem.dataset import read_dataset
+from tests.plans import planned
 
 X = np.arange(12.0).reshape(6, 2)
 GOOD = np.tile([0.5, 0.3, 0.2], (6, 1))
 
 
 def ask(*teachers, x=X, y=None, classes=None, splits=None):
-    inputs = Inputs(
-        x, y, teachers=teachers, classes=classes, validation=None, splits=splits, seeds=[0]
-    )
-    return inputs.data(inputs.ask())
+    return planned(x, y, teachers=teachers, classes=classes, splits=splits)
 
 
 def with_row(row):
@@ -136,7 +134,7 @@ def test_a_teachers_own_error_keeps_its_type_and_gains_its_name():
     ],
 )
 def test_labels_in_any_container(y, classes):
-    inputs = Inputs(X, y, teachers=(), classes=None, validation=None, splits=None, seeds=[0])
+    inputs = read_dataset(X, y)
     assert inputs.classes.names == classes
     assert inputs.labels.tolist() == [1, -1, 2, 0, -1, 0]
 

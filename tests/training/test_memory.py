@@ -11,7 +11,7 @@ import pytest
 
 import kdjax
 from kdjax import Split
-from kdjax.checkpoint import shelf
+from kdjax.checkpoint import spill
 from kdjax.models import LSTM, MLP
 from kdjax.problem import lazy
 from kdjax.training import engine, layout
@@ -20,13 +20,13 @@ from kdjax.training import engine, layout
 @pytest.fixture
 def layouts(monkeypatch):
     """Those that the engine plans."""
-    planned = []
+    planned, original = [], layout.plan
 
     def plan(*args, **options):
-        planned.append(layout.plan(*args, **options))
+        planned.append(original(*args, **options))
         return planned[-1]
 
-    monkeypatch.setattr(engine, "plan", plan)
+    monkeypatch.setattr(layout, "plan", plan)
     return planned
 
 
@@ -37,11 +37,11 @@ def assert_alike(first, second, atol=1e-5):
 
 
 def test_2000_runs_need_no_flag_and_their_weights_leave_memory(blobs, monkeypatch, layouts):
-    monkeypatch.setattr(shelf, "_MEMORY_BYTES", 2**16)
+    monkeypatch.setattr(spill, "_MEMORY_BYTES", 2**16)
     options = {"model": MLP(64), "method": "supervised", "steps": 2}
     result = kdjax.sweep(*blobs, seeds=2000, **options)
     assert len(result.table) == 2000 > 10 * layouts[0].group_size
-    kernels = [o.stages[0].variables["params"]["dense0"]["kernel"] for o in result._outcomes]
+    kernels = [o.trained.variables["params"]["dense0"]["kernel"] for o in result._outcomes]
     assert sum(kernel.nbytes for kernel in kernels if kernel.flags.owndata) <= 2**16
     assert_alike(result.student(1999), kdjax.fit(*blobs, seed=1999, **options))
 
@@ -60,13 +60,13 @@ def test_groups_are_sized_to_an_accelerators_memory(monkeypatch):
         assert memory / 16 < width * 4 * weights < memory / 4  # with gradients and two moments
 
 
-def test_the_shelf_gives_back_what_was_put(monkeypatch):
-    monkeypatch.setattr(shelf, "_MEMORY_BYTES", 3000)
-    monkeypatch.setattr(shelf, "_SLAB_BYTES", 5000)
+def test_spilling_gives_back_what_was_put(monkeypatch):
+    monkeypatch.setattr(spill, "_MEMORY_BYTES", 3000)
+    monkeypatch.setattr(spill, "_SLAB_BYTES", 5000)
     values = np.random.default_rng(0).normal(size=(30, 100))
     arrays = [np.float32(3), values[:0], values > 0, values.T, jax.numpy.asarray(values)]
     arrays += [values.astype(jax.numpy.bfloat16), *values.astype("f2").reshape(5, -1)]
-    store = shelf.Shelf()
+    store = spill.Spill()
     kept = [store.put(array) for array in arrays]
     store.close()
     for ours, theirs in zip(kept, arrays, strict=True):

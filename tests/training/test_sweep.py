@@ -8,7 +8,7 @@ from sklearn import metrics
 import kdjax
 from kdjax import Split
 from kdjax.models import CNN, LSTM, MLP
-from kdjax.training import engine, resident
+from kdjax.training import feeders, layout
 
 SMALL = {"model": MLP(8), "method": "supervised", "devices": 1}
 
@@ -71,8 +71,8 @@ def test_the_engine_is_gradient_descent_with_the_tail_of_the_epoch_kept(blobs):
 @pytest.mark.parametrize("loop", ["fixed", "host"])
 def test_every_kind_of_loop_takes_the_same_steps(blobs, monkeypatch, loop):
     options = {**SMALL, "steps": 61, "validation": blobs, "metric": "log_loss"}
-    expected, plan = kdjax.fit(*blobs, **options), engine.plan
-    monkeypatch.setattr(engine, "plan", lambda *a, **k: plan(*a, **k)._replace(loop=loop))
+    expected, plan = kdjax.fit(*blobs, **options), layout.plan
+    monkeypatch.setattr(layout, "plan", lambda *a, **k: plan(*a, **k)._replace(loop=loop))
     assert_alike(kdjax.fit(*blobs, **options), expected)
 
 
@@ -203,14 +203,13 @@ def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch):
     class Lowered(Exception):
         pass
 
-    def lower(program, *args, advance=resident._advance):
-        traced = advance.trace(
-            program._replace(layout=program.layout._replace(loop="fixed")), *args
-        )
+    def lower(program, *args, advance=feeders._advance.__wrapped__):
+        program = program._replace(layout=program.layout._replace(loop="fixed"))
+        traced = jax.jit(advance, static_argnums=0).trace(program, *args)
         raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
     monkeypatch.setattr("kdjax.kernels.gpu.runs_kernel", lambda: True)
     monkeypatch.setattr("kdjax.kernels.warp._interpreted", lambda: False)
-    monkeypatch.setattr(resident, "_advance", lower)
+    monkeypatch.setattr(feeders, "_advance", lower)
     with pytest.raises(Lowered, match="mosaic_gpu"):
         kdjax.sweep(*blobs, seeds=2, **SMALL | {"model": LSTM(2)})

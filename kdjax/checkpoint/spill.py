@@ -12,7 +12,7 @@ _LEAST_BYTES = 1024
 _ALIGNMENT = 64
 
 
-class Shelf:
+class Spill:
     """Holds the first arrays in memory, and the rest in temporary files that last as they do."""
 
     def __init__(self) -> None:

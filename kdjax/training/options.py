@@ -1,0 +1,78 @@
+"""How all runs of a sweep train."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+import numpy as np
+import optax
+
+from kdjax.errors import InputError
+from kdjax.models.base import Variables
+from kdjax.training.metrics import metric_name
+from kdjax.training.optimizer import Optimizer
+
+Devices: TypeAlias = Sequence[jax.Device] | int | None
+
+#: JAX's names for them. Its own "bfloat16" is only a permission, which a GPU does not take up.
+PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
+
+
+class Options(NamedTuple):
+    """The arguments of `sweep` that the engine reads.
+
+    Attributes:
+        devices: This host's.
+        data_parallel: Divides a lone run's batches among the devices, however small they are.
+        initial_variables: Weights to start from, wherever their names and shapes fit a model's.
+    """
+
+    optimizer: Optimizer
+    metric: str
+    precision: str | None
+    devices: Sequence[jax.Device]
+    data_parallel: bool
+    initial_variables: Variables | None
+
+    @classmethod
+    def of(
+        cls,
+        optimizer: Optimizer,
+        metric: str,
+        precision: str | None,
+        devices: Devices,
+        initial_variables: Variables | None,
+    ) -> Self:
+        """Checks them as the user gave them."""
+        local, chosen = _local(devices), devices is not None
+        precision = None if precision is None else _precision(precision, local[0])
+        return cls(optimizer, metric_name(metric), precision, local, chosen, initial_variables)
+
+    @property
+    def has_own_rate(self) -> bool:
+        """Whether the optimiser came ready, so that no learning rate reaches it."""
+        return isinstance(self.optimizer, optax.GradientTransformation)
+
+
+def _local(devices: Devices) -> Sequence[jax.Device]:
+    local = jax.local_devices()
+    if not isinstance(devices, int | np.integer):
+        listed = () if devices is None else np.ravel(np.asarray(devices, object))
+        if not all(isinstance(device, jax.Device) for device in listed):
+            raise InputError(f"devices must be JAX's devices or how many, not {devices!r}.")
+        return [d for d in listed if d.process_index == jax.process_index()] or local
+    if not 1 <= devices <= len(local):
+        raise InputError(
+            f"devices={devices}, but JAX has {len(local)}. For more CPU devices, set "
+            "JAX_NUM_CPU_DEVICES before JAX starts."
+        )
+    return local[:devices]
+
+
+def _precision(precision: str, device: jax.Device) -> str:
+    if (name := str(precision).lower()) not in PRECISIONS:
+        raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    if name == "tf32" and device.platform == "cpu":
+        warnings.warn("A CPU has no TF32, so its products stay in float32.", stacklevel=4)
+    return name
