@@ -81,7 +81,7 @@ def class_columns(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _probabilities(answer: object, classes: Names) -> np.ndarray:
-    if _lists_scores(answer, classes) is not None:
+    if any(len(row) < len(classes or ()) for row in _lists_scores(answer, classes) or ()):
         return _top_k(answer, classes)
     return _in_columns(answer, classes)
 
