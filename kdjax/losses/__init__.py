@@ -1,6 +1,6 @@
-"""Distillation losses as pure array functions. Importing them loads JAX and nothing else.
+"""Distillation losses as pure array functions. Importing them loads only JAX and chex.
 
-The class axis is last, any batch axes may lead, and nothing is reduced over the batch.
+The class axis C is last, any batch axes `...` may lead, and nothing is reduced over the batch.
 Arithmetic is at least float32, and every numeric argument may be traced. `labels` are class
 indices or rows of class weights; an index outside the classes gives NaN. Where the mask
 `where` is false, a row gives 0 and a zero gradient, whatever it holds. Zero probabilities and
@@ -23,6 +23,8 @@ from kdjax.losses._dkdhtl import (
     label_loss,
     soften,
 )
+from kdjax.losses._linear import linear_kl_loss
+from kdjax.losses._logits import js_loss, logit_kl_loss, top_k_kl_loss
 
 __all__ = [
     "amalgamate",
@@ -32,11 +34,15 @@ __all__ = [
     "distillation_loss",
     "dynamic_kd_loss",
     "dynamic_weights",
+    "js_loss",
     "kl_loss",
     "label_loss",
+    "linear_kl_loss",
+    "logit_kl_loss",
     "soften",
     "standardised_kd_loss",
     "teacher_trust",
+    "top_k_kl_loss",
     "top_k_smooth",
     "uhc_loss",
 ]

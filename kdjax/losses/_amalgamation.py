@@ -1,7 +1,4 @@
-"""Joining K teachers that know different classes.
-
-`teacher_probs` is `[..., K, C]`, with zeros where a teacher does not know a class.
-"""
+"""Joining K teachers that know different classes."""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +14,12 @@ def teacher_trust(trust_logits: ArrayLike) -> Array:
 
     The sigmoid bounds the ratio of two trusts by e: of two teachers, one gets at most 0.73.
 
+    Args:
+        trust_logits: A score for each of K teachers, `[..., K]`.
+
+    Returns:
+        Weights that sum to 1, `[..., K]`.
+
     >>> round(teacher_trust(jnp.array([-50.0, 50.0]))[1].item(), 4)
     0.7311
     """
@@ -24,7 +27,14 @@ def teacher_trust(trust_logits: ArrayLike) -> Array:
 
 
 def amalgamate(teacher_probs: ArrayLike, trust: ArrayLike) -> Array:
-    """The sum of the teachers' probabilities, weighted by `trust`, `[..., K]` (ibid., Eq. 12).
+    """The sum of the teachers' probabilities, weighted by `trust` (ibid., Eq. 12).
+
+    Args:
+        teacher_probs: `[..., K, C]`, with zeros where a teacher does not know a class.
+        trust: Each teacher's weight, `[..., K]`.
+
+    Returns:
+        Probabilities, `[..., C]`.
 
     >>> probs = jnp.array([[0.5, 0.5, 0.0], [0.0, 0.5, 0.5]])
     >>> amalgamate(probs, jnp.array([0.75, 0.25])).tolist()
@@ -45,8 +55,18 @@ def uhc_loss(
 ) -> Array:
     """Distils each teacher within its own classes, and sums (Vongkulbhisal et al., 2019).
 
-    `class_mask` is `[K, C]`. A teacher whose row is all zeros adds nothing. Teachers that share
-    no class leave the student's mass between them undetermined.
+    A teacher whose row is all zeros adds nothing. Teachers that share no class leave
+    the student's mass between them undetermined.
+
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., K, C]`, with zeros where a teacher does not know a class.
+        class_mask: The classes that each teacher knows, `[K, C]`.
+        temperature: T, a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
 
     >>> probs = jnp.array([[0.8, 0.2, 0.0], [0.0, 0.25, 0.75]])
     >>> round(uhc_loss(jnp.log(jnp.array([0.5, 0.125, 0.375])), probs, probs > 0).item(), 4)

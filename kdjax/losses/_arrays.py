@@ -1,18 +1,34 @@
-"""Shape checks, masking, and logarithms whose gradients survive exact zeros.
+"""Shape checks, masking, sharding, and logarithms whose gradients survive exact zeros.
 
 `jnp.where` passes a zero cotangent to the branch it drops, and zero times infinity is NaN.
 So everything here replaces a dangerous input before the operation as well as after it.
 """
 
+from collections.abc import Callable
+
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 
 def as_float(x: ArrayLike) -> Array:
     x = jnp.asarray(x)
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def as_floats(*xs: ArrayLike) -> list[Array]:
+    """`as_float` of each, all in the widest of their types."""
+    floats = [as_float(x) for x in xs]
+    wide = any(x.dtype == jnp.float64 for x in floats)
+    return [x.astype(jnp.float64) if wide else x for x in floats]
+
+
+def rounding(like: Array) -> float:
+    """How far from 1 rounding alone may leave a sum of probabilities of this type."""
+    return 8 * float(jnp.finfo(like.dtype).eps)
 
 
 def check_shape(name: str, x: Array, expected: tuple[int, ...]) -> None:
@@ -34,14 +50,17 @@ def per_row(setting: ArrayLike, batch: tuple[int, ...], where: ArrayLike | None 
     return keep(jnp.broadcast_to(as_float(setting), batch), where, batch, fill=1)
 
 
-def logits_and_probs(
-    student_logits: ArrayLike, teacher_probs: ArrayLike, where: ArrayLike | None
+def checked_pair(
+    student_logits: ArrayLike,
+    teacher: ArrayLike,
+    where: ArrayLike | None,
+    name: str = "teacher_probs",
 ) -> tuple[Array, Array, tuple[int, ...]]:
     """The two arguments that most losses share, checked and masked, and the batch's shape."""
-    logits, probs = as_float(student_logits), as_float(teacher_probs)
-    check_shape("teacher_probs", probs, logits.shape)
+    logits, teacher = as_floats(student_logits, teacher)
+    check_shape(name, teacher, logits.shape)
     batch = logits.shape[:-1]
-    return keep(logits, where, batch), keep(probs, where, batch), batch
+    return keep(logits, where, batch), keep(teacher, where, batch), batch
 
 
 def class_weights(labels: ArrayLike, like: Array, where: ArrayLike | None) -> Array:
@@ -59,6 +78,24 @@ def class_weights(labels: ArrayLike, like: Array, where: ArrayLike | None) -> Ar
     return keep(weights, where, batch)
 
 
+def mesh_of(*xs: Array) -> AbstractMesh:
+    """The mesh that any of the arrays lies on, or an empty one."""
+    return max((jax.typeof(x).sharding.mesh for x in xs), key=lambda mesh: len(mesh.axis_names))
+
+
+def sharded_automatically(function: Callable[..., Array], *args: Array) -> Array:
+    """Leaves a call's sharding to the compiler, even on a mesh whose axes are explicit.
+
+    The result has one number for each row of the first argument, and is sharded as those rows are.
+    """
+    mesh = mesh_of(*args)
+    if not mesh.explicit_axes:
+        return function(*args)
+    rows = NamedSharding(mesh, PartitionSpec(*tuple(jax.typeof(args[0]).sharding.spec)[:-1]))
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=rows)
+    return jax.jit(automatic)(*args)
+
+
 def log(probs: Array) -> Array:
     zero = probs == 0
     return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, probs)))
@@ -69,6 +106,7 @@ def log_softmax(logits: Array, temperature: Array | None = None) -> Array:
     absent = jnp.isneginf(logits)
     scaled = jnp.where(absent, 0, logits)
     if temperature is not None:
+        chex.assert_shape(temperature, logits.shape[:-1])
         scaled = scaled / temperature[..., None]
     scaled = jnp.where(absent & ~absent.all(-1, keepdims=True), -jnp.inf, scaled)
     return jnp.where(absent, -jnp.inf, jax.nn.log_softmax(scaled))
@@ -80,4 +118,26 @@ def weigh(weight: Array, value: Array) -> Array:
 
 
 def cross_entropy(log_probs: Array, target: Array) -> Array:
+    chex.assert_equal_shape([log_probs, target])
     return -weigh(target, log_probs).sum(-1)
+
+
+def relative_entropy(log_p: Array, log_q: Array) -> Array:
+    chex.assert_equal_shape([log_p, log_q])
+    absent = jnp.isneginf(log_p)
+    gap = jnp.where(absent, 0, log_p) - jnp.where(absent, 0, log_q)
+    return weigh(jnp.exp(log_p), gap).sum(-1)
+
+
+def divergence(teacher: Array, student: Array, temperature: Array | None = None) -> Array:
+    """`KL(softmax(teacher / T) || softmax(student / T))`; 0 if the teacher is all `-inf`."""
+    return relative_entropy(log_softmax(teacher, temperature), log_softmax(student, temperature))
+
+
+def log_mass(log_probs: Array, among: Array) -> Array:
+    """The logarithm of the total probability of the classes in `among`."""
+    chex.assert_equal_shape([log_probs, among])
+    among &= ~jnp.isneginf(log_probs)
+    empty = ~among.any(-1, keepdims=True)
+    total = jax.nn.logsumexp(jnp.where(among, log_probs, jnp.where(empty, 0, -jnp.inf)), -1)
+    return jnp.where(empty[..., 0], -jnp.inf, total)

@@ -3,9 +3,9 @@
 As in their papers, and unlike `distillation_loss`, each is scaled by T².
 """
 
+import chex
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import logsumexp
 from jax.typing import ArrayLike
 
 from kdjax.losses import _arrays as arrays
@@ -21,12 +21,22 @@ def kl_loss(
 ) -> Array:
     """`T² KL(softened teacher || softened student)` (Hinton et al., 2015).
 
-    >>> round(kl_loss(jnp.zeros(2), jnp.array([1.0, 0.0])).item(), 4)
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        temperature: T, a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
+
+    >>> from jax import jit
+    >>> round(jit(kl_loss)(jnp.zeros(2), jnp.array([1.0, 0.0])).item(), 4)
     0.6931
     """
-    logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)
+    logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
     temperature = arrays.per_row(temperature, batch, where)
-    return temperature**2 * _divergence(arrays.log(probs), logits, temperature)
+    return temperature**2 * arrays.divergence(arrays.log(probs), logits, temperature)
 
 
 def decoupled_kd_loss(
@@ -44,10 +54,23 @@ def decoupled_kd_loss(
     The second term is 0 with two classes, and is taken as 0 where the teacher gives the other
     classes nothing. Of a row of class weights, the heaviest class is the label.
 
-    >>> round(decoupled_kd_loss(jnp.zeros(4), jnp.eye(4)[0], 0, temperature=1).item(), 4)
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        labels: Class indices `[...]`, or class weights `[..., C]`.
+        alpha: The weight of the first term, a scalar or `[...]`.
+        beta: The weight of the second term, a scalar or `[...]`.
+        temperature: T, a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
+
+    >>> from jax import jit
+    >>> round(jit(decoupled_kd_loss)(jnp.zeros(4), jnp.eye(4)[0], 0, temperature=1).item(), 4)
     1.3863
     """
-    logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)
+    logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
     alpha, beta, temperature = (arrays.per_row(x, batch, where) for x in (alpha, beta, temperature))
     weights = arrays.class_weights(labels, logits, where)
     is_label = weights.argmax(-1, keepdims=True) == jnp.broadcast_to(
@@ -55,8 +78,12 @@ def decoupled_kd_loss(
     )
     pair = [arrays.log_softmax(x, temperature) for x in (arrays.log(probs), logits)]
     others = [jnp.where(is_label, -jnp.inf, x) for x in pair]
-    binary = [jnp.stack([_log_mass(x, is_label), _log_mass(x, ~is_label)], -1) for x in pair]
-    loss = arrays.weigh(alpha, _divergence(*binary)) + arrays.weigh(beta, _divergence(*others))
+    binary = [
+        jnp.stack([arrays.log_mass(x, is_label), arrays.log_mass(x, ~is_label)], -1) for x in pair
+    ]
+    loss = arrays.weigh(alpha, arrays.divergence(*binary)) + arrays.weigh(
+        beta, arrays.divergence(*others)
+    )
     return jnp.where(jnp.isnan(weights).any(-1), jnp.nan, temperature**2 * loss)
 
 
@@ -75,11 +102,23 @@ def dist_loss(
     added to every row. So it depends on the batch. The correlation of a constant is taken as 0,
     and that of two classes is ±1, which has no gradient.
 
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        beta: The weight of the rows' term, a scalar or `[...]`.
+        gamma: The weight of the classes' term, a scalar or `[...]`.
+        temperature: T, a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
+
+    >>> from jax import jit
     >>> probs = jnp.array([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]])
-    >>> bool((abs(dist_loss(jnp.log(probs), probs)) < 1e-4).all())
+    >>> bool((abs(jit(dist_loss)(jnp.log(probs), probs)) < 1e-4).all())
     True
     """
-    logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)
+    logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
     beta, gamma, temperature = (arrays.per_row(x, batch, where) for x in (beta, gamma, temperature))
     pair = jnp.exp(arrays.log_softmax(logits, temperature)), soften(probs, temperature)
     counted = arrays.keep(jnp.ones_like(probs), where, batch) > 0
@@ -105,49 +144,61 @@ def standardised_kd_loss(
     A zero probability has no logit, so both sides leave its class out, and a one-hot row gives 0.
     Two classes always score ±1, which has no gradient. The deviation divides by C, as in the paper.
 
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        temperature: T, a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
+
+    >>> from jax import jit
     >>> probs = jnp.array([0.7, 0.2, 0.1])
-    >>> abs(standardised_kd_loss(5 * jnp.log(probs) + 3, probs).item()) < 1e-5
+    >>> abs(jit(standardised_kd_loss)(5 * jnp.log(probs) + 3, probs).item()) < 1e-5
     True
     """
-    logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)
+    logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
     temperature, counted = arrays.per_row(temperature, batch, where), probs != 0
     teacher, student = (
         jnp.where(counted, _z_scores(x, counted, (-1,)), -jnp.inf)
         for x in (arrays.log(probs), logits)
     )
-    return temperature**2 * _divergence(teacher, student, temperature)
+    return temperature**2 * arrays.divergence(teacher, student, temperature)
 
 
 def top_k_smooth(probs: ArrayLike, k: ArrayLike) -> Array:
     """Keeps the `k` largest probabilities, and spreads the rest evenly: DINE (Liang et al., 2022).
 
-    Of equal probabilities, the first is kept.
+    The rest is all that the kept classes leave of 1, so a row may be a top-k answer already, with
+    zeros for its unlisted classes. A zero is never kept, and a row of zeros stays so. Of equal
+    probabilities, the first is kept.
 
-    >>> top_k_smooth(jnp.array([0.5, 0.375, 0.125]), 1).tolist()
+    Args:
+        probs: `[..., C]`.
+        k: How many to keep, a scalar or `[...]`.
+
+    Returns:
+        Probabilities, `[..., C]`.
+
+    >>> from jax import jit
+    >>> jit(top_k_smooth)(jnp.array([0.5, 0.375, 0.125]), 1).tolist()
     [0.5, 0.25, 0.25]
+    >>> jit(top_k_smooth)(jnp.array([0.5, 0.25, 0.0, 0.0]), 2).tolist()
+    [0.5, 0.25, 0.125, 0.125]
     """
     probs = arrays.as_float(probs)
     rank = jnp.argsort(jnp.argsort(-probs, axis=-1), axis=-1).astype(probs.dtype)
-    rest = rank >= arrays.per_row(k, probs.shape[:-1])[..., None]
-    return jnp.where(rest, _mean(probs, rest, (-1,)), probs)
-
-
-def _divergence(teacher: Array, student: Array, temperature: Array | None = None) -> Array:
-    """`KL(softmax(teacher / T) || softmax(student / T))`; 0 if the teacher is all `-inf`."""
-    teacher, student = (arrays.log_softmax(x, temperature) for x in (teacher, student))
-    absent = jnp.isneginf(teacher)
-    gap = jnp.where(absent, 0, teacher) - jnp.where(absent, 0, student)
-    return arrays.weigh(jnp.exp(teacher), gap).sum(-1)
-
-
-def _log_mass(log_probs: Array, among: Array) -> Array:
-    among &= ~jnp.isneginf(log_probs)
-    empty = ~among.any(-1, keepdims=True)
-    total = logsumexp(jnp.where(among, log_probs, jnp.where(empty, 0, -jnp.inf)), -1)
-    return jnp.where(empty[..., 0], -jnp.inf, total)
+    rest = (rank >= arrays.per_row(k, probs.shape[:-1])[..., None]) | (probs == 0)
+    missing = 1 - probs.sum(-1, keepdims=True)
+    # Spreading a rounding error would put a floor under the zeros of a complete row.
+    missing = jnp.where((missing > arrays.rounding(probs)) & (missing < 1), missing, 0)
+    share = missing / jnp.maximum(rest.sum(-1, probs.dtype, keepdims=True), 1)
+    return jnp.where(rest, _mean(probs, rest, (-1,)) + share, probs)
 
 
 def _mean(x: Array, counted: Array, axes: tuple[int, ...]) -> Array:
+    chex.assert_equal_shape([x, counted])
     count = counted.sum(axes, x.dtype, keepdims=True)
     return jnp.where(counted, x, 0).sum(axes, keepdims=True) / jnp.maximum(count, 1)
 

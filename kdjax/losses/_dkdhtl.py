@@ -10,6 +10,13 @@ from kdjax.losses import _arrays as arrays
 def soften(probs: ArrayLike, temperature: ArrayLike) -> Array:
     """`softmax(log(probs) / temperature)` (Eq. 6). Zeros stay zeros.
 
+    Args:
+        probs: `[..., C]`.
+        temperature: T, a scalar or `[...]`.
+
+    Returns:
+        Probabilities, `[..., C]`.
+
     >>> soften(jnp.array([0.9, 0.1, 0.0]), 2.0).round(2).tolist()
     [0.75, 0.25, 0.0]
     """
@@ -22,6 +29,14 @@ def label_loss(
     student_logits: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None
 ) -> Array:
     """Cross-entropy to the labels (Eq. 4).
+
+    Args:
+        student_logits: `[..., C]`.
+        labels: Class indices `[...]`, or class weights `[..., C]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
 
     >>> label_loss(jnp.array([0.0, -jnp.inf]), 0).item() == 0
     True
@@ -36,6 +51,14 @@ def consistency_score(
     teacher_probs: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None
 ) -> Array:
     """`exp(-cross_entropy(labels, teacher_probs))` (Eq. 8): the teacher's mass on the label.
+
+    Args:
+        teacher_probs: `[..., C]`.
+        labels: Class indices `[...]`, or class weights `[..., C]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The score of each row, `[...]`.
 
     >>> consistency_score(jnp.array([[0.5, 0.5], [1.0, 0.0]]), jnp.array([0, 1])).tolist()
     [0.5, 0.0]
@@ -52,6 +75,14 @@ def dynamic_weights(score: ArrayLike, *, lam: ArrayLike, delta: ArrayLike) -> tu
     """Weights of the label loss and the distillation loss (Eq. 9).
 
     The less the teacher agrees with the label, the more the label counts.
+
+    Args:
+        score: Each row's `consistency_score`, `[...]`.
+        lam: The label's weight where the teacher is sure of it, a scalar or `[...]`.
+        delta: How much more it weighs where the teacher rules it out, a scalar or `[...]`.
+
+    Returns:
+        `alpha = lam + delta * (1 - score)` and `beta = 1 - alpha`, each `[...]`.
 
     >>> alpha, beta = dynamic_weights(0.75, lam=0.25, delta=0.5)
     >>> float(alpha), float(beta)
@@ -74,11 +105,21 @@ def distillation_loss(
 
     The paper has no T² factor. `scale_by_t2` adds it, as in Hinton et al. (2015).
 
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        temperature: T, a scalar or `[...]`.
+        scale_by_t2: Whether to multiply the distillation loss by T², a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
+
     >>> logits, probs = jnp.array([2.0, 0.5, -1.0]), jnp.array([0.7, 0.2, 0.1])
     >>> round(distillation_loss(logits, probs, temperature=2.0).item(), 4)
     1.034
     """
-    logits, probs, batch = arrays.logits_and_probs(student_logits, teacher_probs, where)
+    logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
     temperature = arrays.per_row(temperature, batch, where)
     loss = arrays.cross_entropy(arrays.log_softmax(logits, temperature), soften(probs, temperature))
     return jnp.where(scale_by_t2, temperature**2, 1) * loss
@@ -96,6 +137,19 @@ def dynamic_kd_loss(
     where: ArrayLike | None = None,
 ) -> Array:
     """`alpha * label_loss + beta * distillation_loss`, weighted row by row (Eq. 3).
+
+    Args:
+        student_logits: `[..., C]`.
+        teacher_probs: `[..., C]`.
+        labels: Class indices `[...]`, or class weights `[..., C]`.
+        lam: The label's weight where the teacher is sure of it, a scalar or `[...]`.
+        delta: How much more it weighs where the teacher rules it out, a scalar or `[...]`.
+        temperature: T, a scalar or `[...]`.
+        scale_by_t2: Whether to multiply the distillation loss by T², a scalar or `[...]`.
+        where: The rows that count, `[...]`.
+
+    Returns:
+        The loss of each row, `[...]`.
 
     >>> logits, probs = jnp.array([2.0, 0.5, -1.0]), jnp.array([0.7, 0.2, 0.1])
     >>> round(dynamic_kd_loss(logits, probs, 0, lam=0.1, delta=0.9, temperature=2.0).item(), 4)

@@ -11,6 +11,7 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import zscore
 
 from kdjax import losses
+from kdjax.teachers.outputs import DECODERS
 
 KNOWN = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1]], bool)
 
@@ -148,10 +149,9 @@ def test_shapes_are_never_broadcast(name):
 def test_class_weights_stand_for_labels():
     z, p, y = sample(2)
     weights = np.eye(5)[y] * 0.75 + np.eye(5)[(y + 1) % 5] * 0.25
-    np.testing.assert_allclose(losses.label_loss(z, weights), cross(z, weights, 1), rtol=1e-5)
-    np.testing.assert_allclose(
-        losses.consistency_score(p, weights), (p**weights).prod(1), rtol=1e-5
-    )
+    loss, score = jax.jit(losses.label_loss), jax.jit(losses.consistency_score)
+    np.testing.assert_allclose(loss(z, weights), cross(z, weights, 1), rtol=1e-5)
+    np.testing.assert_allclose(score(p, weights), (p**weights).prod(1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("k", [1, 3, 5])
@@ -162,3 +162,16 @@ def test_top_k_smooth(k):
     np.testing.assert_allclose(
         jax.jit(losses.top_k_smooth)(p, k), np.where(top, p, rest), atol=1e-6
     )
+
+
+@pytest.mark.parametrize("k", [2, 3, 5])
+def test_top_k_smooth_completes_a_top_k_answer_as_a_teacher_does(k):
+    answers = np.array([[0.5, 0.2, 0, 0, 0], [0, 0, 0.1, 0, 0], [0, 0.25, 0, 0.75, 0]] * 2)
+    smoothed = jax.jit(losses.top_k_smooth)(answers, k)
+    np.testing.assert_allclose(smoothed[0], [0.5, 0.2, 0.1, 0.1, 0.1], atol=1e-7)
+    np.testing.assert_allclose(smoothed, DECODERS["top_k"](answers, None), atol=1e-7)
+
+
+def test_top_k_smooth_keeps_the_zeros_of_a_complete_or_an_empty_row():
+    rows = np.array([[0.7, 0.2999999, 0, 0, 0], [0, 0, 0, 0, 0]] * 3, "f4")
+    np.testing.assert_array_equal(jax.jit(losses.top_k_smooth)(rows, 2), rows)

@@ -1,5 +1,6 @@
 """The values were computed in float64, apart from this code."""
 
+import inspect
 import subprocess
 import sys
 
@@ -35,6 +36,7 @@ CASES = {
     "-inf logit": (distil, ([0, np.log(3), -np.inf], [0.5, 0.5, 0], 1.0), 0.836988),
     "impossible label": (lambda p: losses.consistency_score(p, 2), ([0.5, 0.5, 0],), 0),
     "trust": (losses.teacher_trust, ([-50.0, 50.0],), [0.268941, 0.731059]),
+    "top-k answer": (lambda p: losses.top_k_smooth(p, 1), ([0.5, 0, 0],), [0.5, 0.25, 0.25]),
     "uhc": (
         lambda z, p: losses.uhc_loss(z, p, UHC_PROBS > 0),
         (np.log([0.5, 0.125, 0.375]), UHC_PROBS),
@@ -57,26 +59,35 @@ def test_under_jit_vmap_and_grad(function, args, expected):
 
 
 def test_uhc_is_least_where_the_teachers_agree():
-    slope = jax.grad(losses.uhc_loss)(jnp.log(jnp.array([4.0, 1, 3])), UHC_PROBS, UHC_PROBS > 0)
+    slope = jax.jit(jax.grad(losses.uhc_loss))(np.log([4.0, 1, 3]), UHC_PROBS, UHC_PROBS > 0)
     np.testing.assert_allclose(slope, 0, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_is_computed_in_float32(dtype):
-    loss = losses.distillation_loss(jnp.zeros(1000, dtype), jax.nn.one_hot(3, 1000, dtype=dtype))
+    loss = jax.jit(losses.distillation_loss)(np.zeros(1000, dtype), np.eye(1000, dtype=dtype)[3])
     assert loss.dtype == jnp.float32
     assert loss == pytest.approx(6.907755, abs=2e-6)
 
 
 def test_a_one_hot_row_stays_one_hot():
-    assert losses.soften(np.eye(1000)[7], 4.0)[7] == 1
+    assert jax.jit(losses.soften)(np.eye(1000)[7], 4.0)[7] == 1
 
 
 def test_a_positive_probability_against_a_minus_infinite_logit_is_infinite():
-    assert losses.distillation_loss(np.array([0, -np.inf]), np.array([0.5, 0.5])) == np.inf
+    assert jax.jit(losses.distillation_loss)(np.array([0, -np.inf]), np.array([0.5, 0.5])) == np.inf
 
 
 def test_importing_the_losses_loads_no_other_library():
     heavy = "{'flax', 'optax', 'orbax', 'pandas', 'sklearn'}"
     code = f"import sys, kdjax.losses; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("name", losses.__all__)
+def test_a_docstring_gives_every_argument_and_the_shape_returned(name):
+    function = getattr(losses, name)
+    arguments, returned = function.__doc__.split("Args:")[1].split("Returns:")
+    documented = [line.split(":")[0].strip() for line in arguments.strip().splitlines()]
+    assert documented == list(inspect.signature(function).parameters)
+    assert "`[..." in returned
