@@ -1,7 +1,7 @@
 """Distillation losses as pure array functions. Importing them loads only JAX and chex.
 
 The class axis C is last, any batch axes `...` may lead, and nothing is reduced over the batch.
-Arithmetic is at least float32, and every numeric argument may be traced. `labels` are class
+Arithmetic is at least float32, and every number but a chunk size may be traced. `labels` are class
 indices or rows of class weights; an index outside the classes gives NaN. Where the mask
 `where` is false, a row gives 0 and a zero gradient, whatever it holds. Zero probabilities and
 `-inf` logits are exact: there is no epsilon. Nothing stops the teacher's gradient.

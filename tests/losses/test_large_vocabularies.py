@@ -123,8 +123,8 @@ def test_values_and_the_gradient_in_each_argument(name, seed):
 
 
 class TestTransformations(chex.TestCase):
-    @pytest.mark.slow
     @chex.variants(with_jit=True, with_pmap=True)
+    @pytest.mark.slow
     def test_half_precision_is_computed_in_float32(self):
         for name, dtype in {
             "forward": jnp.float16,
