@@ -62,6 +62,7 @@ def fit(
     steps: options.Steps = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
+    precision: options.Precision = None,
     seed: options.Seed = 0,
 ) -> None:
     """Train one student."""
@@ -94,6 +95,7 @@ def fit(
         steps=steps,
         batch_size=batch_size,
         learning_rate=learning_rate,
+        precision=precision,
         seeds=[seed],
         checkpoint_dir=out,
     )
@@ -140,6 +142,7 @@ def sweep(
     steps: options.Steps = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
+    precision: options.Precision = None,
     seed: options.Seed = 0,
     distributed: options.Distributed = False,
     coordinator: options.Coordinator = None,
@@ -179,6 +182,7 @@ def sweep(
         steps=steps,
         batch_size=batch_size,
         learning_rate=learning_rate,
+        precision=precision,
         seeds=range(seed, seed + seeds),
         grid=axes,
         checkpoint_dir=out,

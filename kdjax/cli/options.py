@@ -118,6 +118,10 @@ Epochs = Annotated[
 Steps = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Optimiser steps.")]
 BatchSize = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Rows a step.")]
 LearningRate = Annotated[float | None, Option(metavar="RATE", help="The first step's rate.")]
+Precision = Annotated[
+    Literal["float32", "tf32", "bfloat16"] | None,
+    Option(help="The precision of matrix products in training.", show_default="JAX's"),
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The random seed.")]
 Distributed = Annotated[
     bool,

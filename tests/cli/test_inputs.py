@@ -230,3 +230,14 @@ def test_a_folder_of_images_in_and_file_names_out(kdjax_command):
         "file": ["dark/a.png", "light/a.png"],
         "prediction": ["dark", "light"],
     }
+
+
+@pytest.mark.parametrize("command", ["fit", "sweep"])
+def test_the_precision_and_unrounded_values_reach_the_library(kdjax_command, monkeypatch, command):
+    def spy(x, y, **options):
+        raise kdjax.InputError(f"{options['precision']} {x['time'].tolist()}")
+
+    monkeypatch.setattr(kdjax, "sweep", spy)
+    Path("data.csv").write_text("time,label\n1704067201,x\n1704067202,y\n")
+    run = kdjax_command(f"{command} data.csv --precision tf32 --out s")
+    assert run.err.endswith("error: tf32 [1704067201.0, 1704067202.0]\n")
