@@ -125,8 +125,7 @@ def _takes_ids(module: "torch.nn.Module") -> bool:
     if examples := _example_inputs(module):
         return not all(example.is_floating_point() for example in examples)
     if isinstance(module, torch.jit.ScriptModule):
-        kinds = ("aten::embedding", "aten::embedding_bag")
-        return any(module.inlined_graph.findAllNodes(kind) for kind in kinds)
+        return "aten::embedding" in str(module.inlined_graph)
     tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
     return isinstance(module, tables) or any(map(_takes_ids, module.children()))
 
@@ -137,7 +136,8 @@ def _frozen_weights(module: "torch.nn.Module") -> list["torch.Tensor"]:
 
     if not isinstance(module, torch.jit.ScriptModule):
         return []
-    values = (node.output().toIValue() for node in module.graph.findAllNodes("prim::Constant"))
+    graph: Any = module.graph  # PyTorch's stubs leave out `findAllNodes`
+    values = (node.output().toIValue() for node in graph.findAllNodes("prim::Constant"))
     return [value for value in values if isinstance(value, torch.Tensor) and value.ndim]
 
 

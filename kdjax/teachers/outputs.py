@@ -169,7 +169,7 @@ DECODERS = {"probabilities": _probabilities, "logits": _logits, "top_k": _top_k,
 def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool) -> np.ndarray:
     """`probs`, checked and summing to 1. With `skip`, a row that is all NaN becomes zeros."""
 
-    def refuse(bad: np.ndarray, fault: str, remedy: str) -> None:
+    def refuse(bad: np.ndarray | np.bool, fault: str, remedy: str) -> None:
         if bad.any():
             first = bad.argmax()
             shown = [f"{value:.4g}" for value in probs[first, :8]]
