@@ -1,4 +1,4 @@
-"""The LSTM recurrence: a scan for every platform, C++ for a CPU and a kernel for NVIDIA GPUs."""
+"""The LSTM and convolutions, in plain JAX and as kernels for CPUs and NVIDIA GPUs."""
 
 from kdjax.kernels.cell import Cell
 from kdjax.kernels.stack import lstm

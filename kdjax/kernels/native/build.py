@@ -18,7 +18,7 @@ INSTRUCTIONS = {
     "avx2": ["-DLANES=8", "-mavx2", "-mfma"],
     "portable": ["-DLANES=4"],
 }
-_KERNELS = ["lstm.cc"]
+_KERNELS = ["lstm.cc", "convolution.cc"]
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
 
 

@@ -23,7 +23,7 @@ constexpr Index kWorthAThread = 1 << 19;
 
 // Null if this processor cannot run those instructions.
 const Kernel* find_kernel(std::string_view name, std::string_view instructions) {
-#define KERNEL_IN(space) &space::lstm
+#define KERNEL_IN(space) (name == "lstm" ? &space::lstm : &space::convolution)
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (instructions == "avx2" && has_avx2) return KERNEL_IN(avx2);

@@ -35,8 +35,8 @@ struct Kernel {
 };
 
 // Each kernel's source is compiled once into each of these namespaces.
-namespace portable { extern const Kernel lstm; }
-namespace avx2 { extern const Kernel lstm; }
-namespace avx512 { extern const Kernel lstm; }
+namespace portable { extern const Kernel lstm, convolution; }
+namespace avx2 { extern const Kernel lstm, convolution; }
+namespace avx512 { extern const Kernel lstm, convolution; }
 
 }  // namespace kdjax

@@ -10,6 +10,8 @@ namespace {
 // The backward pass keeps the gates' gradients for as many steps as fit in this many floats, and
 // then multiplies them all at once.
 constexpr Index kChunkFloats = 4096;
+// A long sequence's records outgrow the cache, so they are fetched this many steps early.
+constexpr Index kStepsAhead = 3;
 
 // A minimax rational function, within 3e-7 of tanh, relatively. It is exactly 1 at the limit.
 // Several values go through it side by side, as each is one long chain of dependent operations.
@@ -85,33 +87,51 @@ struct Stack {
 // One direction of one layer, on one block.
 struct Cell {
   const Block& block;
-  Index features, hidden, width, direction;
+  Index rows, features, hidden, width, direction;
   Index weights;  // an offset, as it serves for their gradients too
   const float* x;
   float *h, *records;
   Index record_step;
 
   Cell(const Block& block, const Layer& layer, Index direction, float* saved, bool keep)
-      : block(block), features(layer.features), hidden(layer.hidden), width(layer.width()),
+      : block(block), rows(block.rows), features(layer.features), hidden(layer.hidden), width(layer.width()),
         direction(direction), weights(layer.weights + direction * layer.cell_weights()),
         x(saved + block.rows * layer.input), h(saved + block.rows * layer.output + direction * hidden),
         record_step(keep ? block.rows * kRecord * hidden : 0) {
     records = saved + block.rows * layer.records + direction * block.steps * record_step;
   }
   Index time(Index step) const { return direction ? block.steps - 1 - step : step; }
-  const float* x_at(Index t) const { return x + t * block.rows * features; }
-  float* h_at(Index t) const { return h + t * block.rows * width; }
+  const float* x_at(Index t) const { return x + t * rows * features; }
+  float* h_at(Index t) const { return h + t * rows * width; }
   float* h_before(Index t) const { return h_at(direction ? t + 1 : t - 1); }
   float* gates(Index step) const { return records + step * record_step; }
-  float* c(Index step) const { return gates(step) + block.rows * 4 * hidden; }
-  float* tanh_c(Index step) const { return c(step) + block.rows * hidden; }
+  float* c(Index step) const { return gates(step) + rows * 4 * hidden; }
+  float* tanh_c(Index step) const { return c(step) + rows * hidden; }
 };
+
+// Calls `visit` with a cell whose sizes the compiler knows, if they are the commonest ones. The
+// products of a small cell are so short that working out addresses takes much of their time.
+template <Index F, Index H, Index... Others, class Visit>
+__attribute__((flatten)) void with_constant_sizes(Cell cell, Visit visit) {
+  if (cell.rows == kBlockRows && cell.features == F && cell.hidden == H && cell.width == H) {
+    cell.rows = kBlockRows, cell.features = F, cell.hidden = cell.width = H;
+    visit(cell);
+  } else if constexpr (sizeof...(Others) > 0) {
+    with_constant_sizes<Others...>(cell, visit);
+  } else {
+    visit(cell);
+  }
+}
+template <class Visit> void specialised(const Cell& cell, Visit visit) {
+  with_constant_sizes<1, 8, 8, 8, 1, 16, 16, 16>(cell, visit);
+}
 
 // Activates a step's gates in place, and finds the new state.
 template <class V> void activate(const Cell& cell, Index step) {
-  const Index H = cell.hidden, rows = cell.block.rows, t = cell.time(step);
+  const Index H = cell.hidden, rows = cell.rows, t = cell.time(step);
   float *gates = cell.gates(step), *c = cell.c(step), *tanh_c = cell.tanh_c(step), *h = cell.h_at(t);
   const float* c_before = cell.c(max(0, step - 1));
+  const float* soon = cell.gates(min(step + kStepsAhead, cell.block.steps - 1));
   for (Index row = 0; row < rows; row++) {
     if (t >= cell.block.lengths[row]) {  // Shut gates leave a zero state and pass no gradient.
       clear(gates + row * 4 * H, 4 * H);
@@ -120,6 +140,7 @@ template <class V> void activate(const Cell& cell, Index step) {
     }
     for (Index unit = 0; unit < H; unit += kLanes<V>) {
       float* at = gates + row * 4 * H + unit;
+      prefetch<kRecord * kLanes<V>>(soon + kRecord * (row * H + unit));
       V z[4];  // sigmoid(z) = (tanh(z / 2) + 1) / 2
       UNROLL for (int k = 0; k < 4; k++) z[k] = load<V>(at + k * H) * (k == 2 ? 1 : 0.5f);
       apply_tanh(z);
@@ -147,7 +168,7 @@ void forward_cell(const Cell& cell, const float* weights) {
   const float *input_kernel = weights + cell.weights, *recurrent_kernel = input_kernel + F * G;
   for (Index step = 0; step < cell.block.steps; step++) {
     const float *x = cell.x_at(cell.time(step)), *h = cell.h_before(cell.time(step));
-    tiles(cell.block.rows, G, [=, gates = cell.gates(step)](auto z) {
+    tiles(cell.rows, G, [=, gates = cell.gates(step)](auto z) {
       z.read(recurrent_kernel + H * G, Stride{0});
       z.add_product(x, Stride{F}, Stride{1}, input_kernel, G, F);
       z.add_product(h, Stride{width}, Stride{1}, recurrent_kernel, G, H);
@@ -160,12 +181,15 @@ void forward_cell(const Cell& cell, const float* weights) {
 // Pulls the gradients of a step's new state back to its gates' inputs, `dz`, and to the old `c`.
 template <class V>
 void pull_back(const Cell& cell, Index step, const float* dh, float* dc, float* dz, float* dbias) {
-  const Index H = cell.hidden, rows = cell.block.rows, width = cell.width;
+  const Index H = cell.hidden, rows = cell.rows, width = cell.width;
   const float *gates = cell.gates(step), *tanh_c = cell.tanh_c(step), *c = cell.c(max(0, step - 1));
+  const float *soon = cell.gates(max(0, step - kStepsAhead)), *h = cell.h_before(cell.time(step));
   for (Index unit = 0; unit < H; unit += kLanes<V>) {
     V sums[4] = {};
     for (Index row = 0; row < rows; row++) {
       const Index state = row * H + unit, gate = row * 4 * H + unit;
+      prefetch<kRecord * kLanes<V>>(soon + kRecord * (unit * rows + row * kLanes<V>));
+      prefetch<1>(h + row * width + unit);
       V i = load<V>(gates + gate), f = load<V>(gates + gate + H);
       V g = load<V>(gates + gate + 2 * H), o = load<V>(gates + gate + 3 * H);
       V squashed = load<V>(tanh_c + state), before = step ? load<V>(c + state) : V{};
@@ -186,7 +210,7 @@ void pull_back(const Cell& cell, Index step, const float* dh, float* dc, float* 
 // out as the layer's output, and is used up. `transposed` is the two kernels, transposed.
 void backward_cell(const Cell& cell, const float* transposed, float* dh, float* dx, float* dweights) {
   const Index F = cell.features, H = cell.hidden, G = 4 * H, width = cell.width;
-  const Index rows = cell.block.rows, chunk = max(4, kChunkFloats / (kBlockRows * G));
+  const Index rows = cell.rows, chunk = max(4, kChunkFloats / (kBlockRows * G));
   Scratch<> dc(rows * H), gate_gradients(chunk * rows * G);
   clear(dc, rows * H);
   dweights += cell.weights;
@@ -195,8 +219,9 @@ void backward_cell(const Cell& cell, const float* transposed, float* dh, float* 
     const Index start = max(0, end - chunk), earliest = min(cell.time(start), cell.time(end - 1));
     for (Index step = end - 1; step >= start; step--) {
       float* dz = gate_gradients + (cell.time(step) - earliest) * rows * G;
-      (H % LANES ? pull_back<Narrow> : pull_back<Wide>)(
-          cell, step, dh + cell.time(step) * rows * width, dc, dz, dweights + (F + H) * G);
+      float *dh_now = dh + cell.time(step) * rows * width, *dbias = dweights + (F + H) * G;
+      if (H % LANES) pull_back<Narrow>(cell, step, dh_now, dc, dz, dbias);
+      else pull_back<Wide>(cell, step, dh_now, dc, dz, dbias);
       if (step == 0) break;
       tiles(rows, H, [=, before = dh + cell.time(step - 1) * rows * width](auto tile) {
         tile.read(before, Stride{width});
@@ -254,7 +279,8 @@ void forward(const Rows& all) {
       clear(saved + block.rows * layer.output - step, step);
       clear(saved + block.rows * layer.output + block.steps * step, step);
       for (Index direction = 0; direction < layer.directions; direction++)
-        forward_cell(Cell(block, layer, direction, saved, keep), all.weights);
+        specialised(Cell(block, layer, direction, saved, keep),
+                    [&](const Cell& cell) { forward_cell(cell, all.weights); });
     }
     final_states(block, last, [&](Index in_y, Index in_output) {
       copy(all.y + first * last.width() + in_y, saved + block.rows * last.output + in_output, last.hidden);
@@ -284,7 +310,9 @@ void backward(const Rows& all) {
         const Cell cell(block, layer, direction, all.saved + first * stack.saved, true);
         transpose(transposed, all.weights + cell.weights + layer.features * G, H, G);
         if (wants_dx) transpose(transposed + G * H, all.weights + cell.weights, layer.features, G);
-        backward_cell(cell, transposed, dh, wants_dx ? dx : nullptr, all.dweights);
+        specialised(cell, [&](const Cell& cell) {
+          backward_cell(cell, transposed, dh, wants_dx ? dx : nullptr, all.dweights);
+        });
       }
       float* used = dh;
       dh = dx, dx = used;
