@@ -64,13 +64,13 @@ def softened(loss: Loss) -> Loss:
 
 
 CONTENDERS = [
-    Contender("logits", "two lines of JAX", two_lines, timed=True),
+    Contender("logits", "two lines of JAX", two_lines),
     Contender("logits", "optax", with_optax, timed=True),
     Contender("logits", "`logit_kl_loss`", softened(losses.logit_kl_loss), timed=True),
     Contender("logits", "`kl_loss` of a softmax", through_probabilities),
     Contender("logits", "`js_loss`", softened(losses.js_loss)),
     Contender("top 20", "`top_k_kl_loss`", losses.top_k_kl_loss),
-    Contender("layers", "two lines of JAX", after_layers(two_lines), timed=True),
+    Contender("layers", "two lines of JAX", after_layers(two_lines)),
     Contender("layers", "optax", after_layers(with_optax), timed=True),
     Contender("layers", "`linear_kl_loss`", softened(losses.linear_kl_loss), timed=True),
 ]

@@ -1,0 +1,233 @@
+"""Distils distilgpt2's top 20 log-probabilities into a tiny language model, in a plain Flax loop.
+
+The same model is trained on the text alone, and on both. Asking the teacher needs PyTorch and
+Transformers, and its answers are cached.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+from jax import Array
+from scipy.special import log_softmax
+
+from experiments import options as command_line
+from experiments.datasets.cache import cached
+from experiments.hardware import describe
+from kdjax import InputError, losses
+
+TEACHER = "distilbert/distilgpt2"
+TOP_K = 20
+CONTEXT = 64
+WINDOWS = 640
+BATCH_SIZE = 8
+EPOCHS = 12
+LEARNING_RATES = (0.01, 0.03)
+
+
+class TeacherUnavailable(InputError):
+    """The teacher's libraries or weights are not on this machine."""
+
+
+class Windows(NamedTuple):
+    """Runs of tokens, `[windows, CONTEXT]`, and the teacher's `[..., TOP_K]` after each token."""
+
+    tokens: np.ndarray
+    following: np.ndarray
+    top_ids: np.ndarray
+    top_log_probs: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Windows":
+        return Windows(*(field[rows] for field in self))
+
+
+def from_text(logits: Array, batch: Windows) -> Array:
+    return losses.label_loss(logits, batch.following)
+
+
+def from_teacher(logits: Array, batch: Windows) -> Array:
+    return losses.top_k_kl_loss(logits, batch.top_ids, batch.top_log_probs)
+
+
+def from_both(logits: Array, batch: Windows) -> Array:
+    return (from_text(logits, batch) + from_teacher(logits, batch)) / 2
+
+
+Objective = Callable[[Array, Windows], Array]
+STUDENTS = {"text alone": from_text, "top 20 alone": from_teacher, "both": from_both}
+
+
+class LanguageModel(nn.Module):
+    """A GRU between tied embeddings. Class 0 stands for `rare` tokens, which share its logit."""
+
+    classes: int
+    rare: int
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, tokens: Array | np.ndarray, *, training: bool = False) -> Array:
+        embed = nn.Embed(self.classes, self.width)
+        dropout = nn.Dropout(0.2, deterministic=not training)
+        features = nn.RNN(nn.GRUCell(self.width))(dropout(embed(jnp.asarray(tokens))))
+        bias = self.param("bias", nn.initializers.zeros, (1, 1, self.classes))
+        return embed.attend(dropout(features)) + bias.at[..., 0].add(np.log(self.rare))
+
+
+def ask_teacher(text: str, windows: int) -> dict[str, np.ndarray]:
+    """The first windows of `text`, with what an API would return for them."""
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        offline = bool(os.environ.get("KDJAX_OFFLINE"))
+        tokenizer = AutoTokenizer.from_pretrained(TEACHER, local_files_only=offline)
+        model = AutoModelForCausalLM.from_pretrained(TEACHER, local_files_only=offline)
+    except (ImportError, OSError) as error:
+        raise TeacherUnavailable(
+            f"{TEACHER} needs torch, transformers and one download, with KDJAX_OFFLINE unset. "
+            f"({str(error).splitlines()[0]})"
+        ) from error
+
+    stream = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if len(stream) <= 10 * CONTEXT:
+        raise InputError(f"The text has {len(stream)} tokens, and needs over {10 * CONTEXT}.")
+    runs = stream.unfold(0, CONTEXT + 1, CONTEXT)[:windows]
+    answers = []
+    with torch.inference_mode():
+        for batch in runs.split(2):
+            log_probs = model(batch[:, :-1], use_cache=False).logits.log_softmax(-1)
+            answers.append((*log_probs.topk(TOP_K), -log_probs.gather(-1, batch[:, 1:, None])))
+    top_log_probs, top_ids, loss = (torch.cat(part).numpy() for part in zip(*answers, strict=True))
+    return {
+        "runs": runs.numpy(),
+        "top_ids": top_ids,
+        "top_log_probs": top_log_probs,
+        "loss": loss,
+        "vocabulary": np.array(model.config.vocab_size),
+    }
+
+
+def train(
+    model: LanguageModel, objective: Objective, data: Windows, validation: Windows, epochs: int
+) -> tuple[optax.Params, dict[str, float]]:
+    """The weights from the learning rate and the epoch with the least validation loss."""
+    batch_size = min(BATCH_SIZE, len(data.tokens))
+    steps = len(data.tokens) // batch_size
+    schedule = optax.warmup_cosine_decay_schedule(0, 1, steps // 2, epochs * steps)
+
+    def optimizer(rate: Array | float) -> optax.GradientTransformation:
+        adamw = optax.adamw(lambda step: rate * schedule(step), weight_decay=0.1)
+        return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+    def mean_loss(params: optax.Params, batch: Windows, key: Array) -> Array:
+        logits = model.apply(params, batch.tokens, training=True, rngs={"dropout": key})
+        return objective(logits, batch).mean()
+
+    Carry = tuple[optax.Params, optax.OptState]
+
+    @jax.jit
+    def run_epoch(carry: Carry, batches: Windows, rate: float, key: Array) -> Carry:
+        def step(carry: Carry, inputs: tuple[Windows, Array]) -> tuple[Carry, None]:
+            params, state = carry
+            grads = jax.grad(mean_loss)(params, *inputs)
+            updates, state = optimizer(rate).update(grads, state, params)
+            return (optax.apply_updates(params, updates), state), None
+
+        return jax.lax.scan(step, carry, (batches, jax.random.split(key, steps)))[0]
+
+    initial = jax.jit(model.init)(jax.random.key(0), data.tokens[:1])
+    best, chosen = initial, {"validation_loss": np.inf}
+    for rate in LEARNING_RATES:
+        carry = initial, optimizer(rate).init(initial)
+        for epoch in range(1, epochs + 1):
+            order = np.random.default_rng(epoch).permutation(len(data.tokens))
+            batches = data.take(order[: steps * batch_size].reshape(steps, batch_size))
+            carry = run_epoch(carry, batches, rate, jax.random.key(epoch))
+            loss = float(evaluate(model, carry[0], validation))
+            if loss < chosen["validation_loss"]:
+                best, chosen = carry[0], {"rate": rate, "epoch": epoch, "validation_loss": loss}
+    return best, chosen
+
+
+def token_loss(class_loss: Array | np.ndarray, following: np.ndarray, rare: int) -> Array:
+    """Nats a token over the teacher's whole vocabulary: the rare tokens share class 0 evenly."""
+    return jnp.mean(class_loss + jnp.where(following == 0, np.log(rare), 0))
+
+
+@jax.jit(static_argnums=0)
+def evaluate(model: LanguageModel, params: optax.Params, data: Windows) -> Array:
+    return token_loss(from_text(model.apply(params, data.tokens), data), data.following, model.rare)
+
+
+def compare(answers: dict[str, np.ndarray], epochs: int) -> pd.DataFrame:
+    """Trains on the first 80% of the windows, chooses on the next 10%, and scores on the last."""
+    runs, vocabulary = answers["runs"], int(answers["vocabulary"])
+    tenth = len(runs) // 10
+    parts = slice(-2 * tenth), slice(-2 * tenth, -tenth), slice(-tenth, None)
+
+    # A token gets a class of its own if the training text has it twice. In the teacher's answers
+    # the others become padding, so their mass joins that of the classes that it did not list.
+    common = np.bincount(runs[parts[0], :-1].ravel(), minlength=vocabulary) >= 2
+    class_of = np.where(common, common.cumsum(), 0)
+    top_ids = np.where(common, class_of, -1)[answers["top_ids"]]
+    windows = Windows(
+        class_of[runs[:, :-1]], class_of[runs[:, 1:]], top_ids, answers["top_log_probs"]
+    )
+    data, validation, held_out = map(windows.take, parts)
+    model = LanguageModel(classes=int(common.sum()) + 1, rare=int((~common).sum()))
+
+    counts = np.bincount(data.following.ravel(), minlength=model.classes)
+    surprise = -log_softmax(np.log1p(counts))[held_out.following]
+    rows: dict[str, dict[str, float]] = {
+        "token counts": {"loss": float(token_loss(surprise, held_out.following, model.rare))}
+    }
+    for name, objective in STUDENTS.items():
+        params, chosen = train(model, objective, data, validation, epochs)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+        loss = float(evaluate(model, params, held_out))
+        rows[name] = {"loss": loss, **chosen, "weights": weights, "classes": model.classes}
+        print(name, rows[name], flush=True)
+    rows["teacher"] = {"loss": float(answers["loss"][parts[2]].mean())}
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+    return table.assign(
+        training_tokens=data.tokens.size,
+        held_out_tokens=held_out.tokens.size,
+        top_k_mass=np.exp(data.top_log_probs).sum(-1).mean(),
+    )
+
+
+def main() -> None:
+    parser = command_line.parser(__doc__)
+    parser.add_argument("text", type=Path, nargs="?", help="a UTF-8 file (--quick: the README)")
+    with command_line.running(parser) as options:
+        if not (options.text or options.quick):
+            parser.error("give a text file")
+        path = options.text or command_line.CHECKOUT / "README.md"
+        try:
+            # The teacher is not used to lines that are wrapped by hand.
+            text = " ".join(path.read_text(encoding="utf-8-sig").split())
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
+        windows, epochs = (10, 1) if options.quick else (WINDOWS, EPOCHS)
+        key = [text.encode(), repr((TEACHER, TOP_K, CONTEXT, windows)).encode()]
+        try:
+            answers = cached("top-k", key, lambda: ask_teacher(text, windows))
+        except TeacherUnavailable as error:
+            if not options.quick:
+                raise
+            print(f"Skipped: {error}")
+            return
+        table = compare(answers, epochs).assign(text=path.name, hardware=describe())
+        table.to_csv(options.results / "language_model.csv", float_format="%.6g")
+        print(table.to_string())
+
+
+if __name__ == "__main__":
+    main()
