@@ -7,7 +7,7 @@ Transformers, and its answers are cached.
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -128,7 +128,7 @@ def train(
 
     def mean_loss(params: optax.Params, batch: Windows, key: Array) -> Array:
         logits = model.apply(params, batch.tokens, training=True, rngs={"dropout": key})
-        return objective(logits, batch).mean()
+        return objective(cast(Array, logits), batch).mean()
 
     Carry = tuple[optax.Params, optax.OptState]
 
@@ -163,7 +163,8 @@ def token_loss(class_loss: Array | np.ndarray, following: np.ndarray, rare: int)
 
 @jax.jit(static_argnums=0)
 def evaluate(model: LanguageModel, params: optax.Params, data: Windows) -> Array:
-    return token_loss(from_text(model.apply(params, data.tokens), data), data.following, model.rare)
+    logits = cast(Array, model.apply(params, data.tokens))
+    return token_loss(from_text(logits, data), data.following, model.rare)
 
 
 def compare(answers: dict[str, np.ndarray], epochs: int) -> pd.DataFrame:

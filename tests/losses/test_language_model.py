@@ -10,7 +10,7 @@ from experiments import language_model, options
 
 
 @pytest.mark.slow
-def test_each_student_learns_a_cycle_and_the_teachers_one_sees_no_label(optimised):
+def test_each_student_learns_a_cycle_and_the_teachers_one_sees_no_label():
     runs = np.arange(100 * 9).reshape(100, 9) % 5
     # This teacher is sure that each token repeats, which the text never does.
     answers = {
