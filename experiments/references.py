@@ -13,8 +13,8 @@ from kdjax import Batch, losses
 from kdjax.methods import Method, Problem, Targets, Trained
 from kdjax.methods.auto.convolutions import RandomConvolutions
 from kdjax.models import Outputs
-from kdjax.problem.encoder import fit_scaling
 from kdjax.problem.rows import as_rows
+from kdjax.problem.scaling import fit_scaling
 
 
 class PerfectTrust(Method):

@@ -1,16 +1,16 @@
 """`fit` and `sweep`."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kdjax import runtime
-from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models.base import Variables
-from kdjax.models.catalogue import ModelLike, default_model
+from kdjax.models.catalogue import ModelLike, as_model, default_model
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels, read_dataset
 from kdjax.problem.rows import RawRows
@@ -102,7 +102,7 @@ def sweep(
     """Trains a student for every setting, split and seed, together.
 
     Under `jax.distributed`, every host must make the same call. Each trains a share of the runs,
-    and each gets the whole result.
+    and each gets the whole result. A single run that the others do not join trains on its host.
 
     Args:
         x: An array or DataFrame of rows, or a list of sequences of unequal length.
@@ -158,6 +158,7 @@ def sweep(
         splits=splits,
         seeds=as_seeds(seeds),
         fill=fill,
+        sequential=model is not None and as_model(model).reads_lengths,
     )
     settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     settings |= {"method": method, "learning_rate": learning_rate}
@@ -165,8 +166,9 @@ def sweep(
     points = expand(grid or {}, settings, ready_optimizer=options.has_own_rate)
     plan = make_plan(dataset, queries, points, options, augment, groups)
 
-    with Journal.open(checkpoint_dir, lambda: identity.describe(plan), Hosts()) as journal:
-        plan = with_runs(with_answers(plan, journal))
+    describe = functools.partial(identity.describe, plan)
+    with Journal.open(checkpoint_dir, describe, one_run=plan.size == 1) as journal:
+        plan = with_runs(with_answers(plan, journal), robust=journal.version > 1)
         with Progress(progress if journal.hosts.leads else False) as bar:
             rows, transform = plan.dataset.all_rows, augmenting(plan)
             engine = Engine(rows, plan.answers, plan.options, journal, bar, transform)

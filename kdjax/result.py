@@ -98,8 +98,10 @@ class SweepResult:
                 "learning rate."
             )
         # Its arrays are shared with other runs, or on disk and read-only.
-        variables, scaling = jax.tree.map(np.array, outcome.trained[1:3])
         encoder = run.problem.encoder
+        variables, scaling = jax.tree.map(
+            np.array, (outcome.trained.variables, encoder.raw_scaling)
+        )
         return Student(
             outcome.trained._replace(variables=variables, scaling=scaling),
             classes=run.problem.classes,

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,10 +10,11 @@ from scipy.special import softmax
 
 from kdjax.errors import InputError
 from kdjax.export import checks, description, folder, stablehlo, tensors
-from kdjax.models.catalogue import MODELS
+from kdjax.models.catalogue import MODELS, ModelLike
 from kdjax.models.trained import Trained
-from kdjax.problem import rows as row_arrays
 from kdjax.problem.classes import ClassName
+from kdjax.problem.encoder import Encoder
+from kdjax.problem.rows import RawRows, count_rows
 
 
 class Student:
@@ -27,7 +27,7 @@ class Student:
         fill: "interpolate" if it closes gaps (NaN) in sequences, and otherwise None.
         model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student.
         variables: Its parameters and batch statistics, as NumPy arrays.
-        scaling: Its input's `mean` and `deviation`.
+        scaling: Its input's `mean` and `deviation` and, if the data had outliers, their `limit`.
     """
 
     def __init__(
@@ -47,22 +47,24 @@ class Student:
         model = type(self.model).__name__
         return f"Student({model}, input_shape={self.input_shape}, classes={self.classes})"
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: RawRows) -> np.ndarray:
         """`[rows, classes]`."""
-        if not row_arrays.count_rows(x):
+        if not count_rows(x):
             return np.empty((0, len(self.classes)), np.float32)
-        rows = row_arrays.as_rows(row_arrays.by_name(x, self.feature_names), fill=self.fill)
-        shape = rows.values.shape[1:]
-        any_length = self.input_shape[0] is None or (
-            rows.lengths is not None and self.model.reads_lengths
-        )
-        ragged = rows.lengths is not None
-        if shape[any_length:] != self.input_shape[any_length:] or ragged > any_length:
-            found = "unequal length" if ragged > any_length else f"shape {shape}"
-            raise InputError(f"The student reads rows of shape {self.input_shape}, not of {found}.")
-        return softmax(Trained(self.model, self.variables, self.scaling).logits(*rows), axis=1)
+        encoder = self._encoder()
+        rows = encoder.read(x)
+        shape, any_length = rows.values.shape[1:], self.model.reads_lengths
+        if rows.lengths is not None and not any_length:
+            raise InputError(
+                f"The student reads rows of shape {self.input_shape}, not of unequal length."
+            )
+        if shape[1:] != self.input_shape[1:] or not (any_length or shape == self.input_shape):
+            raise InputError(
+                f"The student reads rows of shape {self.input_shape}, not of shape {shape}."
+            )
+        return softmax(Trained(self.model, self.variables, encoder.scaling).logits(*rows), axis=1)
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: RawRows) -> np.ndarray:
         """The likeliest class of each row."""
         return np.asarray(self.classes)[self.predict_proba(x).argmax(1)]
 
@@ -86,20 +88,22 @@ class Student:
                 and LSTM, "onnx".
         """
         writer, described = _writer(format), self._description()
-        rows, inputs = checks.trial_rows(described)
+        rows, inputs = described.encoder.trial_rows()
         with checks.draft_of(Path(path)) as draft:
             writer.write(draft, described, self.variables)
             if writer is tensors:
                 module = None if type(self.model) in MODELS.values() else self.model
                 exported = load(draft, module).predict_proba(rows)
             else:
-                exported = writer.run(draft, inputs)
+                exported = writer.run(draft, described, inputs)
             checks.check_same(exported, self.predict_proba(rows))
 
     def _description(self) -> description.Description:
-        return description.Description(
-            self.model, self.scaling, self.classes, self.input_shape, self.feature_names, self.fill
-        )
+        return description.Description(self.model, self.classes, self._encoder())
+
+    def _encoder(self) -> Encoder:
+        encoder = Encoder(self.input_shape, self.feature_names, self.fill)
+        return encoder.with_raw_scaling(self.scaling)
 
 
 def _writer(format: str) -> ModuleType:
@@ -116,7 +120,7 @@ def _writer(format: str) -> ModuleType:
     return onnx_file
 
 
-def load(path: str | os.PathLike[str], module: Any = None) -> Student:
+def load(path: str | os.PathLike[str], module: ModelLike | None = None) -> Student:
     """Reads a student's folder or safetensors file. Nothing in it is unpickled or run.
 
     A student that was made from your own `module`, Linen or NNX, needs it again.
@@ -124,7 +128,7 @@ def load(path: str | os.PathLike[str], module: Any = None) -> Student:
     path = Path(path)
     document = (tensors if path.is_file() else folder).read_description(path)
     saved = description.from_json(document, module, source=path)
-    shape = (1, *(size or 1 for size in saved.input_shape))
+    shape = (1, *(size or 1 for size in saved.encoder.input_shape))
     target = jax.eval_shape(
         lambda x: saved.model.init(jax.random.key(0), x), jax.ShapeDtypeStruct(shape, np.float32)
     )
@@ -133,9 +137,9 @@ def load(path: str | os.PathLike[str], module: Any = None) -> Student:
     else:
         variables = folder.read_variables(path, document, target)
     return Student(
-        Trained(saved.model, variables, saved.scaling),
+        Trained(saved.model, variables, saved.encoder.raw_scaling),
         classes=saved.classes,
-        input_shape=saved.input_shape,
-        feature_names=saved.feature_names,
-        fill=saved.fill,
+        input_shape=saved.encoder.input_shape,
+        feature_names=saved.encoder.feature_names,
+        fill=saved.encoder.fill,
     )

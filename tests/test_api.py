@@ -1,5 +1,9 @@
 """Bad input is refused before any teacher is asked; splits and scaling follow their rules."""
 
+import inspect
+
+import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -7,9 +11,10 @@ import pytest
 
 import kdjax
 from kdjax import Split
-from kdjax.problem.encoder import fit_scaling
 from kdjax.problem.rows import as_rows
+from kdjax.problem.scaling import fit_scaling
 from kdjax.problem.splits import hold_out
+from tests.plans import planned
 
 X, Y = np.ones((12, 3)), np.arange(12) % 3
 
@@ -49,6 +54,18 @@ def never(rows):
         ({"learning_rate": -1}, "learning_rate must be"),
         ({"seeds": [1, 1]}, "distinct"),
         ({"seeds": range(10**23)}, "limit"),
+        ({"hidden": 1e30}, "limit"),
+        ({"hidden": np.nan}, "hidden must be"),
+        ({"layers": 10**9}, "limit"),
+        ({"hidden": 10**6, "layers": 3}, "weights, over the limit"),
+        ({"model": kdjax.models.CNN((10**30,))}, "limit"),
+        ({"model": "cnn", "channels": range(10**9)}, "limit"),
+        ({"method": "self_train", "rounds": 10**9}, "limit"),
+        ({"steps": 10**400}, "limit"),
+        ({"grid": {"steps": range(10**9)}}, "limit"),
+        ({"precision": "half"}, "precision must be"),
+        ({"devices": "gpu"}, "devices must be"),
+        ({"checkpoint_dir": "gs://bucket/runs"}, "is a URL"),
         ({"devices": 99}, "JAX has"),
         ({"metric": "f1"}, "Unknown metric"),
         ({"metric": "auroc", "validation": (X, Y * 0)}, "two or more classes"),
@@ -102,3 +119,68 @@ def test_scaling_is_by_feature_and_ignores_padding():
     steps = np.concatenate(sequences[:2]).astype(float)
     np.testing.assert_allclose(mean, steps.mean(0), rtol=1e-6)
     np.testing.assert_allclose(deviation, [steps[:, 0].std(), 1], rtol=1e-6)
+
+
+def test_fit_shows_the_arguments_of_sweep():
+    fit, sweep = (inspect.signature(f).parameters for f in (kdjax.fit, kdjax.sweep))
+    assert sweep.keys() - fit.keys() == {"grid", "seeds", "splits", "groups"}
+    assert [name for name in fit if fit[name] != sweep.get(name)] == ["seed"]
+
+
+def test_fit_has_no_use_for_groups():
+    with pytest.raises(kdjax.InputError, match="no use for groups"):
+        kdjax.fit(X, Y, groups=Y)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": Y}, "groups= is not used"),
+        ({"groups": Y, "validation": (X, Y), "grid": {"steps": [1, 2]}}, "groups= is not used"),
+        ({"metric": "log_loss"}, "not used without validation"),
+        ({"optimizer": optax.sgd(0.1), "learning_rate": 1}, "learning_rate= is not used"),
+        ({"hidden": 3, "grid": {"hidden": [4, 5]}}, "hidden= is not used"),
+        ({"precision": "tf32", "devices": jax.devices("cpu")}, "no TF32"),
+    ],
+)
+def test_an_option_without_effect_is_named(options, message):
+    with pytest.warns(UserWarning, match=message):
+        planned(X, Y, **options)
+
+
+@pytest.mark.parametrize(("channels", "smooth"), [(2, False), (12, True)])
+def test_series_with_their_channels_first_get_a_warning(channels, smooth):
+    x = np.random.default_rng(0).normal(size=(12, channels, 40))
+    x = x.cumsum(2) if smooth else x
+    with pytest.warns(UserWarning, match=r"\[rows, channels, steps\], as in aeon.*transpose"):
+        planned(x, Y)
+    with pytest.raises(kdjax.InputError, match=r"\[steps, channels\]"):
+        planned([series[:, : 30 + n] for n, series in enumerate(x)], Y)
+
+
+def test_images_with_their_channels_first_get_a_warning():
+    with pytest.warns(UserWarning, match="as in PyTorch"), pytest.raises(kdjax.InputError):
+        planned(np.ones((12, 3, 16, 16)), Y)
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_features_over_few_steps_get_none():
+    assert planned(np.random.default_rng(0).normal(size=(12, 48, 76)).cumsum(1), Y).runs
+
+
+def test_a_models_own_fields_and_numpys_integers_are_taken():
+    class Deep(kdjax.models.Model):
+        hidden: tuple = (8, 8)
+        outputs: int | None = None
+
+        @nn.compact
+        def __call__(self, x, lengths=None, *, train=False):
+            return self.head(nn.Sequential([nn.Dense(size) for size in self.hidden])(x))
+
+    plan = planned(X, Y, model=Deep(), devices=np.int64(1), seeds=np.int64(2), steps=np.int8(3))
+    assert (len(plan.options.devices), [run.steps for run in plan.runs]) == (1, [3, 3])
+
+
+def test_an_lstm_validates_on_series_of_another_length():
+    plan = planned(X, Y, model="lstm", validation=(X[:, :2], Y))
+    assert plan.dataset.all_rows.lengths.tolist() == [3] * 12 + [2] * 12

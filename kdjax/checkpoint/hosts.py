@@ -4,11 +4,15 @@ They go through the coordinator's key-value store. A collective would tie up the
 on a host that is merely slower, and be deaf to a signal.
 """
 
+import contextlib
 import itertools
 import math
 import time
+import warnings
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 from flax.serialization import msgpack_restore, msgpack_serialize
@@ -19,16 +23,44 @@ Message = dict[str, Any]
 
 _PART_BYTES = 2**26
 _POLL_SECONDS = 0.02
+_MEETING_SECONDS = 30
+_meetings: dict[str, Iterator[int]] = defaultdict(itertools.count)
 _sweeps = itertools.count()  # Every host runs the same sweeps, in the same order.
 
 
 class Hosts:
     """The hosts of one sweep. With one host, there is never anything to send or wait for."""
 
-    def __init__(self) -> None:
-        self.index, self.count = jax.process_index(), jax.process_count()
-        self._root = f"kdjax/{next(_sweeps)}"
+    def __init__(self, index: int, count: int, name: str) -> None:
+        self.index, self.count, self._root = index, count, f"kdjax/{name}"
         self._sent, self._broadcasts = itertools.count(), itertools.count()
+
+    @classmethod
+    def all(cls) -> Self:
+        return cls(jax.process_index(), jax.process_count(), str(next(_sweeps)))
+
+    @classmethod
+    def meet(cls, work: object) -> Self:
+        """All hosts, if they all come soon to do the same `work`, and otherwise this one alone."""
+        if jax.process_count() == 1:
+            return cls(0, 1, "")
+        name = f"{zlib.crc32(repr(work).encode()):x}"
+        hosts = cls(jax.process_index(), jax.process_count(), f"{name}-{next(_meetings[name])}")
+        hosts.mark("arrived")
+        came = hosts.wait(
+            lambda: hosts.all_marked("arrived") or hosts.marked("verdict"), _MEETING_SECONDS
+        )
+        # The first host to decide does so for all.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            _store().key_value_set(f"{hosts._root}/verdict/came", str(came))
+        if hosts._list("verdict")["came"] == str(True):
+            return hosts
+        warnings.warn(
+            f"The other hosts did not start the same fit within {_MEETING_SECONDS} s, so host "
+            f"{hosts.index} trains it alone.",
+            stacklevel=1,
+        )
+        return cls(0, 1, "")
 
     @property
     def leads(self) -> bool:

@@ -11,12 +11,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from kdjax import storage
 from kdjax.checkpoint.differences import Identity, differences
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.signals import Signals
 from kdjax.checkpoint.snapshots import Key, Snapshot, pack, unpack
 from kdjax.checkpoint.spill import Spill
-from kdjax.checkpoint.store import Checkpoint, locked
+from kdjax.checkpoint.store import VERSION, Checkpoint, locked
 from kdjax.errors import InputError
 
 _ARRIVAL_SECONDS = 1800
@@ -46,10 +47,11 @@ class Journal:
     Attributes:
         snapshots: All that this host knows of.
         spill: Keeps what the sweep is done with out of memory.
+        version: The format of the checkpoint that it carries on.
     """
 
     def __init__(self, hosts: Hosts, *, saves: bool):
-        self.hosts, self.spill = hosts, Spill()
+        self.hosts, self.spill, self.version = hosts, Spill(), VERSION
         self.snapshots: dict[Key, Snapshot] = {}
         self._signals, self._saves = Signals(self._save), saves
         self._checkpoint: Checkpoint | None = None
@@ -60,14 +62,23 @@ class Journal:
     @classmethod
     @contextlib.contextmanager
     def open(
-        cls, folder: str | os.PathLike[str] | None, describe: Callable[[], Identity], hosts: Hosts
+        cls,
+        folder: str | os.PathLike[str] | None,
+        describe: Callable[[], Identity],
+        *,
+        one_run: bool,
     ) -> Iterator["Journal"]:
         """A journal that is kept in `folder`, if given, and saved however the sweep ends.
 
         Raises:
             InputError: If `folder` is in use, or it or another host has another sweep.
         """
-        out = None if folder is None else Path(folder)
+        out = None if folder is None else storage.local_path(folder)
+        identity = describe() if out is not None or jax.process_count() > 1 else {}
+        # One run is one host's work anyway, so it need not wait long for the others.
+        hosts = (
+            Hosts.meet([identity.get(n) for n in ("x", "y", "seeds")]) if one_run else Hosts.all()
+        )
         journal = cls(hosts, saves=out is not None)
         with contextlib.ExitStack() as stack:
             if out is not None:
@@ -77,7 +88,7 @@ class Journal:
                 if out is not None and hosts.leads:
                     stack.enter_context(locked(out))
                 if out is not None or hosts.count > 1:
-                    journal._begin(out, describe())
+                    journal._begin(out, identity)
                 yield journal
                 journal._end()
             except BaseException as error:
@@ -174,6 +185,8 @@ class Journal:
         if out is not None and self.hosts.leads:
             self._checkpoint = Checkpoint(out, identity)
             self.record(self._checkpoint.read(), saved=True)
+            self.version = self._checkpoint.version
+        self.version = self.hosts.broadcast({"version": self.version})["version"]
         self._share(list(self.snapshots.values()))
 
     def _end(self) -> None:

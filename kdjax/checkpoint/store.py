@@ -28,7 +28,7 @@ from kdjax.checkpoint.snapshots import Arrays, Snapshot, pack, unpack
 from kdjax.errors import InputError
 
 FORMAT = "kdjax-checkpoint"
-VERSION = 1
+VERSION = 2
 
 _MANIFEST, _LOCK, _ANSWERS = "sweep.json", "lock", "answers"
 _INDEX, _ARRAYS = "index.json", "arrays"
@@ -102,6 +102,7 @@ class Checkpoint:
     def __init__(self, out: Path, identity: Identity):
         """Starts one, or takes up the one that is there if it is of the same sweep."""
         self._out, self._folder = out, out / storage.CHECKPOINT
+        self.version = VERSION
         self._is_new = not (self._folder / _MANIFEST).exists()
         if self._is_new:
             manifest = {"format": FORMAT, "version": VERSION, "sweep": identity}
@@ -118,10 +119,11 @@ class Checkpoint:
             form, saved = (document["format"], document["version"]), dict(document["sweep"])
         except (ValueError, KeyError, TypeError):
             raise self.refusal(f"its {_MANIFEST} is damaged") from None
-        if form != (FORMAT, VERSION):
+        if form not in ((FORMAT, 1), (FORMAT, VERSION)):
             raise InputError(f"{path} has the format {form}, which needs a later kdjax.")
         if found := differences(saved, identity):
             raise self.refusal(found)
+        self.version = form[1]
 
     def refusal(self, reason: str) -> InputError:
         return InputError(

@@ -5,7 +5,6 @@ import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,11 +12,9 @@ import numpy as np
 from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.export import tensors
-from kdjax.export.description import FORMAT, Description
+from kdjax.export.description import FORMAT
 
 _TOLERANCE = 1e-4
-_ROWS = 7
-_STEPS = 24
 # An ONNX file opens with its IR version and the name of its producer.
 _OUR_ONNX = re.compile(rb"\x08.\x12\x05kdjax", re.DOTALL)
 
@@ -52,26 +49,6 @@ def _is_export(path: Path) -> bool:
         except Exception:  # FlatBuffers fails on other bytes in many ways
             return False
         return True
-
-
-def trial_rows(student: Description) -> tuple[Any, dict[str, np.ndarray]]:
-    """Random rows on the scale of the data, as the student and as an export take them.
-
-    They have gaps and unequal lengths if the student allows those.
-    """
-    rng, (mean, deviation) = np.random.default_rng(0), student.scaling
-    shape = (_ROWS, *(size or _STEPS for size in student.input_shape))
-    x = (mean + deviation * rng.normal(size=shape)).astype(np.float32)
-    lengths = np.full(_ROWS, shape[1], np.int32)
-    if student.ragged:
-        lengths = np.linspace(1, _STEPS, _ROWS).astype(np.int32)
-    if student.fill:
-        gaps = rng.random(shape) < 0.3
-        gaps[np.arange(_ROWS), lengths // 2] = False
-        x[gaps] = np.nan
-    if not student.ragged:
-        return x, {"x": x}
-    return [row[:n] for row, n in zip(x, lengths, strict=True)], {"x": x, "lengths": lengths}
 
 
 def check_same(exported: np.ndarray, expected: np.ndarray) -> None:

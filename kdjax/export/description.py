@@ -5,16 +5,14 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kdjax.errors import InputError
 from kdjax.models import Model
 from kdjax.models.catalogue import MODELS, as_model
 from kdjax.problem.classes import ClassName
-from kdjax.problem.encoder import Scaling
+from kdjax.problem.encoder import Encoder
 
 FORMAT = "kdjax-student"
-VERSION = 1
+VERSION = 2
 KEY = "description"  # what an export calls it
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
@@ -23,15 +21,8 @@ _UNSAVED_FIELDS = ("name", "parent", "implementation")
 
 class Description(NamedTuple):
     model: Model
-    scaling: Scaling
     classes: tuple[ClassName, ...]
-    input_shape: tuple[int | None, ...]
-    feature_names: tuple[str, ...] | None
-    fill: str | None
-
-    @property
-    def ragged(self) -> bool:
-        return self.input_shape[0] is None
+    encoder: Encoder
 
 
 def dumps(student: Description, **more: Any) -> str:
@@ -45,10 +36,7 @@ def _to_json(student: Description) -> dict[str, Any]:
         "version": VERSION,
         "model": _describe(student.model),
         "classes": student.classes,
-        "input_shape": student.input_shape,
-        "feature_names": student.feature_names,
-        "fill": student.fill,
-        "scaling": student.scaling._asdict(),
+        **student.encoder.to_json(),
     }
 
 
@@ -62,22 +50,15 @@ def _describe(model: Model) -> dict[str, Any]:
 
 def from_json(document: Any, module: Any, source: Path) -> Description:
     try:
-        if (document["format"], document["version"]) != (FORMAT, VERSION):
+        # Version 2 only added fields, so version 1 needs no migration.
+        if (document["format"], document["version"]) not in ((FORMAT, 1), (FORMAT, VERSION)):
             raise InputError(
                 f"{source} is {document['format']} version {document['version']}, and this kdjax "
-                f"reads {FORMAT} version {VERSION}. Upgrade kdjax."
+                f"reads {FORMAT} up to version {VERSION}. Upgrade kdjax."
             )
-        if (fill := document.get("fill")) not in (None, "interpolate"):
-            raise ValueError(f"unknown fill {fill!r}")
-        classes, names = tuple(document["classes"]), document["feature_names"]
-        return Description(
-            _rebuild(document["model"], module, source).sized(len(classes)),
-            Scaling(*(np.array(document["scaling"][name], np.float32) for name in Scaling._fields)),
-            classes,
-            tuple(document["input_shape"]),
-            names and tuple(names),
-            fill,
-        )
+        classes = tuple(document["classes"])
+        model = _rebuild(document["model"], module, source).sized(len(classes))
+        return Description(model, classes, Encoder.from_json(document))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:

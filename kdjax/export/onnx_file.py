@@ -26,9 +26,10 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
             "safetensors."
         )
     graph = _graph(student, jax.tree.map(np.asarray, variables["params"]))
-    value = helper.make_tensor_value_info
-    inputs = [value("x", TensorProto.FLOAT, ["rows", *(n or "steps" for n in student.input_shape)])]
-    if student.ragged:
+    value, encoder = helper.make_tensor_value_info, student.encoder
+    dtype = TensorProto.FLOAT if encoder.origin is None else TensorProto.DOUBLE
+    inputs = [value("x", dtype, ["rows", *(n or "steps" for n in encoder.input_shape)])]
+    if encoder.ragged:
         inputs.append(value("lengths", TensorProto.INT32, ["rows"]))
     outputs = [value("probabilities", TensorProto.FLOAT, ["rows", len(student.classes)])]
     model = helper.make_model(
@@ -43,20 +44,25 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
 
 
 def _graph(student: description.Description, params: Any) -> Graph:
-    graph, model = Graph(), student.model
-    x, lengths = "x", "lengths" if student.ragged else ""
-    if not model.has_feature_axis(student.input_shape):  # type: ignore[arg-type]
+    graph, model, encoder = Graph(), student.model, student.encoder
+    x, lengths = "x", "lengths" if encoder.ragged else ""
+    if encoder.origin is not None:
+        x = graph("Cast", graph("Sub", x, encoder.origin), to=TensorProto.FLOAT)
+    if not model.has_feature_axis(encoder.input_shape):  # type: ignore[arg-type]
         x = graph("Unsqueeze", x, [-1])
-    if student.fill:
+    if encoder.fill:
         x = layers.interpolate(graph, x, lengths)
-    x = graph("Div", graph("Sub", x, student.scaling.mean), student.scaling.deviation)
-    features = layers.BODIES[type(model)](graph, model, params, x, lengths)
+    mean, deviation, *limits = encoder.scaling
+    scaled = graph("Div", graph("Sub", x, mean), deviation)
+    for limit in limits:
+        scaled = graph("Min", graph("Max", scaled, -limit), limit)
+    features = layers.BODIES[type(model)](graph, model, params, scaled, lengths)
     probs = graph("Softmax", layers.dense(graph, features, params["head"]))
     probs = layers.refuse_invalid(graph, probs, x, lengths)
     graph.nodes.append(helper.make_node("Identity", [probs], ["probabilities"]))
     return graph
 
 
-def run(path: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
+def run(path: Path, student: description.Description, inputs: dict[str, np.ndarray]) -> np.ndarray:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return session.run(["probabilities"], inputs)[0]

@@ -1,5 +1,6 @@
 """A student as a serialised `jax.export.Exported`, from raw rows to probabilities."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,23 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def write(path: Path, student: description.Description, variables: Any) -> None:
-    model = student.model.portable()
+    model, encoder = student.model.portable(), student.encoder
+    if encoder.origin is not None:
+        warnings.warn(
+            "StableHLO takes float32, which would lose a feature's differences. So this file "
+            'takes x minus the "origin" in its description, subtracted in float64.',
+            stacklevel=3,
+        )
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 
     def predict(x: Array, lengths: Array | None = None) -> dict[str, Any]:
-        x = _interpolate(x, lengths) if student.fill else x
+        x = _interpolate(x, lengths) if encoder.fill else x
         if lengths is not None:
             x = jnp.where(_live(x, lengths), x, 0)
         with jax.default_matmul_precision("highest"):
             weights = jax.tree.map(jnp.asarray, variables)
-            logits = model.apply(weights, student.scaling(x), lengths).logits  # type: ignore[union-attr]
+            logits = model.apply(weights, encoder.scaling(x), lengths).logits  # type: ignore[union-attr]
         probs = jax.nn.softmax(logits.astype(np.float32))
         # An export cannot raise, so a row that the student would refuse gives NaN.
         valid = jnp.isfinite(x).all(range(1, x.ndim))
@@ -34,8 +41,8 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
         return {"probabilities": jnp.where(valid[:, None], probs, np.nan), description.KEY: text}
 
     rows, steps = jax.export.symbolic_shape("rows, steps")
-    inputs = [jax.ShapeDtypeStruct((rows, *(n or steps for n in student.input_shape)), np.float32)]
-    if student.ragged:
+    inputs = [jax.ShapeDtypeStruct((rows, *(n or steps for n in encoder.input_shape)), np.float32)]
+    if encoder.ragged:
         inputs.append(jax.ShapeDtypeStruct((rows,), np.int32))
     try:
         exported = jax.export.export(jax.jit(predict), platforms=_PLATFORMS)(*inputs)
@@ -48,7 +55,9 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     path.write_bytes(serialised)
 
 
-def run(path: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
+def run(path: Path, student: description.Description, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    if (origin := student.encoder.origin) is not None:
+        inputs = inputs | {"x": (inputs["x"] - origin).astype(np.float32)}
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
     return np.asarray(exported.call(*inputs.values())["probabilities"])
 

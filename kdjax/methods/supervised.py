@@ -15,6 +15,8 @@ from kdjax.models.trained import Trained
 from kdjax.training.stage import Problem, Stage, Targets
 from kdjax.training.step import Batch
 
+_MOST_ROUNDS = 1000
+
 
 class Supervised(Method):
     """Cross-entropy on the labelled rows: the papers' TD and SupLSTM."""
@@ -59,6 +61,8 @@ class SelfTrain(Method):
     def rules_out(self) -> str | None:
         if not 0 <= self.confidence <= 1:
             return "confidence must be from 0 to 1"
+        if self.rounds > _MOST_ROUNDS:
+            return f"rounds must be at most the limit, {_MOST_ROUNDS:,}"
         return unless_positive(rounds=self.rounds // 1)
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:

@@ -1,6 +1,8 @@
 """Models by name."""
 
+import dataclasses
 import functools
+import numbers
 import sys
 import types
 from collections.abc import Callable
@@ -16,6 +18,10 @@ from kdjax.models.custom import RESIZING, Custom
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
 from kdjax.models.resnet import ResNet
+
+MOST_LAYERS = 1000
+MOST_UNITS = 2**20
+MOST_WEIGHTS = 2**31
 
 MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM, "resnet": ResNet}
 
@@ -75,16 +81,33 @@ def check_reads(
             "The rows differ in length, which only the LSTM, or a module with a `lengths` "
             "argument, can take."
         )
-    sizes = {name: getattr(model, name, 1) for name in ("hidden", "layers")}
-    for name, size in sizes.items():
-        least = 0 if isinstance(model, MLP) and name == "layers" else 1
-        if not isinstance(size, int | np.integer) or size < least:
-            raise InputError(f"{name} must be a whole number, {least} or more, not {size!r}.")
     if isinstance(model, Custom):
         _check_custom(model, row_shape, ragged, classes, trusted)
-    else:
-        rows = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
-        jax.eval_shape(lambda x: model.sized(2).init(jax.random.key(0), x), rows)
+        return
+    if isinstance(model, tuple(MODELS.values())):
+        _check_sizes(model)
+    rows = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
+    variables = jax.eval_shape(lambda x: model.sized(2).init(jax.random.key(0), x), rows)
+    if (weights := sum(leaf.size for leaf in jax.tree.leaves(variables))) > MOST_WEIGHTS:
+        raise InputError(f"The model has {weights:,} weights, over the limit of {MOST_WEIGHTS:,}.")
+
+
+def _check_sizes(model: Model) -> None:
+    """A built-in model's sizes. A subclass may give its own meaning to a field that it declares."""
+    built_in = next(kind for kind in type(model).__mro__ if kind in MODELS.values())
+    defaults = {field.name: field.default for field in dataclasses.fields(type(model))}
+    for field in dataclasses.fields(built_in):
+        name, value = field.name, getattr(model, field.name)
+        if type(field.default) not in (int, tuple) or defaults[name] != field.default:
+            continue
+        least = 0 if built_in is MLP and name == "layers" else 1
+        most = MOST_LAYERS if name in ("layers", "depths") else MOST_UNITS
+        sizes = value if isinstance(value, tuple) and isinstance(field.default, tuple) else (value,)
+        for size in sizes:
+            if isinstance(size, numbers.Real) and float(size) > most:
+                raise InputError(f"{name} must be at most the limit, {most:,}, not {size!r}.")
+            if not isinstance(size, int | np.integer) or size < least:
+                raise InputError(f"{name} must be a whole number, {least} or more, not {size!r}.")
 
 
 def _check_custom(

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from kdjax.models.base import Model, Outputs, Variables
-from kdjax.problem.encoder import Scaling
 from kdjax.problem.lazy import Indexable
+from kdjax.problem.scaling import Scaling
 from kdjax.runtime import bounded_jit
 
 _VALUES_A_CALL = 2**18

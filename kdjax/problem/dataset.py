@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from kdjax.errors import InputError
+from kdjax.problem import lazy
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, class_names, distinct
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import (
@@ -22,6 +23,7 @@ from kdjax.problem.rows import (
     count_rows,
     feature_names,
     index_of,
+    select,
 )
 from kdjax.problem.splits import Split, Splits, Validation, hold_out, resolve
 
@@ -42,6 +44,7 @@ class Dataset:
         split_numbers: For each split's name and seed, its place in `splits`.
         encoder: How `x` became `rows`. Each split fits its own scaling.
         validation: The labelled rows of the user's validation data, and their class names.
+        validation_x: The same rows as the user gave them.
     """
 
     x: RawRows
@@ -53,6 +56,7 @@ class Dataset:
     split_numbers: Mapping[tuple[Hashable, int], int]
     encoder: Encoder
     validation: tuple[Rows, np.ndarray] | None
+    validation_x: RawRows | None
 
     @functools.cached_property
     def all_rows(self) -> Rows:
@@ -83,6 +87,22 @@ class Dataset:
         """Numbers the classes, for teachers that name none."""
         return dataclasses.replace(self, classes=Classes(range(count), ()))
 
+    def with_origin(self, *, per_feature: bool) -> Self:
+        """Reads the rows again from an origin, if float32 has lost a feature's differences."""
+        train = self.training_rows
+        rows = Rows(lazy.subset(self.rows.values, train, self.rows.values.dtype))
+        rows = (
+            rows if self.rows.lengths is None else rows._replace(lengths=self.rows.lengths[train])
+        )
+        encoder = self.encoder.fit_origin(
+            self.x, self.source_rows[train], rows, per_feature=per_feature
+        )
+        if encoder.origin is None:
+            return self
+        held = self.validation and (encoder.read(self.validation_x), self.validation[1])
+        rows = encoder.read(self.x, index=self.source_rows)
+        return dataclasses.replace(self, rows=rows, encoder=encoder, validation=held)
+
     def holding_out(self, groups: Labels | None) -> Self:
         """Gives each split that has no validation rows a fifth of its labelled ones."""
         codes = None
@@ -107,8 +127,12 @@ def read_dataset(
     splits: Splits | None = None,
     seeds: Sequence[int] = (0,),
     fill: str | None = None,
+    sequential: bool = False,
 ) -> Dataset:
-    """Checks the arguments of `sweep`. `taught` holds each teacher's classes, by its name."""
+    """Checks the arguments of `sweep`. `taught` holds each teacher's classes, by its name.
+
+    If the model is known to be `sequential`, validation rows may have another length.
+    """
     if not count_rows(x):
         raise InputError("x has no rows.")
     names, y = feature_names(x), _labels_for(x, y, "y")
@@ -120,13 +144,19 @@ def read_dataset(
 
     known = _classes(taught or {}, distinct(y), classes)
     labels, rows = known.encode(y, "y"), as_rows(x, "x", used, fill)
-    held = None if validation is None else _read_validation(validation, rows, names, fill)
     shape: tuple[int | None, ...] = rows.values.shape[1:]
-    if rows.lengths is not None or (held and held[0].lengths is not None):
+    ragged, held, held_x = rows.lengths is not None, None, None
+    if validation is not None:
+        held_x, held = _read_validation(validation, names, fill)
+        found = held[0].values.shape[1:]
+        ragged |= held[0].lengths is not None or (sequential and found[0] != shape[0])
+        if found[1:] != shape[1:] or (found[0] != shape[0] and not ragged):
+            raise InputError(f"The validation data has rows of shape {found}, and x of {shape}.")
+    if ragged:
         shape = (None, *shape[1:])
     renumbered = [Split(*(np.searchsorted(used, part) for part in split)) for split in given]
     encoder = Encoder(shape, names, fill)
-    return Dataset(x, used, rows, labels, known, renumbered, numbers, encoder, held)
+    return Dataset(x, used, rows, labels, known, renumbered, numbers, encoder, held, held_x)
 
 
 def _classes(
@@ -142,8 +172,8 @@ def _classes(
 
 
 def _read_validation(
-    validation: tuple[RawRows, Labels], like: Rows, names: tuple[str, ...] | None, fill: str | None
-) -> tuple[Rows, np.ndarray]:
+    validation: tuple[RawRows, Labels], names: tuple[str, ...] | None, fill: str | None
+) -> tuple[RawRows, tuple[Rows, np.ndarray]]:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise InputError("validation must be a pair, (x, y).")
     name = "The validation data"
@@ -152,11 +182,7 @@ def _read_validation(
     if not len(labelled := np.flatnonzero(~pd.isna(y))):
         raise InputError(f"{name} has no labelled row.")
     rows = as_rows(x, name, labelled, fill)
-    shape, expected = rows.values.shape[1:], like.values.shape[1:]
-    fixed_axes = slice(None) if rows.lengths is like.lengths is None else slice(1, None)
-    if shape[fixed_axes] != expected[fixed_axes]:
-        raise InputError(f"{name} has rows of shape {shape}, and x of {expected}.")
-    return rows, y[labelled]
+    return x if len(labelled) == len(y) else select(x, labelled), (rows, y[labelled])
 
 
 def _labels_for(x: RawRows, y: Labels | None, name: str, x_name: str = "x") -> np.ndarray:

@@ -1,6 +1,7 @@
 """The user's rows as checked arrays."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,8 @@ from kdjax.problem import lazy
 
 MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
+
+_FEW_CHANNELS = 4
 
 #: Rows as the user gives them: an array, a table, or sequences that may differ in length.
 RawRows: TypeAlias = np.ndarray | pd.DataFrame | Sequence[npt.ArrayLike]
@@ -92,18 +95,23 @@ def by_name(x: RawRows, names: tuple[str, ...] | None, name: str = "x") -> RawRo
 
 
 def as_rows(
-    x: RawRows, name: str = "x", index: np.ndarray | None = None, fill: str | None = None
+    x: RawRows,
+    name: str = "x",
+    index: np.ndarray | None = None,
+    fill: str | None = None,
+    origin: np.ndarray | None = None,
 ) -> Rows:
     """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are.
 
-    `fill="interpolate"` closes the gaps (NaN) along each row's first axis.
+    `fill="interpolate"` closes the gaps (NaN) along each row's first axis. An `origin` is
+    subtracted along the last axis before any precision is lost.
     """
     if fill not in (None, "interpolate"):
         raise InputError(f"fill must be 'interpolate' or None, not {fill!r}.")
     some = index if index is not None and len(index) < count_rows(x, name) else None
     try:
         with np.errstate(over="ignore"):
-            rows = _convert(x, some)
+            rows = _convert(x, some, origin)
     except InputError:
         raise
     except (TypeError, ValueError) as error:
@@ -145,30 +153,45 @@ def _interpolated(rows: Rows) -> Rows:
     return rows._replace(values=values)
 
 
-def _convert(x: RawRows, index: np.ndarray | None) -> Rows:
+def _convert(x: RawRows, index: np.ndarray | None, origin: np.ndarray | None) -> Rows:
+    def narrowed(values: npt.ArrayLike) -> np.ndarray:
+        # Rows of another width are left for the caller, which says what shape it needs.
+        if origin is not None and (len(origin) == 1 or np.shape(values)[-1:] == origin.shape):
+            values = np.asarray(values, np.float64) - origin
+        return np.asarray(values, np.float32)
+
+    is_bytes = getattr(x, "dtype", None) == np.uint8 and origin is None
     if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.nbytes > lazy.BLOCK_BYTES:
-        dtype = np.uint8 if x.dtype == np.uint8 else np.float32
-        if index is not None or x.dtype != dtype:
-            return Rows(lazy.subset(x, np.arange(len(x)) if index is None else index, dtype))
+        dtype, array = np.dtype(np.uint8 if is_bytes else np.float32), x
+        if index is not None or x.dtype != dtype or origin is not None:
+            rows = np.arange(len(x)) if index is None else index
+            convert = np.asarray if is_bytes else narrowed
+            shape = (len(rows), *x.shape[1:])
+            return Rows(lazy.LazyArray(lambda some: convert(array[rows[some]]), shape, dtype))
     if index is not None:
         x = select(x, index)
     if isinstance(x, pd.DataFrame):
         for column, dtype in x.dtypes.items():
             if not pd.api.types.is_numeric_dtype(dtype):
                 raise TypeError(f"column {column!r} is {dtype}")
-        return Rows(x.to_numpy(np.float32, na_value=np.nan))
+        return Rows(narrowed(x.to_numpy("f4" if origin is None else "f8", na_value=np.nan)))
     if isinstance(x, list | tuple | pd.Series) or getattr(x, "dtype", None) == np.dtype(object):
-        x = [np.asarray(row, np.float32) for row in x]
-        if len({row.shape for row in x}) > 1:
-            return _pad(x)
+        sequences = [narrowed(row) for row in x]
+        ragged = len({row.shape for row in sequences}) > 1
+        return _pad(sequences) if ragged else Rows(np.asarray(sequences, np.float32))
     values = np.asarray(x)
     if values.dtype.kind in "cUSMm":
         raise TypeError(f"it is {values.dtype}")
-    return Rows(values if values.dtype == np.uint8 else values.astype(np.float32, copy=False))
+    return Rows(values if values.dtype == np.uint8 and origin is None else narrowed(values))
 
 
 def _pad(sequences: list[np.ndarray]) -> Rows:
     if len(shapes := {sequence.shape[1:] for sequence in sequences}) > 1:
+        if len({sequence.shape[:1] for sequence in sequences}) == 1:
+            raise InputError(
+                "The series differ along their last axis, as [channels, steps] would, but kdjax "
+                "takes each as [steps, channels]. Pass [series.T for series in x]."
+            )
         raise ValueError(f"steps have the shapes {sorted(shapes)}")
     lengths = np.array([len(sequence) for sequence in sequences], np.int32)
     shape = (len(sequences), int(lengths.max()), *shapes.pop())
@@ -189,3 +212,35 @@ def concatenate(first: Rows, second: Rows) -> Rows:
         return Rows(joined if joined.nbytes > lazy.BLOCK_BYTES else np.asarray(joined))
     parts = (first, second)
     return _pad([s[:n] for p in parts for s, n in zip(p.values, p.filled_lengths(), strict=True)])
+
+
+def warn_if_channels_first(rows: Rows, *, sequential: bool) -> None:
+    """aeon, sktime and PyTorch put the channels before the steps or pixels, and kdjax after."""
+    shape = rows.values.shape[1:]
+    if not sequential and len(shape) == 3 and shape[0] <= _FEW_CHANNELS < shape[2]:
+        orders = (
+            "[rows, channels, height, width], as in PyTorch",
+            "[rows, height, width, channels]",
+        )
+        remedy = "x.transpose(0, 2, 3, 1)"
+    elif sequential and len(shape) == 2 and shape[0] < shape[1] and rows.lengths is None:
+        some = rows.values[np.arange(0, len(rows.values), -(-len(rows.values) // 64))]
+        if shape[0] > _FEW_CHANNELS and not _varies_like_time(some.astype(float)):
+            return
+        orders = ("[rows, channels, steps], as in aeon and sktime", "[rows, steps, channels]")
+        remedy = "x.transpose(0, 2, 1)"
+    else:
+        return
+    warnings.warn(
+        f"The rows have shape {shape}, which looks like the order {orders[0]}. kdjax reads "
+        f"{orders[1]}. If that is the cause, pass {remedy}, and transpose it back for the "
+        "teachers with preprocess=.",
+        stacklevel=2,
+    )
+
+
+def _varies_like_time(x: np.ndarray) -> bool:
+    """Whether neighbours along the last axis are more alike than those along the one before."""
+    x = (x - x.mean(0)) / (x.std(0) + 1e-30)
+    along_first, along_last = (np.square(np.diff(x, axis=axis)).mean() for axis in (1, 2))
+    return bool(along_last < 0.9 * along_first)

@@ -16,6 +16,8 @@ from kdjax.models import Model
 from kdjax.models.catalogue import as_model
 
 MOST_RUNS = 1_000_000
+_MOST_COUNT = 2**31
+_MOST_ITEMS = 10_000
 _COUNTS = ("epochs", "steps", "batch_size")
 
 
@@ -39,6 +41,10 @@ def expand(
         raise InputError("A ready optimizer has its own rate. To sweep it, pass optax.adam, say.")
     if ready_optimizer and fixed["learning_rate"] is not None:
         warnings.warn("learning_rate= is not used: a ready optimizer has its own.", stacklevel=3)
+    if both := [
+        name for name in grid if name not in ("model", "method") and fixed.get(name) is not None
+    ]:
+        warnings.warn(f"{both[0]}= is not used, since the grid has its own values.", stacklevel=3)
     axes = {name: _axis(name, values) for name, values in grid.items()}
     check_size(math.prod(map(len, axes.values())))
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -72,9 +78,11 @@ def check_size(runs: int) -> None:
         raise InputError(f"This sweep has more runs than the limit, {MOST_RUNS:,}.")
 
 
-def _axis(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable) or not (axis := list(values)):
+def _axis(name: str, values: Iterable[Any]) -> list[Any]:
+    listed = isinstance(values, Iterable) and not isinstance(values, str)
+    if not listed or not (axis := list(itertools.islice(values, MOST_RUNS + 1))):
         raise InputError(f"grid[{name!r}] must be a list of values, not {values!r}.")
+    check_size(len(axis))
     if len(set(map(repr, axis))) < len(axis):
         raise InputError(f"grid[{name!r}] lists a value twice.")
     return axis
@@ -116,16 +124,25 @@ def _like(default: Any, name: str, value: Any) -> Any:
         return bool(value)
     if isinstance(default, numbers.Real) and not isinstance(value, numbers.Real):
         raise InputError(f"{name} must be a number, not {value!r}.")
+    if isinstance(default, int) and not abs(value) < _MOST_COUNT:
+        raise InputError(f"{name} must be under the limit, {_MOST_COUNT:,}, not {value!r}.")
     if isinstance(default, int) and float(value).is_integer():
         return int(value)
     if isinstance(default, tuple):
-        return tuple(value) if isinstance(value, Iterable) else (value,)
+        items = list(itertools.islice(value, _MOST_ITEMS + 1)) if np.iterable(value) else [value]
+        if len(items) > _MOST_ITEMS:
+            raise InputError(f"{name} has more entries than the limit, {_MOST_ITEMS:,}.")
+        return tuple(items)
     return value
 
 
 def _count(name: str, value: Any) -> int | None:
     if value is None:
         return None
-    if not isinstance(value, numbers.Real) or not 1 <= float(value) < 2**31 or value % 1:
+    if not isinstance(value, int | float | np.number) or not value >= 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    if value >= _MOST_COUNT:
+        raise InputError(f"{name} must be under the limit, {_MOST_COUNT:,}, not {value!r}.")
+    if value % 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     return int(float(value))

@@ -22,12 +22,13 @@ _TRIAL_STEPS = 1000
 
 def describe(plan: Plan) -> Identity:
     """Each entry is named as the user would know it. Devices are no part of it."""
-    dataset, options = plan.dataset, plan.options
+    dataset, exact, options = plan.dataset, plan.exact_dataset, plan.options
     columns = [_columns(setting) for setting in plan.settings]
     names = dict.fromkeys(name for row in columns for name in row)
     identity = {
         "the shape of x": dataset.rows.values.shape,
         "x": _digest(dataset.rows),
+        "the finer digits of x": None if exact is dataset else _digest(exact.rows),
         "the columns of x": dataset.encoder.feature_names,
         "y": _digest(dataset.labels),
         "classes": dataset.classes.names,

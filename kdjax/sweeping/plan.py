@@ -13,7 +13,7 @@ from kdjax.methods import TC, check_suits
 from kdjax.models.catalogue import check_reads
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Dataset, Labels
-from kdjax.problem.rows import RawRows, select
+from kdjax.problem.rows import RawRows, select, warn_if_channels_first
 from kdjax.sweeping.grid import Setting, check_size
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
@@ -45,6 +45,17 @@ class Plan(NamedTuple):
         return bool(self.queries.teachers) and any(s.method.asks_teachers for s in self.settings)
 
     @property
+    def size(self) -> int:
+        return len(self.settings) * len(self.dataset.split_numbers)
+
+    @property
+    def exact_dataset(self) -> Dataset:
+        """The data set with an origin, if it needs one."""
+        shape = self.dataset.rows.values.shape[1:]
+        per_feature = all(setting.model.has_feature_axis(shape) for setting in self.settings)
+        return self.dataset.with_origin(per_feature=per_feature)
+
+    @property
     def classes(self) -> tuple[ClassName, ...]:
         return self.dataset.classes.names
 
@@ -73,6 +84,8 @@ def make_plan(
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
     check_size(runs := len(settings) * len(dataset.split_numbers))
     options = options._replace(data_parallel=options.data_parallel and runs == 1)
+    for sequential in {setting.model.reads_lengths for setting in settings}:
+        warn_if_channels_first(dataset.rows, sequential=sequential)
     fewest_labels = min(len(split.labelled) for split in dataset.splits)
     for setting in settings:
         check_suits(setting.method, teachers=len(queries.teachers), labels=fewest_labels)
@@ -86,6 +99,11 @@ def make_plan(
             "groups= is not used: rows are held out only to choose among several settings, and "
             "only where no validation rows are given.",
             stacklevel=3,
+        )
+    validates = dataset.validation or any(len(split.validation) for split in dataset.splits)
+    if options.metric != "accuracy" and not validates and len(settings) == 1:
+        warnings.warn(
+            f"metric={options.metric!r} is not used without validation rows.", stacklevel=3
         )
     if dataset.classes.names:
         for split in dataset.splits:
@@ -117,9 +135,12 @@ def with_answers(plan: Plan, journal: Journal) -> Plan:
     return plan._replace(dataset=dataset, answers=answers)
 
 
-def with_runs(plan: Plan) -> Plan:
-    """Lists a run for each setting, split and seed."""
-    dataset, runs = plan.dataset, list[Run]()
+def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
+    """Fits the encoders, and lists a run for each setting, split and seed.
+
+    The weights in a checkpoint of version 1 need the scaling of their day, which was not `robust`.
+    """
+    dataset, runs = plan.exact_dataset if robust else plan.dataset, list[Run]()
     validations = [dataset.validation_of(split) for split in dataset.splits]
 
     @functools.cache
@@ -127,7 +148,9 @@ def with_runs(plan: Plan) -> Plan:
         split = dataset.splits[number]
         return Problem(
             labels=dataset.labels_of(split),
-            encoder=dataset.encoder.fit(dataset.all_rows, split.train, per_feature=per_feature),
+            encoder=dataset.encoder.fit(
+                dataset.all_rows, split.train, per_feature=per_feature, robust=robust
+            ),
             sequential=sequential,
             augmented=plan.augment is not None,
             teacher_names=plan.teacher_names,
@@ -156,7 +179,7 @@ def with_runs(plan: Plan) -> Plan:
                 validation=validations[number],
             )
             runs.append(run)
-    return plan._replace(runs=runs)
+    return plan._replace(dataset=dataset, runs=runs)
 
 
 def augmenting(plan: Plan) -> Transform | None:

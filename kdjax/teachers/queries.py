@@ -53,7 +53,7 @@ class Queries:
 
     def check_live(self, purpose: str) -> None:
         for name, teacher in self.teachers.items():
-            if teacher._saved is not None:
+            if teacher.saved is not None:
                 raise InputError(f"Teacher {name!r} is saved, so it cannot see {purpose}.")
 
     def ask(self, x: RawRows, rows: np.ndarray, classes: Classes) -> list[np.ndarray]:
@@ -66,7 +66,7 @@ class Queries:
             )
         answers, names = {}, classes.names or None
         # A fault in saved answers shows before any teacher has been paid to answer.
-        for name in sorted(self.teachers, key=lambda name: self.teachers[name]._saved is None):
+        for name in sorted(self.teachers, key=lambda name: self.teachers[name].saved is None):
             answers[name] = self._ask(name, names, x, rows, rows, first=True)
             names = names or tuple(range(answers[name].shape[1]))
         return [answers[name] for name in self.teachers]
@@ -89,8 +89,8 @@ class Queries:
         Saved answers are compared whole. Questions may cost money, so a live teacher gets a few.
         """
         for before, (name, teacher) in zip(earlier, self.teachers.items(), strict=True):
-            live = teacher._saved is None
-            if live and not teacher._check_repeatable:
+            live = teacher.saved is None
+            if live and not teacher.check_repeatable:
                 continue
             count = min(len(rows), _ROWS_COMPARED) if live else len(rows)
             places = np.linspace(0, len(rows) - 1, count).round().astype(int)
@@ -122,15 +122,15 @@ class Queries:
         The `first` questions show a bar, and some are repeated as a check.
         """
         teacher = self.teachers[name]
-        live, classes, cache = teacher._saved is None, teacher.classes or classes, None
-        if teacher._cache is not None:
+        live, classes, cache = teacher.saved is None, teacher.classes or classes, None
+        if teacher.cache is not None:
             # A stored row means something else once the columns are named or read differently.
-            identity = [teacher.name, classes, teacher._outputs, teacher._positive]
-            cache = Cache(teacher._cache, identity)
+            identity = [teacher.name, classes, teacher.outputs, teacher.positive_column]
+            cache = Cache(teacher.cache, identity)
         places, answers = _recall(cache, x, rows) if cache else ([], [])
 
         left = np.delete(np.arange(len(rows)), np.concatenate(places) if places else [])
-        batches = _batches(left, teacher._batch_size)
+        batches = _batches(left, teacher.batch_size)
         with progress_bars(self._progress if first and live and batches else False) as bar:
             title = f"Asking {rich.markup.escape(name)}"
             task = bar.add_task(title, total=len(rows), completed=len(rows) - len(left))
@@ -142,7 +142,7 @@ class Queries:
                 probs = self._call(name, classes, question, source_rows[place])
                 if cache:
                     cache.put(keys, probs)
-                if first and live and teacher._check_repeatable and place is batches[0]:
+                if first and live and teacher.check_repeatable and place is batches[0]:
                     self._warn_unless_repeatable(name, classes, x, rows[place], probs)
                 places.append(place)
                 answers.append(probs)
@@ -152,12 +152,12 @@ class Queries:
     def _call(self, name: str, classes: Names, question: RawRows, rows: np.ndarray) -> np.ndarray:
         """One call. `rows` says where the rows of `question` stand in the data, for the errors."""
         teacher, place = self.teachers[name], f"rows {rows.min()} to {rows.max()}"
-        if teacher._saved is None:
+        if teacher.saved is None:
             self.sent[name] += len(rows)
         try:
-            if teacher._preprocess is not None:
-                question = teacher._preprocess(question)
-            answer = teacher._predict(question)
+            if teacher.preprocess is not None:
+                question = teacher.preprocess(question)
+            answer = teacher.predict(question)
         except Exception as error:
             error.add_note(f"Raised by teacher {name!r} on {place}.")
             raise
@@ -167,7 +167,7 @@ class Queries:
             raise InputError(
                 f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
             ) from None
-        return normalised(probs, rows, name, skip=teacher._skip)
+        return normalised(probs, rows, name, skip=teacher.skips_missing)
 
     def _warn_unless_repeatable(
         self, name: str, classes: Names, x: RawRows, rows: np.ndarray, probs: np.ndarray
@@ -203,22 +203,24 @@ def _named(teachers: Teachers | None) -> dict[str, Teacher]:
 
 
 def _check_saved(teacher: Teacher, name: str, x: RawRows) -> None:
-    if teacher._saved is None:
+    if teacher.saved is None:
         return
-    if len(teacher._saved) != count_rows(x):
+    if len(teacher.saved) != count_rows(x):
         raise InputError(
-            f"Teacher {name!r} has {len(teacher._saved)} saved rows, but the data has {len(x)}. "
+            f"Teacher {name!r} has {len(teacher.saved)} saved rows, but the data has {len(x)}. "
             "It needs one for each, in the same order.",
             teacher=name,
         )
-    check_index(index_of(teacher._saved), x, f"Teacher {name!r}", teacher=name)
+    check_index(index_of(teacher.saved), x, f"Teacher {name!r}", teacher=name)
 
 
 def _decode(teacher: Teacher, answer: object, classes: Names, rows: int) -> np.ndarray:
-    if teacher._positive is None:
-        probs = DECODERS[teacher._outputs](answer, teacher._own_names or classes)
+    if teacher.positive_column is None:
+        probs = DECODERS[teacher.outputs](answer, teacher.own_names or classes)
     else:
-        probs = two_columns(answer, positive=teacher._positive, logits=teacher._outputs == "logits")
+        probs = two_columns(
+            answer, positive=teacher.positive_column, logits=teacher.outputs == "logits"
+        )
     expected = (rows, len(classes) if classes else max((*probs.shape[1:2], 2)))
     if probs.shape != expected:
         remedy = "Return a column for each class, and name the columns with classes="

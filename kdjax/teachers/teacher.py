@@ -69,14 +69,14 @@ class Teacher:
             raise InputError("cache= takes a folder, and needs a name= to file the answers under.")
         self.classes = None if classes is None else class_names(classes)
         self.name = name
-        self._predict, self._preprocess, self._outputs = predict, preprocess, outputs
-        self._positive = None if positive is None else self._column_of(positive)
-        self._skip, self._batch_size = missing == "skip", batch_size
-        self._cache = None if cache is None else Path(cache).expanduser()
-        self._check_repeatable = check_repeatable
-        self._saved: Any = None
+        self.predict, self.preprocess, self.outputs = predict, preprocess, outputs
+        self.positive_column = None if positive is None else self._column_of(positive)
+        self.skips_missing, self.batch_size = missing == "skip", batch_size
+        self.cache = None if cache is None else Path(cache).expanduser()
+        self.check_repeatable = check_repeatable
+        self.saved: Any = None
         # What its answers call the classes, where `classes` renames them.
-        self._own_names: tuple[ClassName, ...] | None = None
+        self.own_names: tuple[ClassName, ...] | None = None
 
     def _column_of(self, positive: ClassName) -> int:
         names, (wanted,) = list(map(str, self.classes or ())), map(str, class_names([positive]))
@@ -84,8 +84,8 @@ class Teacher:
             raise InputError(
                 f"positive={positive!r} needs classes= to list it and one other class, not {names}."
             )
-        if self._outputs not in ("probabilities", "logits"):
-            raise InputError(f"positive= does not go with outputs={self._outputs!r}.")
+        if self.outputs not in ("probabilities", "logits"):
+            raise InputError(f"positive= does not go with outputs={self.outputs!r}.")
         return names.index(wanted)
 
     @classmethod
@@ -103,7 +103,7 @@ class Teacher:
             probs = class_columns(probs)
             classes = probs.columns if classes is None else classes
         teacher = cls(lambda rows: select(probs, rows), classes, **options)
-        teacher._saved = probs
+        teacher.saved = probs
         return teacher
 
     @classmethod
@@ -118,7 +118,7 @@ class Teacher:
         own = class_names(model.classes_)
         names = own if classes is None else names_by_column(own, class_names(classes))
         teacher = cls(predict, names, **options)
-        teacher._own_names = own
+        teacher.own_names = own
         return teacher
 
     @classmethod

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdjax.problem.encoder import Scaling
 from kdjax.problem.rows import Rows
+from kdjax.problem.scaling import Scaling
 from kdjax.runtime import bounded_jit
 from kdjax.teachers.answers import Answers
 from kdjax.training.program import Hyperparameters, Program

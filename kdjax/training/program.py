@@ -13,8 +13,8 @@ from jax import Array
 
 from kdjax.models import Model
 from kdjax.models.trained import predict
-from kdjax.problem.encoder import Scaling
 from kdjax.problem.rows import Rows
+from kdjax.problem.scaling import Scaling
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
 from kdjax.training.options import PRECISIONS

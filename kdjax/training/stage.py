@@ -13,7 +13,8 @@ from kdjax.models.trained import Trained
 from kdjax.problem import lazy
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Dataset
-from kdjax.problem.encoder import Encoder, Scaling
+from kdjax.problem.encoder import Encoder
+from kdjax.problem.scaling import Scaling
 from kdjax.teachers.answers import Answers
 from kdjax.training.step import Batch
 

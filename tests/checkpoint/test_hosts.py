@@ -43,7 +43,7 @@ def launch(blobs, blob_teacher, tmp_path, monkeypatch):
     x, y = blobs
     pd.DataFrame(x).add_prefix("x").assign(label=y).to_csv("data.csv", index=False)
     for name, classes in {"a": [0, 1], "b": [1, 2, 3]}.items():
-        probs = pd.DataFrame(blob_teacher(classes)._predict(x), columns=classes)
+        probs = pd.DataFrame(blob_teacher(classes).predict(x), columns=classes)
         probs.to_csv(f"{name}.csv", index=False)
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
         "JAX_PLATFORMS": "cpu",

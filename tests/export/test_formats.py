@@ -15,7 +15,7 @@ import kdjax
 from kdjax.models import CNN, LSTM, MLP
 from kdjax.models.catalogue import as_model
 from kdjax.models.trained import Trained
-from kdjax.problem.encoder import Scaling
+from kdjax.problem.scaling import Standardisation
 
 STORED = Path(__file__).parent / "students"
 CLASSES = ("=1+1", "None", "Rosé")
@@ -43,7 +43,7 @@ def make_student(model, shape, fill=None):
     if "batch_stats" in variables:
         variables["batch_stats"] = jax.tree.map(np.abs, variables["batch_stats"])
     width = shape[-1] if model.has_feature_axis(shape) else 1
-    scaling = Scaling(*rng.uniform([[40], [5]], [[60], [15]], (2, width)).astype("f4"))
+    scaling = Standardisation(*rng.uniform([[40], [5]], [[60], [15]], (2, width)).astype("f4"))
     trained = Trained(model, variables, scaling)
     return kdjax.Student(trained, classes=CLASSES, input_shape=shape, feature_names=None, fill=fill)
 

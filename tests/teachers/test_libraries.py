@@ -120,7 +120,7 @@ def test_torch_takes_tokens_and_named_tensors_and_cannot_change_the_rows(ask):
     np.testing.assert_allclose(ask(teacher, np.array([[0], [1]])), softmax(WEIGHTS, 1), atol=1e-6)
 
     x = X.astype("f4")
-    Teacher.from_torch(torch.nn.ReLU(inplace=True))._predict(x)
+    Teacher.from_torch(torch.nn.ReLU(inplace=True)).predict(x)
     assert x.min() < 0
 
 

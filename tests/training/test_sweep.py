@@ -1,3 +1,7 @@
+import functools
+import gc
+
+import chex
 import jax
 import numpy as np
 import optax
@@ -6,9 +10,10 @@ from scipy.special import softmax
 from sklearn import metrics
 
 import kdjax
-from kdjax import Split
+from kdjax import Split, runtime
 from kdjax.models import CNN, LSTM, MLP
 from kdjax.training import feeders, layout
+from kdjax.training import metrics as metrics_of_kdjax
 
 SMALL = {"model": MLP(8), "method": "supervised", "devices": 1}
 
@@ -169,7 +174,7 @@ def test_streamed_batches_train_as_resident_ones_and_teachers_see_them(blobs, bl
 
     def predict(rows):
         seen.append(rows)
-        return teacher._predict(rows)
+        return teacher.predict(rows)
 
     options = {**SMALL, "method": "dkdhtl", "teachers": kdjax.Teacher(predict, [0, 1, 2])}
     options |= {"grid": {"lam": [0, 0.1]}, "validation": blobs, "epochs": 2}
@@ -213,3 +218,80 @@ def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch):
     monkeypatch.setattr(feeders, "_advance", lower)
     with pytest.raises(Lowered, match="mosaic_gpu"):
         kdjax.sweep(*blobs, seeds=2, **SMALL | {"model": LSTM(2)})
+
+
+def test_sorting_the_table_moves_nothing(blobs):
+    grid = {"learning_rate": [0, 0.05, 1e-4]}
+    result = kdjax.sweep(*blobs, grid=grid, seeds=[5, 6], steps=20, metric="log_loss", **SMALL)
+    result.table.sort_values("val_log_loss", ascending=False, inplace=True)
+    result.table.drop(columns="diverged", inplace=True)
+    assert result.best_row == 2
+
+
+def test_a_score_of_nan_is_no_improvement(blobs, monkeypatch):
+    scores = iter([np.nan, 0.5, np.nan, 0.4, np.nan])
+    scripted = metrics_of_kdjax.Metric(lambda logits, labels: next(scores), +1)
+    monkeypatch.setitem(metrics_of_kdjax.METRICS, "accuracy", scripted)
+    result = kdjax.sweep(*blobs, validation=blobs, epochs=5, **SMALL)
+    assert result.table[["best_step", "val_accuracy"]].values.tolist() == [[8, 0.5]]
+
+
+def test_an_optimiser_that_reads_the_loss_trains(blobs):
+    def optimizer(rate):
+        return optax.chain(optax.adam(rate), optax.contrib.reduce_on_plateau(patience=20))
+
+    student = kdjax.fit(*blobs, optimizer=optimizer, learning_rate=0.05, steps=60, **SMALL)
+    assert np.mean(student.predict(blobs[0]) == blobs[1]) > 0.95
+
+
+def test_bfloat16_products_round_but_train(blobs):
+    exact, rounded = (kdjax.fit(*blobs, steps=20, precision=p, **SMALL) for p in (None, "bfloat16"))
+    assert 1e-6 < abs(exact.predict_proba(blobs[0]) - rounded.predict_proba(blobs[0])).max() < 0.02
+
+
+def test_the_accelerators_loop_makes_one_call_a_check(blobs, monkeypatch):
+    plan, advance, calls = layout.plan, feeders.Resident.advance, []
+    monkeypatch.setattr(layout, "plan", lambda *a, **k: plan(*a, **k)._replace(loop="fixed"))
+    monkeypatch.setattr(feeders.Resident, "advance", lambda *a: calls.append(1) or advance(*a))
+    x, y = blobs[0][:38], blobs[1][:38]
+    result = kdjax.sweep(x, y, validation=blobs, seeds=4, **SMALL | {"devices": 2})
+    assert len(calls) == len(result.history) / 4 == 94
+    assert result.table["val_accuracy"].min() > 0.9
+
+
+def test_a_teacher_of_augmented_rows_keeps_its_batch_size_and_is_not_asked_in_vain(
+    blobs, blob_teacher
+):
+    sizes, predict = [], blob_teacher([0, 1]).predict
+    counted = kdjax.Teacher(
+        lambda rows: sizes.append(len(rows)) or predict(rows),
+        [0, 1],
+        batch_size=20,
+        check_repeatable=False,
+    )
+    options = {"teachers": [counted, blob_teacher([1, 2, 3])], "augment": lambda rows, rng: rows}
+    kdjax.fit(*blobs, steps=2, trust_steps=3, trust_epochs=1, **options, **SMALL | {"method": "tc"})
+    assert sizes == [20] * 6 + [20, 12] * 2
+
+
+def test_other_row_counts_share_a_compilation(blobs, caplog):
+    kdjax.fit(*blobs, steps=1, **SMALL)
+    with jax.log_compiles():
+        kdjax.fit(blobs[0][:77], blobs[1][:77], steps=1, **SMALL)
+    assert "XLA compilation" not in caplog.text
+
+
+def test_old_compilations_are_released_and_the_users_own_are_not(monkeypatch):
+    def executables():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    chex.clear_trace_counter()
+    users = jax.jit(chex.assert_max_traces(lambda x: x + 1, n=1))
+    users(1.0)
+    monkeypatch.setattr(runtime, "_jitted", functools.lru_cache(2)(runtime._jitted.__wrapped__))
+    ours, before = runtime.bounded_jit(lambda factor, x: factor * x), executables()
+    for size in range(1, 9):
+        np.testing.assert_array_equal(ours(3, np.ones(size, "f4")), 3)
+    assert executables() <= before + 2
+    assert users(2.0) == 3

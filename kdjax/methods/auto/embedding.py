@@ -8,8 +8,8 @@ from sklearn.linear_model import Ridge
 from sklearn.utils.extmath import randomized_svd
 
 from kdjax.methods.auto.convolutions import RandomConvolutions
-from kdjax.problem.encoder import Scaling
 from kdjax.problem.rows import Rows
+from kdjax.problem.scaling import Scaling
 
 _DIMENSIONS = 48
 _SAMPLE_ROWS = 2000
