@@ -34,7 +34,7 @@ __all__ = [
     "sweep",
 ]
 
-# Names load on first use, so that `import kdjax.losses` brings in nothing but JAX.
+# Names load on first use, so that `import kdjax.losses` brings in nothing but JAX and chex.
 _HOMES = {
     "fit": "api",
     "sweep": "api",

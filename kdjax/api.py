@@ -10,7 +10,7 @@ from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models.base import Variables
-from kdjax.models.catalogue import ModelLike, as_model, default_model
+from kdjax.models.catalogue import ModelLike, as_model
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels, read_dataset
 from kdjax.problem.rows import RawRows
@@ -19,7 +19,7 @@ from kdjax.progress import Progress
 from kdjax.result import SweepResult
 from kdjax.student import Student
 from kdjax.sweeping import identity
-from kdjax.sweeping.grid import as_seeds, expand
+from kdjax.sweeping.grid import as_seeds, expand, has_field
 from kdjax.sweeping.plan import Augment, augmenting, make_plan, with_answers, with_runs
 from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.engine import Engine
@@ -43,6 +43,8 @@ def fit(
     steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    weight_decay: float | None = None,
+    warmup: float | None = None,
     optimizer: Optimizer = clipped_adam,
     precision: str | None = None,
     augment: Augment | None = None,
@@ -90,6 +92,8 @@ def sweep(
     steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    weight_decay: float | None = None,
+    warmup: float | None = None,
     optimizer: Optimizer = clipped_adam,
     precision: str | None = None,
     augment: Augment | None = None,
@@ -113,7 +117,7 @@ def sweep(
             one axis, the LSTM for two and the CNN for three.
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
         grid: Values to try for settings of the method or model, or for `learning_rate`,
-            `epochs`, `steps`, `batch_size`, `model` or `method`.
+            `weight_decay`, `warmup`, `epochs`, `steps`, `batch_size`, `model` or `method`.
         seeds: The seeds, or how many.
         splits: Names, each with a `Split` or a function from a seed to one.
         classes: The student's classes; by default the teachers' and the labels', sorted.
@@ -128,6 +132,8 @@ def sweep(
             or 1,500 steps, whichever is more.
         batch_size: By default 32, or 128 from 10,000 training rows up.
         learning_rate: The first step's; it falls to zero along a cosine. By default the model's.
+        weight_decay: As in AdamW: each step shrinks the kernels by this times the learning rate.
+        warmup: The share of the steps, from 0 to 1, over which the learning rate first rises.
         optimizer: A function from that schedule to an optax optimiser, such as `optax.sgd`; or
             an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
         precision: Of the matrix products in training: "float32", "tf32" or "bfloat16". By default
@@ -147,6 +153,11 @@ def sweep(
         InputError: For data, a teacher or a setting that cannot be used.
     """
     runtime.use_every_core()
+    settings |= {"method": method, "model": model, "learning_rate": learning_rate}
+    settings |= {"weight_decay": weight_decay, "warmup": warmup}
+    settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    if precision is not None and has_field("precision", grid or {}, settings):
+        settings["precision"], precision = precision, None
     options = Options.of(optimizer, metric, precision, devices, initial_variables)
     queries = Queries(teachers, x, progress=progress)
     dataset = read_dataset(
@@ -158,12 +169,9 @@ def sweep(
         splits=splits,
         seeds=as_seeds(seeds),
         fill=fill,
-        sequential=model is not None and as_model(model).reads_lengths,
+        sequential=model not in (None, "auto") and as_model(model).reads_lengths,
     )
-    settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
-    settings |= {"method": method, "learning_rate": learning_rate}
-    settings["model"] = default_model(dataset.encoder.input_shape) if model is None else model
-    points = expand(grid or {}, settings, ready_optimizer=options.has_own_rate)
+    points = expand(grid or {}, settings, dataset, ready_optimizer=options.has_own_rate)
     plan = make_plan(dataset, queries, points, options, augment, groups)
 
     describe = functools.partial(identity.describe, plan)

@@ -140,7 +140,7 @@ def test_fit_has_no_use_for_groups():
         ({"metric": "log_loss"}, "not used without validation"),
         ({"optimizer": optax.sgd(0.1), "learning_rate": 1}, "learning_rate= is not used"),
         ({"hidden": 3, "grid": {"hidden": [4, 5]}}, "hidden= is not used"),
-        ({"precision": "tf32", "devices": jax.devices("cpu")}, "no TF32"),
+        ({"precision": "tf32", "devices": jax.devices("cpu")}, "in float32"),
     ],
 )
 def test_an_option_without_effect_is_named(options, message):
@@ -178,9 +178,18 @@ def test_a_models_own_fields_and_numpys_integers_are_taken():
             return self.head(nn.Sequential([nn.Dense(size) for size in self.hidden])(x))
 
     plan = planned(X, Y, model=Deep(), devices=np.int64(1), seeds=np.int64(2), steps=np.int8(3))
-    assert (len(plan.options.devices), [run.steps for run in plan.runs]) == (1, [3, 3])
+    assert (len(plan.options.devices), [run.training.steps for run in plan.runs]) == (1, [3, 3])
 
 
 def test_an_lstm_validates_on_series_of_another_length():
     plan = planned(X, Y, model="lstm", validation=(X[:, :2], Y))
     assert plan.dataset.all_rows.lengths.tolist() == [3] * 12 + [2] * 12
+
+
+def test_a_users_own_setting_keeps_a_name_that_became_an_argument():
+    class Own(kdjax.methods.Supervised):
+        precision: float = 1.0
+        weight_decay: float = 0.0
+
+    (setting,) = planned(X, Y, method=Own(), precision=2, weight_decay=3).settings
+    assert (setting.method, setting.training.weight_decay) == (Own(2, 3), 0)

@@ -69,7 +69,12 @@ def read_teacher(option: str, data: DataFile, id_column: str | None) -> Source:
     make: Callable[..., kdjax.Teacher]
     if path.is_dir():
         student = kdjax.load(find_student(path))
-        make = functools.partial(kdjax.Teacher.from_student, student)
+        if settings.get("outputs", "probabilities") != "probabilities":
+            raise InputError(
+                f"--teacher {name}: a student gives probabilities. Leave outputs= out."
+            )
+        # Not `from_student`, which would match the names and so undo a --class-map that swaps two.
+        make = functools.partial(kdjax.Teacher, student.predict_proba)
         names = _own_names(name, tuple(map(str, student.classes)), names)
         settings = _cached_by_content(settings, find_student(path))
     elif is_onnx:

@@ -55,9 +55,7 @@ def _setting(setting: Setting, classes: int) -> dict[str, Any]:
     return {
         "method": plain(setting.method) | {"name": setting.method.name},
         "model": setting.model.sized(classes),
-        "learning_rate": setting.learning_rate,
-        "epochs": setting.epochs,
-        "steps": setting.steps,
+        **setting.training._asdict(),
     }
 
 

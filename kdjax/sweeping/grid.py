@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,14 @@ import numpy as np
 from kdjax.errors import InputError
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
-from kdjax.models.catalogue import as_model
+from kdjax.models.catalogue import as_model, default_model
+from kdjax.problem.dataset import Dataset
+from kdjax.training.optimizer import Training
 
 MOST_RUNS = 1_000_000
 _MOST_COUNT = 2**31
 _MOST_ITEMS = 10_000
-_COUNTS = ("epochs", "steps", "batch_size")
+_RATES = ("learning_rate", "weight_decay", "warmup")
 
 
 class Setting(NamedTuple):
@@ -27,14 +29,15 @@ class Setting(NamedTuple):
     point: dict[str, Any]
     method: Method
     model: Model
-    learning_rate: float
-    epochs: int | None
-    steps: int | None
-    batch_size: int | None
+    training: Training
 
 
 def expand(
-    grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any], *, ready_optimizer: bool = False
+    grid: Mapping[str, Iterable[Any]],
+    fixed: dict[str, Any],
+    dataset: Dataset,
+    *,
+    ready_optimizer: bool = False,
 ) -> list[Setting]:
     """Every combination in `grid` that its method allows, on top of the `fixed` values."""
     if ready_optimizer and "learning_rate" in grid:
@@ -48,7 +51,7 @@ def expand(
     axes = {name: _axis(name, values) for name, values in grid.items()}
     check_size(math.prod(map(len, axes.values())))
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    settings = [_setting(point, fixed | point) for point in points]
+    settings = [_setting(point, fixed | point, dataset, ready_optimizer) for point in points]
     allowed = [setting for setting in settings if not setting.method.rules_out()]
     if len(allowed) < len(settings):
         first = next(setting for setting in settings if setting.method.rules_out())
@@ -88,25 +91,45 @@ def _axis(name: str, values: Iterable[Any]) -> list[Any]:
     return axis
 
 
-def _setting(point: dict[str, Any], values: dict[str, Any]) -> Setting:
-    values = dict(values)
-    method, model = as_method(values.pop("method")), as_model(values.pop("model"))
-    rate = values.pop("learning_rate")
-    if rate is None:
-        rate = model.default_learning_rate
-    if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
-        raise InputError(f"learning_rate must be a number, 0 or more, not {rate!r}.")
-    counts = [_count(name, values.pop(name)) for name in _COUNTS]
+def has_field(name: str, grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any]) -> bool:
+    """Whether the user's method or model has a setting `name`, which then is what `name=` means."""
+    given = [value for kind in ("method", "model") for value in (fixed[kind], *_listed(grid, kind))]
+    return any(isinstance(value, Method | Model) and name in _defaults(value) for value in given)
 
+
+def _listed(grid: Mapping[str, Iterable[Any]], name: str) -> Sequence[Any]:
+    return values if isinstance(values := grid.get(name), Sequence) else ()
+
+
+def _setting(
+    point: dict[str, Any], values: dict[str, Any], dataset: Dataset, ready_optimizer: bool
+) -> Setting:
+    values = {
+        name: v for name, v in values.items() if v is not None or name not in Training._fields
+    }
+    method, model = as_method(values.pop("method")), values.pop("model")
+    model = as_model(default_model(dataset.encoder.input_shape) if model is None else model)
     of_method, of_model = _defaults(method), _defaults(model)
+
+    # A user's own method or model keeps a setting that has one of these two names.
+    theirs = {"weight_decay", "warmup"} & (of_method.keys() | of_model.keys())
+    given = {n: values.pop(n) for n in Training._fields if n in values and n not in theirs}
+    given = {name: (_rate if name in _RATES else _count)(name, v) for name, v in given.items()}
+    if ready_optimizer and (given.get("weight_decay") or given.get("warmup")):
+        raise InputError(
+            "A ready optimizer is used as it is, so it takes no weight_decay or warmup. Pass a "
+            "function of the learning rate, such as optax.adam."
+        )
+    training = Training(model.default_learning_rate)._replace(**given)
+
     if unknown := values.keys() - of_method.keys() - of_model.keys():
         raise InputError(
             f"Unknown setting {min(unknown)!r}. Method {method.name!r} has {list(of_method)}, "
-            f"the model has {list(of_model)}, and training has {['learning_rate', *_COUNTS]}."
+            f"the model has {list(of_model)}, and training has {list(Training._fields)}."
         )
     values = {name: _like((of_model | of_method)[name], name, values[name]) for name in values}
     method = method.replace(**{name: values.pop(name) for name in of_method if name in values})
-    return Setting(point, method, model.clone(**values), float(rate), *counts)
+    return Setting(point, method, model.clone(**values), training)
 
 
 def _defaults(configurable: Any) -> dict[str, Any]:
@@ -136,9 +159,15 @@ def _like(default: Any, name: str, value: Any) -> Any:
     return value
 
 
-def _count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
+def _rate(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
+    if name == "warmup" and float(value) > 1:
+        raise InputError(f"warmup is a share of the steps, from 0 to 1, not {value!r}.")
+    return float(value)
+
+
+def _count(name: str, value: Any) -> int:
     if not isinstance(value, int | float | np.number) or not value >= 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     if value >= _MOST_COUNT:

@@ -64,8 +64,7 @@ def _columns(setting: Setting) -> dict[str, Any]:
         columns[kind] = described["class"]
         for name, value in described.get("settings", {}).items():
             columns[f"{name} of the {kind}"] = value
-    counts = ("learning_rate", "epochs", "steps", "batch_size")
-    return columns | {name: getattr(setting, name) for name in counts}
+    return columns | setting.training._asdict()
 
 
 def _digest(tree: object) -> dict[str, str]:

@@ -19,7 +19,6 @@ from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
 from kdjax.training.feeders import Transform
 from kdjax.training.metrics import check_defined
-from kdjax.training.optimizer import default_batch_size
 from kdjax.training.options import Options
 from kdjax.training.runs import Run
 from kdjax.training.stage import Problem, Stage
@@ -163,7 +162,6 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
         model = setting.model
         per_feature = model.has_feature_axis(dataset.rows.values.shape[1:])
         for (name, seed), number in dataset.split_numbers.items():
-            rows = len(dataset.splits[number].train)
             run = Run(
                 number=len(runs),
                 setting=place,
@@ -171,10 +169,7 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
                 seed=seed,
                 stages=setting.method.stages(),
                 model=model,
-                learning_rate=setting.learning_rate,
-                batch_size=setting.batch_size or default_batch_size(rows),
-                epochs=setting.epochs,
-                steps=setting.steps,
+                training=setting.training,
                 problem=problem(number, per_feature, model.reads_lengths),
                 validation=validations[number],
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, class_names
 from kdjax.problem.rows import select
@@ -72,7 +73,7 @@ class Teacher:
         self.predict, self.preprocess, self.outputs = predict, preprocess, outputs
         self.positive_column = None if positive is None else self._column_of(positive)
         self.skips_missing, self.batch_size = missing == "skip", batch_size
-        self.cache = None if cache is None else Path(cache).expanduser()
+        self.cache = None if cache is None else storage.local_path(cache).expanduser()
         self.check_repeatable = check_repeatable
         self.saved: Any = None
         # What its answers call the classes, where `classes` renames them.

@@ -1,10 +1,10 @@
 """The optimiser and the training budget, where the user leaves them to us."""
 
-import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import chex
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -22,22 +22,58 @@ def clipped_adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransfo
     return optax.chain(optax.clip_by_global_norm(_CLIP_NORM), optax.adam(learning_rate))
 
 
+class Training(NamedTuple):
+    """How fast and how long a run trains. Each field is an argument of `sweep`."""
+
+    learning_rate: float
+    weight_decay: float = 0.0
+    warmup: float = 0.0
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+
+    def budget(self, epoch: int) -> int:
+        """Steps to take, if a pass over the rows takes `epoch`: whichever limit comes first."""
+        if self.epochs is None:
+            return self.steps or max(_LEAST_STEPS, _LEAST_EPOCHS * epoch)
+        return min(self.epochs * epoch, self.steps or self.epochs * epoch)
+
+
 def build(
-    optimizer: Optimizer, learning_rate: chex.Numeric, steps: chex.Numeric
+    optimizer: Optimizer,
+    learning_rate: chex.Numeric,
+    steps: chex.Numeric,
+    weight_decay: chex.Numeric = 0.0,
+    warmup: chex.Numeric = 0.0,
+    step: chex.Numeric = 0,
 ) -> optax.GradientTransformation:
-    """A ready optimiser as it is; any other with a cosine decay from `learning_rate` to zero."""
+    """The optimiser for the update at `step`, of `steps` in all. A ready one is used as it is.
+
+    Any other gets a rate that rises over the share `warmup` of the steps, and falls to zero along a
+    cosine. Its weight decay is AdamW's, and keeps no state, so every checkpoint has the same form.
+    """
     if isinstance(optimizer, optax.GradientTransformation):
         return optimizer
-    return optimizer(lambda step: learning_rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2)
+
+    def schedule(step: chex.Numeric) -> chex.Numeric:
+        rise = jnp.minimum(1, (step + 1) / jnp.maximum(warmup * steps, 1))
+        return rise * learning_rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2
+
+    inner = optax.with_extra_args_support(optimizer(schedule))
+
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra: object
+    ) -> tuple[optax.Updates, optax.OptState]:
+        def decayed(update: jax.Array, weight: jax.Array) -> jax.Array:
+            # Biases and the scales of a normalisation are left alone.
+            shrink = jnp.asarray(schedule(step) * weight_decay, update.dtype)
+            return update - shrink * weight if weight.ndim > 1 else update
+
+        updates, state = inner.update(grads, state, params, **extra)
+        return jax.tree.map(decayed, updates, params), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def default_batch_size(rows: int) -> int:
     return 128 if rows >= _MANY_ROWS else 32
-
-
-def budget(rows: int, batch_size: int, epochs: int | None, steps: int | None) -> int:
-    """Steps to take: `epochs` or `steps`, whichever ends first."""
-    epoch = math.ceil(rows / batch_size)
-    if epochs is None:
-        return steps or max(_LEAST_STEPS, _LEAST_EPOCHS * epoch)
-    return min(epochs * epoch, steps or epochs * epoch)

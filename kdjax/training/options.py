@@ -73,6 +73,7 @@ def _local(devices: Devices) -> Sequence[jax.Device]:
 def _precision(precision: str, device: jax.Device) -> str:
     if (name := str(precision).lower()) not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
-    if name == "tf32" and device.platform == "cpu":
-        warnings.warn("A CPU has no TF32, so its products stay in float32.", stacklevel=4)
+    if name != "float32" and device.platform == "cpu":
+        warnings.warn(f"precision={name!r} is not used: a CPU multiplies in float32.", stacklevel=4)
+        return "float32"
     return name

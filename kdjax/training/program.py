@@ -35,6 +35,8 @@ class Hyperparameters(NamedTuple):
     seed: chex.Numeric
     stage_index: chex.Numeric
     learning_rate: chex.Numeric
+    weight_decay: chex.Numeric
+    warmup: chex.Numeric
     steps: chex.Numeric
     scaling: Scaling
     table: chex.Numeric
@@ -46,7 +48,9 @@ class Hyperparameters(NamedTuple):
             stage=jax.tree.map(lambda x: np.float32(x) if np.ndim(x) == 0 else x, member.stage),
             seed=np.uint32(member.run.seed),
             stage_index=np.int32(member.index),
-            learning_rate=np.float32(member.run.learning_rate),
+            learning_rate=np.float32(member.run.training.learning_rate),
+            weight_decay=np.float32(member.run.training.weight_decay),
+            warmup=np.float32(member.run.training.warmup),
             steps=np.int32(member.steps),
             scaling=member.run.problem.scaling,
             table=np.int32(table),
@@ -106,7 +110,7 @@ class Program(NamedTuple):
                 batch._replace(x=run.scaling(batch.x), mask=batch.mask & (index < count)),
                 model=self.model,
                 loss=run.stage.loss,
-                optimizer=self._optimizer(run),
+                optimizer=self._optimizer(run, carry[0].step),
             )
             return state, carry[1] + loss.astype(np.float32)
 
@@ -122,8 +126,12 @@ class Program(NamedTuple):
     def logits(self, variables: chex.ArrayTree, scaling: Scaling, rows: Rows) -> Array:
         return predict(self.model, variables, scaling, *self.layout.by_rows(rows)).logits
 
-    def _optimizer(self, run: Hyperparameters) -> optax.GradientTransformation:
-        return optimizers.build(self.optimizer, run.learning_rate, run.steps)
+    def _optimizer(
+        self, run: Hyperparameters, step: chex.Numeric = 0
+    ) -> optax.GradientTransformation:
+        return optimizers.build(
+            self.optimizer, run.learning_rate, run.steps, run.weight_decay, run.warmup, step
+        )
 
     def _products(self) -> contextlib.AbstractContextManager[object]:
         if self.precision is None:

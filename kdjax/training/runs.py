@@ -16,7 +16,7 @@ from kdjax.errors import InputError
 from kdjax.models import Model
 from kdjax.models.trained import Trained
 from kdjax.problem.splits import Validation
-from kdjax.training.optimizer import budget
+from kdjax.training.optimizer import Training, default_batch_size
 from kdjax.training.stage import Problem, Stage
 
 _MOST_CHECKS = 100
@@ -33,12 +33,13 @@ class Run:
     seed: int
     stages: Sequence[Stage]
     model: Model
-    learning_rate: float
-    batch_size: int
-    epochs: int | None
-    steps: int | None
+    training: Training
     problem: Problem
     validation: Validation | None
+
+    @property
+    def batch_size(self) -> int:
+        return self.training.batch_size or default_batch_size(len(self.problem.labels))
 
 
 class Outcome(NamedTuple):
@@ -122,9 +123,7 @@ class RunStage:
 
     @functools.cached_property
     def steps(self) -> int:
-        run = self.run
-        steps = budget(len(self.examples.rows), run.batch_size, run.epochs, run.steps)
-        return int(self.stage.steps(steps, self.epoch))
+        return int(self.stage.steps(self.run.training.budget(self.epoch), self.epoch))
 
     @property
     def check_interval(self) -> int:

@@ -176,6 +176,8 @@ def test_a_student_teaches(answers, kdjax_command):
     probs = answers("--teacher old --class-map puss=cat")
     expected = kdjax.load("old").predict_proba(X)
     np.testing.assert_allclose(probs[["dog", "cat"]], expected, rtol=1e-5)
+    swapped = answers("--teacher old --class-map puss=dog --class-map dog=puss")
+    np.testing.assert_allclose(swapped[["puss", "dog"]], expected, rtol=1e-5)
 
     Path("said.csv").write_text(kdjax_command("predict old data.csv").out)
     np.testing.assert_allclose(answers("--teacher said.csv --class-map puss=cat"), probs, rtol=1e-5)

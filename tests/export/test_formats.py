@@ -69,7 +69,7 @@ def run(path, format, rows, inputs):
         return loaded.predict_proba(rows), list(loaded.classes)
     if format == "stablehlo":
         exported = jax.export.deserialize(bytearray(path.read_bytes()))
-        assert exported.platforms == ("cpu", "cuda", "tpu")
+        assert exported.platforms == ("cpu", "cuda", "rocm", "tpu")
         out = exported.call(*inputs.values())
         return out["probabilities"], json.loads(out["description"].tobytes())["classes"]
     session = onnxruntime.InferenceSession(path)

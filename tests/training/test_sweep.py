@@ -204,22 +204,35 @@ def test_the_cnn_learns_images_of_bytes():
     assert student.scaling.mean == pytest.approx([x.mean()])
 
 
-def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch):
+@pytest.fixture
+def lowered_for_gpu(monkeypatch):
+    """Gives the text of a sweep's chunk, with the accelerator's loop."""
+
     class Lowered(Exception):
         pass
 
-    def lower(program, *args, advance=feeders._advance.__wrapped__):
-        program = program._replace(layout=program.layout._replace(loop="fixed"))
-        traced = jax.jit(advance, static_argnums=0).trace(program, *args)
-        raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
+    def text(data, precision=None, **options):
+        def lower(program, *args, advance=feeders._advance.__wrapped__):
+            fixed = program.layout._replace(loop="fixed")
+            program = program._replace(layout=fixed, precision=precision)
+            traced = jax.jit(advance, static_argnums=0).trace(program, *args)
+            raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
+        monkeypatch.setattr(feeders, "_advance", lower)
+        with pytest.raises(Lowered) as lowered:
+            kdjax.sweep(*data, **SMALL | options)
+        return str(lowered.value)
+
+    return text
+
+
+def test_a_chunk_with_the_fused_kernel_lowers_for_a_gpu(blobs, monkeypatch, lowered_for_gpu):
     monkeypatch.setattr("kdjax.kernels.gpu.runs_kernel", lambda: True)
     monkeypatch.setattr("kdjax.kernels.warp._interpreted", lambda: False)
-    monkeypatch.setattr(feeders, "_advance", lower)
-    with pytest.raises(Lowered, match="mosaic_gpu"):
-        kdjax.sweep(*blobs, seeds=2, **SMALL | {"model": LSTM(2)})
+    assert "mosaic_gpu" in lowered_for_gpu(blobs, seeds=2, model=LSTM(2))
 
 
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 def test_sorting_the_table_moves_nothing(blobs):
     grid = {"learning_rate": [0, 0.05, 1e-4]}
     result = kdjax.sweep(*blobs, grid=grid, seeds=[5, 6], steps=20, metric="log_loss", **SMALL)
@@ -244,9 +257,15 @@ def test_an_optimiser_that_reads_the_loss_trains(blobs):
     assert np.mean(student.predict(blobs[0]) == blobs[1]) > 0.95
 
 
-def test_bfloat16_products_round_but_train(blobs):
-    exact, rounded = (kdjax.fit(*blobs, steps=20, precision=p, **SMALL) for p in (None, "bfloat16"))
-    assert 1e-6 < abs(exact.predict_proba(blobs[0]) - rounded.predict_proba(blobs[0])).max() < 0.02
+@pytest.mark.parametrize(
+    ("precision", "mark"),
+    [("float32", "[HIGHEST, HIGHEST]"), ("tf32", "[HIGH, HIGH]"), ("bfloat16", "type = bf16")],
+)
+def test_every_product_on_a_gpu_has_the_precision(blobs, lowered_for_gpu, precision, mark):
+    lines = lowered_for_gpu(blobs, precision=precision).splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert len(products) == 5
+    assert all(mark in line for line in products)
 
 
 def test_the_accelerators_loop_makes_one_call_a_check(blobs, monkeypatch):
@@ -295,3 +314,29 @@ def test_old_compilations_are_released_and_the_users_own_are_not(monkeypatch):
         np.testing.assert_array_equal(ours(3, np.ones(size, "f4")), 3)
     assert executables() <= before + 2
     assert users(2.0) == 3
+
+
+def test_weight_decay_and_warmup_sweep_and_are_those_of_optax(blobs):
+    def adamw(_):
+        def rate(step):
+            return (
+                0.05
+                * jax.numpy.minimum(1, (step + 1) / 5)
+                * optax.cosine_decay_schedule(1, 20)(step)
+            )
+
+        kernels = functools.partial(jax.tree.map, lambda x: x.ndim > 1)
+        return optax.chain(
+            optax.clip_by_global_norm(5), optax.adamw(rate, weight_decay=0.3, mask=kernels)
+        )
+
+    options = {
+        **SMALL,
+        "steps": 20,
+        "validation": (blobs[0][:1], blobs[1][:1]),
+        "metric": "log_loss",
+    }
+    grid = {"weight_decay": [0, 0.3], "warmup": [0, 0.25]}
+    result = kdjax.sweep(*blobs, grid=grid, learning_rate=0.05, **options)
+    assert_alike(result.student(3), kdjax.fit(*blobs, optimizer=adamw, **options), atol=1e-4)
+    assert result.table["train_loss"].nunique() == 4
