@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,15 +14,13 @@ import pandas as pd
 import kdjax
 from benchmarks import tables
 from benchmarks.memory import each_alone, peak_megabytes
-from experiments import mmnist
-from experiments.datasets import load_series
+from experiments.field import contenders, tasks
 from experiments.hardware import describe
-from experiments.sampling import few_labels
-from experiments.ska import design, protocol, teachers
 from kdjax.methods import Auto, Problem, Targets, Trained
-from kdjax.methods.auto import embedding, posterior, reliability
+from kdjax.methods.auto import beliefs, learners
+from kdjax.methods.auto.committee import Committee
 
-DEVELOPMENT_SEEDS = (100, 101, 102)
+_SEED = 100  # not one of the field's
 
 
 class _Caught(Exception):
@@ -35,81 +34,59 @@ class _Catch(Auto):
         raise _Caught(problem)
 
 
-def _problem(x: Any, y: Any, model: str = "lstm", **options: Any) -> Problem:
+def _problem(x: np.ndarray, y: np.ndarray, **options: Any) -> Problem:
     try:
-        kdjax.sweep(x, y, model=model, method=_Catch(), **options)
+        kdjax.sweep(x, y, method=_Catch(), **options)
     except _Caught as caught:
         return caught.args[0]
     raise AssertionError("The method was not prepared.")
 
 
-def _patches() -> dict[str, Any]:
+def _patches() -> dict[str, contextlib.AbstractContextManager[object]]:
     """For each part, a context in which it is missing."""
-    learners, of_rows, evidence = posterior._learners, embedding.of_rows, reliability.evidence
     replace = mock.patch.object
+
+    def teachers_only(structure: object, labels: object, _: object, pooled: Any, *more: Any) -> Any:
+        return learners.Learners(pooled[..., None], np.ones(1), np.zeros(1))
+
     return {
         "nothing": contextlib.nullcontext(),
-        "the teachers' evidence": replace(reliability, "evidence", lambda *a: 0 * evidence(*a)),
-        "the neighbours": replace(posterior, "_learners", lambda *a: _silent(learners(*a), 0)),
-        "the linear model": replace(posterior, "_learners", lambda *a: _silent(learners(*a), 1)),
-        "the teachers' view": replace(embedding, "of_teachers", lambda *a: []),
-        "the convolutions": replace(embedding, "of_rows", lambda *a, **k: of_rows(*a, **k)[:1]),
-        "stand-ins": replace(posterior, "_stand_ins", lambda known, *a: 0 * known),
-        "fitted weights": replace(posterior, "_WEIGHT_SPREAD", 1e-3),
-        "reliability": replace(
-            reliability, "reliabilities", lambda t, _: np.full(len(t.columns), 0.97)
+        "judging the teachers": replace(Committee, "judged", lambda self, *_, **__: self),
+        "noticing corrections": replace(Committee, "chance_of_corrections", lambda *_: 0.0),
+        "the labels' learners": replace(learners, "beside_teachers", teachers_only),
+        "allowing for wrong labels": mock.patch.multiple(
+            learners, _FIRST_NOISE=1e-4, _PRIOR_NOISE=1e-4, _PRIOR_LABELS=1e9
         ),
+        "smoothing": replace(beliefs, "_smoothed", lambda structure, scores, *_: scores),
     }
 
 
-def _silent(opinions: list[np.ndarray], expert: int) -> list[np.ndarray]:
-    return [opinion * (index != expert) for index, opinion in enumerate(opinions)]
-
-
-def _trials() -> Iterator[tuple[str, Problem, np.ndarray]]:
-    """Table 3's problems, three variants of PED's, and m-MNIST; each with its true classes."""
-    for cell in (c for c in design.CELLS if c.table == 3 and c.dataset != "HAR"):
-        x, y = load_series(cell.dataset)[1]
-        trained = teachers.train(cell.dataset, cell.teachers, 2000)
-        boxes = [kdjax.Teacher.from_probs(t.predict_proba(x), t.classes) for t in trained]
-        shuffled = kdjax.Teacher.from_probs(
-            trained[1].predict_proba(x), np.roll(trained[1].classes, 1)
-        )
-        for seed in DEVELOPMENT_SEEDS:
-            cut = protocol.parts(y, cell.ratio, seed)
-            trials = {cell.dataset: (cut.labelled, boxes)}
-            if cell.dataset == "PED":
-                trials["PED, 20% labels"] = (protocol.parts(y, 0.2, seed).labelled, boxes)
-                trials["PED, a class unlabelled"] = (
-                    cut.labelled[y[cut.labelled] != seed % 10 + 1],
-                    boxes,
-                )
-                trials["PED, a shuffled teacher"] = (cut.labelled, [*boxes, shuffled])
-            for name, (labelled, panel) in trials.items():
-                problem = _problem(
-                    x, y, teachers=panel, splits={name: kdjax.Split(cut.pool, labelled)}
-                )
-                yield name, problem, y[problem.rows] - 1
-
-    (x, y), cuts = mmnist.target(DEVELOPMENT_SEEDS[:1])
-    source, train = mmnist.SourceCNN((3, 7), devices=1), cuts[DEVELOPMENT_SEEDS[0]].train
-    boxes = [kdjax.Teacher(source.predict_proba, source.classes)]
-    splits = {"5%": kdjax.Split(train, few_labels(train, y, len(train) // 20, seed=0))}
-    problem = _problem(x, y, teachers=boxes, splits=splits, model="mlp")
-    yield "m-MNIST, 5% labels", problem, y[problem.rows]
+def _trials() -> Iterator[tuple[str, str, Problem, np.ndarray]]:
+    """The field's development tasks in four regimes, each with its true classes."""
+    for name, make in tasks.DEVELOPMENT.items():
+        task = make()
+        x, truth = task.x[: task.pool], task.y[: task.pool]
+        teachers = [
+            kdjax.Teacher.from_probs(probs[: task.pool], classes, missing="skip")
+            for probs, classes in task.teachers
+        ]
+        for regime in (contenders.NONE, "100", contenders.CORRECTIONS, contenders.NOISY):
+            rows, given = contenders.labels(task, regime, _SEED)
+            y = np.full(len(x), np.nan)
+            y[rows] = given
+            yield name, regime, _problem(x, y, teachers=teachers, model=task.student), truth
 
 
 def ablation() -> pd.DataFrame:
-    """The targets' accuracy on the unlabelled training rows, with one part taken out at a time."""
+    """The targets' accuracy on the unlabelled rows, with one part taken out at a time."""
+    warnings.simplefilter("ignore", UserWarning)
     rows = []
-    for name, problem, truth in _trials():
+    for task, regime, problem, truth in _trials():
         for part, patch in _patches().items():
             with patch:
-                right = Auto().prepare(problem, ()).arrays.argmax(1) == truth
-            rows.append(
-                {"without": part, "trial": name, "accuracy": right[~problem.labelled].mean()}
-            )
-    return pd.DataFrame(rows).groupby(["without", "trial"], sort=False, as_index=False).mean()
+                chosen = np.array(problem.classes)[Auto().prepare(problem, ()).arrays.argmax(1)]
+            rows.append((part, task, regime, np.mean((chosen == truth)[~problem.labelled])))
+    return pd.DataFrame(rows, columns=["without", "task", "regime", "accuracy"])
 
 
 def _cost(rows: int) -> dict[str, Any]:
@@ -122,12 +99,13 @@ def _cost(rows: int) -> dict[str, Any]:
         kdjax.Teacher.from_probs(scores[:, own] / scores[:, own].sum(1, keepdims=True), own)
         for own in (range(6), range(4, 10))
     ]
-    problem = _problem(x, np.where(np.arange(rows) < rows // 50, y, np.nan), teachers=boxes)
-    start = time.perf_counter()
+    labels = np.where(np.arange(rows) < rows // 50, y, np.nan)
+    problem = _problem(x, labels, teachers=boxes, model="lstm")
+    start = time.process_time()
     Auto().prepare(problem, ())
     return {
         "rows": rows,
-        "seconds": time.perf_counter() - start,
+        "cpu_seconds": time.process_time() - start,
         "peak_megabytes": peak_megabytes(),
         "hardware": describe(),
     }

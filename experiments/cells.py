@@ -5,6 +5,7 @@ import io
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -33,6 +34,14 @@ def cell(name: str, recipe: object, compute: Callable[[], pd.DataFrame]) -> pd.D
 
     stored = cached("cell", [name.encode(), repr(recipe).encode()], timed)
     return pd.read_csv(io.StringIO(str(stored["csv"])))
+
+
+def version(method: kdjax.methods.Method) -> str:
+    """Part of a recipe. `auto` may change from one release to the next, and other methods not."""
+    if not isinstance(method, kdjax.methods.Auto):
+        return ""
+    sources = sorted(Path(kdjax.methods.auto.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def student(name: str, recipe: object, train: Callable[[], kdjax.Student]) -> kdjax.Student:

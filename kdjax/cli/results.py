@@ -28,12 +28,15 @@ def print_predictions(
 
 
 def print_findings(report: object, data: DataFile) -> None:
-    """Prints what method "auto" found: how far it trusts each teacher, and what to label next."""
+    """Prints what method "auto" found: each teacher's trust and weight, and what to label."""
     if not isinstance(report, Report):
         return
     if not report.trust.empty:
         print()
         print_table(["teacher", "trust by class, lowest first"], _trust(report.trust))
+        weights = report.weights.sort_values(ascending=False, kind="stable")
+        shares = [f"{name} {weight:.2f}" for name, weight in weights.items()]
+        print("\n" + printable(f"Weight in the targets: {listing(shares)}"))
     if len(report.label_next):
         places = data.labels.index
         kind, names = (unit(places), places) if data.ids is None else ("id", pd.Index(data.ids))

@@ -1,16 +1,7 @@
 import pytest
 
-import kdjax
-from kdjax.methods import Auto
-
-
-class Caught(Exception):
-    pass
-
-
-class Catch(Auto):
-    def prepare(self, problem, earlier):
-        raise Caught(problem)
+from kdjax import Teacher
+from tests.plans import planned
 
 
 @pytest.fixture(scope="session")
@@ -19,11 +10,9 @@ def prepare():
 
     def prepare(method, x, y, teachers, **options):
         teachers = [
-            t if isinstance(t, kdjax.Teacher) else kdjax.Teacher.from_probs(t, missing="skip")
-            for t in teachers
+            t if isinstance(t, Teacher) else Teacher.from_probs(t, missing="skip") for t in teachers
         ]
-        with pytest.raises(Caught) as caught:
-            kdjax.sweep(x, y, teachers=teachers, method=Catch(), **options)
-        return method.prepare(caught.value.args[0], ())
+        (run,) = planned(x, y, teachers=teachers, **options).runs
+        return method.prepare(run.problem, ())
 
     return prepare

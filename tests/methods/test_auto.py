@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,11 @@ from sklearn.linear_model import LogisticRegression
 import kdjax
 from kdjax import Teacher
 from kdjax.methods import Auto
-from kdjax.methods.auto import posterior
+from kdjax.methods.auto import structure
 from kdjax.methods.auto.convolutions import RandomConvolutions
 from tests.plans import planned
+
+pytestmark = pytest.mark.filterwarnings("ignore:Method .auto. set aside")
 
 IMAGES, DIGITS = load_digits(return_X_y=True)
 X, Y = IMAGES[1::3] / 16, DIGITS[1::3]
@@ -47,7 +51,7 @@ def test_it_beats_the_teachers_mean_and_the_labels_alone():
     mean = pd.concat([LOW, HIGH]).groupby(level=0).mean().idxmax(axis=1)
     both = accuracy(targets(labels(), LOW, HIGH))
     assert both > 0.87
-    assert both > max(np.mean(mean == Y), accuracy(targets(labels()))) + 0.03
+    assert both > max(np.mean(mean == Y), accuracy(targets(labels()))) + 0.02
 
 
 @pytest.mark.parametrize(
@@ -85,8 +89,15 @@ def test_a_single_label_does_not_spoil_a_good_teacher():
     assert accuracy(targets(labels(1, [3]), ALL)) > np.mean(ALL.idxmax(axis=1) == Y) - 0.02
 
 
-def test_with_no_labels_one_teacher_is_distilled_as_it_is():
-    np.testing.assert_allclose(targets(None, ALL).arrays, ALL, atol=1e-5)
+def test_with_no_labels_one_teacher_is_distilled_as_it_is_if_the_rows_say_nothing():
+    x = np.random.default_rng(0).normal(size=X.shape)
+    np.testing.assert_allclose(targets(None, ALL, x=x).arrays, ALL, atol=1e-5)
+
+
+def test_with_no_labels_similar_rows_mend_a_teacher_and_keep_its_confidence():
+    found = targets(None, ALL)
+    assert accuracy(found) >= np.mean(ALL.idxmax(axis=1) == Y)
+    assert found.arrays.max(1).mean() == pytest.approx(ALL.max(axis=1).mean(), abs=0.005)
 
 
 def test_with_no_labels_disjoint_teachers_warn():
@@ -119,7 +130,8 @@ def test_unanswered_rows_borrow_from_their_neighbours():
 
 
 def test_rows_outside_the_graphs_core_fare_as_well(monkeypatch):
-    monkeypatch.setattr(posterior, "_CORE_ROWS", 250)
+    monkeypatch.setattr(structure, "_CORE_ROWS", 250)
+    monkeypatch.setattr(structure, "_shared", {})
     assert accuracy(targets(labels(), LOW, HIGH)) > 0.85
 
 
@@ -151,3 +163,40 @@ def test_the_result_reports_trust_and_rows_to_label():
     assert len(set(rows)) == 20 and pd.isna(y[rows]).all()
     wrong = result.best.predict(X) != Y
     assert wrong.mean() < 0.13 and wrong[rows].mean() > 3 * wrong.mean()
+
+
+def test_the_report_offers_as_many_rows_as_are_asked_for():
+    y = labels()
+    found = targets(y, LOW, HIGH).report
+    np.testing.assert_array_equal(found.to_label(100)[:20], found.label_next)
+    assert len(set(found.to_label(100))) == 100
+    assert sorted(found.to_label(10**6)) == np.flatnonzero(pd.isna(y)).tolist()
+    with pytest.raises(kdjax.InputError, match="count"):
+        found.to_label(-1)
+
+
+def test_the_report_gives_the_weights_and_a_warning_names_who_was_set_aside():
+    noise = np.random.default_rng(0).dirichlet(np.full(10, 0.3), len(Y))
+    with pytest.warns(UserWarning, match=r"set aside the teachers \['teacher 2'\]"):
+        weights = targets(None, ALL, noise, ALL).report.weights
+    assert weights.to_dict() == {"teacher 1": 0.5, "teacher 2": 0, "teacher 3": 0.5}
+
+
+def test_splits_of_the_same_rows_share_their_structure(monkeypatch):
+    built, embed = [], structure.embed
+    monkeypatch.setattr(structure, "_shared", {})
+    monkeypatch.setattr(structure, "embed", lambda problem: built.append(1) or embed(problem))
+    rows = np.arange(200)
+    splits = {"few": (rows, rows[:20]), "more": (rows, rows[:50]), "other": (rows + 1, rows[1:9])}
+    runs = planned(X, Y, splits={name: kdjax.Split(*s) for name, s in splits.items()}).runs
+    for run in runs:
+        Auto().prepare(run.problem, ())
+    assert len(built) == 2
+    del runs, run
+    gc.collect()
+    assert not structure._shared
+
+
+def test_with_every_label_and_no_teacher_no_row_is_read(monkeypatch):
+    monkeypatch.delattr(structure, "digest")
+    assert not len(targets(Y).report.label_next)

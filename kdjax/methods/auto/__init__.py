@@ -23,5 +23,5 @@ class Auto(Pooled):
 
         if not problem.labelled.any():
             warn_of_disjoint_teachers(problem)
-        found = targets.build(problem)
-        return self.targets(problem, found.arrays, found.where)._replace(report=found.report)
+        probs, where, weights, report = targets.build(problem)
+        return self.targets(problem, probs, where, weights)._replace(report=report)

@@ -1,94 +1,92 @@
 """Places rows in a small space where those of one class tend to lie close."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable
 
 import numpy as np
-from sklearn.linear_model import Ridge
 from sklearn.utils.extmath import randomized_svd
 
 from kdjax.methods.auto.convolutions import RandomConvolutions
-from kdjax.problem.rows import Rows
-from kdjax.problem.scaling import Scaling
+from kdjax.training.stage import Problem
 
-_DIMENSIONS = 48
+_FEWEST_DIMENSIONS, _MOST_DIMENSIONS = 48, 256
+_VARIANCE_KEPT = 0.8
 _SAMPLE_ROWS = 2000
 _SAMPLE_VALUES = 2**25
 _OUTLIER = 4.0
-_LEAST_PROBABILITY = 1e-6
 
 #: Gives the features of the rows at some positions.
 View = Callable[[np.ndarray], np.ndarray]
 
 
-def of_rows(rows: Rows, scaling: Scaling, *, sequential: bool) -> list[np.ndarray]:
-    """One view of the values themselves and, for sequences, one of their local shapes."""
-    sample, lengths = _sample(rows.values), rows.filled_lengths()
+def embed(problem: Problem) -> np.ndarray:
+    """The main components of the scaled rows and, for sequences, of their local shapes too."""
+    rows, lengths = len(problem.labels), problem.lengths
 
     def values(index: np.ndarray) -> np.ndarray:
         # A rare value of a nearly constant feature would otherwise decide a row's neighbours.
-        x = np.clip(scaling(rows.values[index]), -_OUTLIER, _OUTLIER)
-        if rows.lengths is not None:
-            x[np.arange(x.shape[1]) >= lengths[index, None]] = 0
-        return x.reshape(len(index), -1)
+        clipped = np.clip(_scaled(problem, index), -_OUTLIER, _OUTLIER)
+        if lengths is not None:
+            clipped[np.arange(clipped.shape[1]) >= lengths[index, None]] = 0
+        return clipped.reshape(len(index), -1)
 
     def series(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = scaling(rows.values[index])
-        return x.reshape(*x.shape[:2], -1), lengths[index]
+        steps = _scaled(problem, index)
+        ends = np.full(len(index), steps.shape[1]) if lengths is None else lengths[index]
+        return steps.reshape(*steps.shape[:2], -1), ends
 
-    views = [_reduce(values, len(lengths), sample)]
-    if sequential:
+    sample = shuffled(rows)[: _block_size(problem)]
+    views = [_components(values, rows, sample)]
+    if problem.sequential:
         convolve = RandomConvolutions(*series(sample))
-        views.append(
-            _reduce(lambda i: convolve(*series(i)), len(lengths), sample, standardise=True)
-        )
-    return views
+        views.append(_components(lambda i: convolve(*series(i)), rows, sample, standardise=True))
+    return np.hstack(views)
 
 
-def of_teachers(
-    answers: Sequence[np.ndarray], weights: np.ndarray, row_views: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """One view of all the teachers' log-probabilities.
-
-    A teacher tends to make the same mistake on all rows of a class that it does not know, so
-    its answer tells that class apart all the same.
-    """
-    blocks = []
-    for probs, weight in zip(answers, weights, strict=True):
-        if not weight:
-            continue
-        logs, answered = np.log(probs + _LEAST_PROBABILITY), probs.any(1)
-        logs -= logs.mean(1, keepdims=True)
-        if row_views and 0 < answered.sum() < len(probs):
-            # Left alike, the unanswered rows would become one another's neighbours.
-            points = np.hstack(row_views)
-            model = Ridge().fit(points[answered], logs[answered])
-            logs[~answered] = model.predict(points[~answered]).reshape(-1, logs.shape[1])
-        blocks.append(np.float32(weight) * unit_variance(logs))
-    if not blocks:
-        return []
-    joined = np.concatenate(blocks, axis=1)
-    return [np.float32(weights.max()) * _reduce(joined.__getitem__, len(joined), _sample(joined))]
+def digest(problem: Problem) -> bytes:
+    """A hash of all that `embed` reads."""
+    rows, lengths = len(problem.labels), problem.lengths
+    found = hashlib.sha256(repr((rows, problem.sequential)).encode())
+    found.update(b"" if lengths is None else lengths.tobytes())
+    for block in _blocks(rows, _block_size(problem)):
+        values = _scaled(problem, block)
+        found.update(repr(values.shape).encode() + values.tobytes())
+    return found.digest()
 
 
-def unit_variance(x: np.ndarray) -> np.ndarray:
-    """Centred, with a total variance of 1; or zeros, if all rows are alike."""
-    x = x - x.mean(0, dtype=np.float64).astype(np.float32)
-    spread = np.sqrt(np.square(x).sum(1).mean())
-    return x / spread if spread > 1e-5 else np.zeros_like(x)
+def shuffled(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)
 
 
-def _sample(values: Any) -> np.ndarray:
-    size = min(_SAMPLE_ROWS, max(_DIMENSIONS, _SAMPLE_VALUES // values[0].size))
-    return np.random.default_rng(0).permutation(len(values))[:size]
+def _scaled(problem: Problem, index: np.ndarray) -> np.ndarray:
+    return np.asarray(problem.scaling(problem.lazy_x[index]), np.float32)
 
 
-def _reduce(view: View, rows: int, sample: np.ndarray, *, standardise: bool = False) -> np.ndarray:
-    """Every row's main components, as found on `sample`."""
+def _block_size(problem: Problem) -> int:
+    fitting = _SAMPLE_VALUES // _scaled(problem, np.arange(1)).size
+    return min(_SAMPLE_ROWS, max(_FEWEST_DIMENSIONS, fitting))
+
+
+def _blocks(rows: int, size: int) -> list[np.ndarray]:
+    return np.split(np.arange(rows), range(size, rows, size))
+
+
+def _components(
+    view: View, rows: int, sample: np.ndarray, *, standardise: bool = False
+) -> np.ndarray:
+    """Every row's principal components, as found on `sample`, with a total variance of 1."""
     seen = view(sample)
-    mean, scale = seen.mean(0), seen.std(0) + 1e-6 if standardise else 1
-    axes = randomized_svd((seen - mean) / scale, min(_DIMENSIONS, *seen.shape), random_state=0)[2]
-    blocks = np.split(np.arange(rows), range(len(sample), rows, len(sample)))
-    return unit_variance(
-        np.concatenate([(view(block) - mean) / scale @ axes.T for block in blocks])
+    mean, scale = seen.mean(0, np.float64).astype(np.float32), np.float32(1)
+    if standardise:
+        scale = seen.std(0) + 1e-6
+    seen = (seen - mean) / scale
+    _, sizes, axes = randomized_svd(
+        seen, min(_MOST_DIMENSIONS, *seen.shape), n_iter=2, random_state=0
     )
+    # Where all directions vary alike, as in whitened features, the first few are arbitrary.
+    enough = 1 + np.searchsorted(np.cumsum(sizes**2), _VARIANCE_KEPT * np.square(seen).sum())
+    axes = axes[: max(_FEWEST_DIMENSIONS, enough)]
+    blocks = _blocks(rows, len(sample))
+    points = np.concatenate([(view(block) - mean) / scale @ axes.T for block in blocks])
+    spread = np.sqrt(np.einsum("ij,ij->i", points, points).mean())
+    return points / spread if spread > 1e-5 else np.zeros_like(points)

@@ -1,28 +1,51 @@
 """What the inferred classes say about the teachers, and about the next rows to label."""
 
-from typing import NamedTuple
+import numbers
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.cluster import kmeans_plusplus
+from sklearn.metrics import pairwise_distances_argmin
 
+from kdjax.errors import InputError
 from kdjax.teachers.answers import Answers
 
 _SUGGESTIONS = 20
+_REGIONS = 50
+_WORTH_OF_ANOTHER = 0.8  # row from the same region
 
 
-class Report(NamedTuple):
-    """What method "auto" found.
+class _Fields(NamedTuple):
+    trust: pd.DataFrame
+    label_next: np.ndarray
+
+
+class Report(_Fields):
+    """What method "auto" found. It unpacks as `trust, label_next`.
 
     Attributes:
         trust: For each teacher and class, the mean probability that the teacher gives the class
             on rows believed to be of it. It is 0 for a class that the teacher does not know.
-        label_next: Up to 20 unlabelled rows of `x`, in doubt and unlike one another; the most
-            doubtful first.
+        label_next: The 20 rows of `x` most worth labelling, as `to_label(20)` gives them.
+        weights: Each teacher's share in the inferred classes. It is 0 for one that was set aside,
+            and copies divide one share. What is short of 1 went to the labels.
     """
 
-    trust: pd.DataFrame
-    label_next: np.ndarray
+    weights: pd.Series
+    _ranking: np.ndarray
+
+    @classmethod
+    def of(cls, trust: pd.DataFrame, weights: pd.Series, ranking: np.ndarray) -> Self:
+        report = cls(trust, ranking[:_SUGGESTIONS].copy())
+        report.weights, report._ranking = weights, ranking
+        return report
+
+    def to_label(self, count: int) -> np.ndarray:
+        """`count` unlabelled rows of `x`, or all there are: in doubt, and unlike one another."""
+        if not isinstance(count, numbers.Integral) or count < 0:
+            raise InputError(f"count must be a whole number, 0 or more, not {count!r}.")
+        return self._ranking[:count].copy()
 
 
 def mean_trust(teachers: Answers, beliefs: np.ndarray) -> np.ndarray:
@@ -34,13 +57,15 @@ def mean_trust(teachers: Answers, beliefs: np.ndarray) -> np.ndarray:
     return trust
 
 
-def worth_labelling(points: np.ndarray, beliefs: np.ndarray) -> np.ndarray:
-    doubt = 1 - beliefs.max(1)
-    candidates = min(max(2 * _SUGGESTIONS, len(doubt) // 20), np.count_nonzero(doubt > 0))
-    rows = np.argsort(-doubt, kind="stable")[:candidates]
-    if len(rows) <= _SUGGESTIONS:
+def worth_labelling(points: np.ndarray, beliefs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`rows` by their doubt, which counts for less with each row taken from the same region."""
+    doubt = 1 - beliefs[rows].max(1).astype(np.float64) + 1e-9
+    order = np.argsort(-doubt, kind="stable")
+    rows, doubt = rows[order], doubt[order]
+    if len(rows) <= _REGIONS:
         return rows
-    _, spread_out = kmeans_plusplus(
-        points[rows], _SUGGESTIONS, sample_weight=doubt[rows], random_state=0
-    )
-    return rows[np.unique(spread_out)]
+    doubtful = points[rows[: max(_REGIONS, len(rows) // 20)]]
+    centres, _ = kmeans_plusplus(doubtful, _REGIONS, random_state=0)
+    regions = pairwise_distances_argmin(points[rows], centres)
+    taken = pd.Series(regions).groupby(regions).cumcount().to_numpy()
+    return rows[np.argsort(-np.log(doubt) - taken * np.log(_WORTH_OF_ANOTHER), kind="stable")]

@@ -1,55 +1,67 @@
-"""From a problem to a soft target for each row."""
+"""From a problem to a soft target for each row, and a report."""
+
+import warnings
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
-from scipy.stats import entropy
 
-from kdjax.methods.auto import embedding, posterior, reliability, report
-from kdjax.problem.rows import Rows
-from kdjax.training.stage import Problem, Targets
+from kdjax.methods.auto import report
+from kdjax.methods.auto.beliefs import Beliefs, infer
+from kdjax.methods.auto.committee import Committee
+from kdjax.methods.auto.structure import structure_of
+from kdjax.methods.voting import with_labels
+from kdjax.training.stage import Problem
 
-_SOFT_SHARE = 0.5
+_OVERRULED = 0.05
+_FEW_CORRECTIONS = 5
 
 
-def build(problem: Problem) -> Targets:
+def build(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
+    """The targets, the rows to train on, what multiplies each teacher's answers, and the report."""
     labels, labelled, classes = problem.labels, problem.labelled, len(problem.classes)
     teachers = problem.teachers if problem.teacher_names else None
-    # With no label there is nothing to spread; with all and no teacher, nothing to infer.
-    infers = labelled.any() and (teachers is not None or not labelled.all())
+    committee = Committee.of(teachers, labels) if teachers else None
 
-    views, reliable, evidence = [], np.zeros(0), np.zeros((len(labels), classes), np.float32)
-    if infers:
-        rows = Rows(problem.lazy_x, problem.lengths)
-        views = embedding.of_rows(rows, problem.scaling, sequential=problem.sequential)
-    if teachers:
-        reliable = reliability.reliabilities(teachers, labels)
-        evidence = reliability.evidence(teachers, reliable)
-        views += embedding.of_teachers(teachers.own(), reliable, views)
+    if committee or 0 < labelled.sum() < len(labels):
+        structure = structure_of(problem, committee.answered if committee else labelled & False)
+        beliefs, points = infer(structure, committee, labels, classes), structure.points
+    else:  # Every row has a label, or there is nothing to learn from.
+        beliefs = Beliefs(np.zeros((len(labels), classes), np.float32), labelled)
+        points = beliefs.probs
 
-    probs, where = evidence, None
-    if infers:
-        probs = posterior.infer(np.hstack(views), evidence, labels)
-    elif teachers:
-        probs = softmax(np.where(teachers.class_mask.any(0), evidence, -np.inf), axis=1)
-        where = teachers.answered.any(1)
+    weights, loudness = np.zeros((2, len(problem.teacher_names)))
+    if heard := beliefs.committee:
+        for copies, weight, loud in zip(heard.members, heard.weights, heard.loudness, strict=True):
+            weights[list(copies)] = (
+                beliefs.teachers_say * weight / heard.weights.sum() / max(len(copies), 1)
+            )
+            loudness[list(copies)] = loud / max(len(copies), 1)
+    _warn(problem, beliefs, weights)
 
-    beliefs = np.where(labelled[:, None], labels[:, None] == np.arange(classes), probs)
-    trust = report.mean_trust(teachers, beliefs) if teachers else np.zeros((0, classes))
-    found = report.Report(
-        pd.DataFrame(trust, list(problem.teacher_names), list(problem.classes)),
-        problem.rows[report.worth_labelling(np.hstack([*views, beliefs]), beliefs)],
+    probs, names = with_labels(beliefs.probs, labels), list(problem.teacher_names)
+    trust = report.mean_trust(teachers, probs) if teachers else np.zeros((0, classes))
+    found = report.Report.of(
+        trust=pd.DataFrame(trust, names, list(problem.classes)),
+        weights=pd.Series(weights, names, name="weight"),
+        ranking=problem.rows[report.worth_labelling(points, probs, np.flatnonzero(~labelled))],
     )
-    soft = _SOFT_SHARE * reliable.max() * _unexplained(probs, labels) ** 2 if teachers else 0
-    return Targets(beliefs + np.float32(soft) * (probs - beliefs), where, report=found)
+    return beliefs.targets(labels), beliefs.where, loudness, found
 
 
-def _unexplained(probs: np.ndarray, labels: np.ndarray) -> float:
-    """The share of the labels' entropy that `probs` leaves.
-
-    Where it is large, as with a risk, a label is one noisy draw, and a good teacher adds to it.
-    """
-    rows = np.flatnonzero(labels >= 0)
-    if not (whole := entropy(np.bincount(labels[rows])) if len(rows) else 0):
-        return 0
-    return min(1, -np.log(probs[rows, labels[rows]] + 1e-9).mean() / whole)
+def _warn(problem: Problem, beliefs: Beliefs, weights: np.ndarray) -> None:
+    overruled = beliefs.teachers_say < _OVERRULED
+    aside = [n for n, w in zip(problem.teacher_names, weights, strict=True) if overruled or not w]
+    if aside and beliefs.where.any():
+        warnings.warn(
+            f"Method 'auto' set aside the teachers {aside}: their answers never vary, or add next "
+            "to nothing to the labels, the other teachers and similar rows. If you expected more "
+            "of them, check that their classes are named in the order of their columns.",
+            stacklevel=2,
+        )
+    if beliefs.corrections > 0.5 and problem.labelled.sum() >= _FEW_CORRECTIONS:
+        warnings.warn(
+            "Nearly every label contradicts the teachers, so method 'auto' takes the labels for "
+            "corrections, and does not judge the teachers by them. If they were picked at random, "
+            "check that the teachers' classes are named in the order of their columns.",
+            stacklevel=2,
+        )

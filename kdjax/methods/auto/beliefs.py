@@ -1,0 +1,186 @@
+"""Each row's class, inferred in three steps: pool the teachers, add the labels, and smooth.
+
+Each step starts from the one before, and moves as far as held-out predictions support. Scores
+are log-probabilities, up to a constant a row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, softmax
+from scipy.stats import entropy
+
+from kdjax.methods.auto import learners
+from kdjax.methods.auto.calibration import agreement, confidence, log_lift, scale_to
+from kdjax.methods.auto.committee import Committee
+from kdjax.methods.auto.structure import Structure
+from kdjax.methods.voting import choices, normalised, with_labels
+
+_MOST_SHARPENING = 3
+_SMOOTHING_ROUNDS = 4
+_ODDS_OF_SMOOTHING = 10
+_LEAST_SMOOTHING = 0.1
+_LEAST_LIKELIHOOD = 0.02
+_SURE = 0.9
+_FEW_ROWS_A_DIMENSION = 3
+
+
+class Beliefs(NamedTuple):
+    """What `infer` found.
+
+    Attributes:
+        probs: Each row's class probabilities. A labelled row is judged without its label.
+        where: The rows to train on.
+        committee: The teachers that count.
+        teachers_say: Their share in `probs` before smoothing, beside the labels'.
+        corrections: The probability that the labels are corrections of the teachers.
+    """
+
+    probs: np.ndarray
+    where: np.ndarray
+    committee: Committee | None = None
+    teachers_say: float = 0.0
+    corrections: float = 0.0
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """A labelled row keeps some of `probs`: more if teachers lead, and if labels are noisy.
+
+        Where much of the labels' entropy is unexplained, as with a risk, a label is one noisy
+        draw, and a good teacher's probability is the better target.
+        """
+        if (labels < 0).all():
+            return self.probs
+        surprise = -_log_likelihoods(self.probs, labels).mean()
+        whole = entropy(np.bincount(labels[labels >= 0])) + 1e-9
+        unexplained = np.clip(surprise / whole, 0, 0.9)
+        kept = float(self.teachers_say * (1 - self.corrections) * (1 + unexplained) / 2)
+        return kept * self.probs + (1 - kept) * with_labels(self.probs, labels)
+
+
+def infer(
+    structure: Structure, committee: Committee | None, labels: np.ndarray, classes: int
+) -> Beliefs:
+    """`labels` is -1 for an unlabelled row. There is a label, or a committee."""
+    labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
+    if committee:
+        suggested = learners.taught_by(structure, committee.probs).scores()
+        expected = softmax(suggested, axis=1)
+        unaided = committee.judged(expected, labels, evidence=0) or committee
+        corrections = unaided.chance_of_corrections(expected, labels)
+        evidence = 1 - corrections
+        committee = committee.judged(expected, labels, evidence) if labelled.any() else unaided
+    if not committee:
+        found = learners.taught_by_labels(structure, labels, classes)
+        probs = softmax(np.where(has_label, found.scores(), -np.inf), axis=1)
+        known = with_labels(0 * probs, labels)
+        return Beliefs(probs, _worth_training(structure, probs, labelled, found.graph_leads(known)))
+
+    answered, say = committee.answered, 1.0
+    scores = _pooled(committee, has_label)
+    if labelled.any():
+        scores *= _face_value(committee, scores, agreement(suggested, choices(committee.probs)))
+        found = learners.beside_teachers(structure, labels, committee, scores, evidence)
+        scores, say = found.scores(), found.share_of_first(answered)
+
+    possible = has_label | committee.answers.class_mask.any(0)
+    sure = confidence(committee.surest)
+    chosen = choices(softmax(scores, axis=1)) * answered[:, None]
+    found = learners.taught_by(structure, chosen)
+    smoothed = _smoothed(structure, scores, chosen, found, labels)
+    if smoothed is scores and not labelled.any() and len(committee.members) == 1:
+        return Beliefs(committee.probs, answered, committee, say)  # nothing speaks against it
+    plain, smoothed = (
+        _calibrated(np.where(possible, each, -np.inf), sure, answered, labels, evidence)
+        for each in (scores, smoothed)
+    )
+    gain = np.sum(_log_likelihoods(smoothed, labels) - _log_likelihoods(plain, labels))
+    share = np.where(answered, expit(np.log(_ODDS_OF_SMOOTHING) + evidence * gain), 1)[:, None]
+    probs = (share * smoothed + (1 - share) * plain).astype(np.float32)
+    where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
+    return Beliefs(probs, where, committee, say, corrections)
+
+
+def _pooled(committee: Committee, has_label: np.ndarray) -> np.ndarray:
+    """The teachers' scores: stronger where more of them answer, and open to untaught classes."""
+    untaught = has_label & ~committee.answers.class_mask.any(0)
+    opening = np.outer(committee.answered, untaught) / np.float32(len(untaught))
+    voices = committee.answers.answered @ committee.weights
+    strength = np.sqrt(voices / voices[committee.answered].mean())
+    return strength[:, None] * log_lift(normalised(committee.probs + opening))
+
+
+def _face_value(committee: Committee, scores: np.ndarray, agreed: float) -> float:
+    """The scale at which the teachers are as sure as their agreement with the structure warrants.
+
+    It is limited by what each teacher needs, so that a tie between rival teachers stays a tie.
+    """
+    each = scale_to(log_lift(committee.surest), (1 + agreed) / 2)
+    together = scale_to(scores[committee.answered], agreed)
+    return float(np.clip(together, each, _MOST_SHARPENING * each))
+
+
+def _smoothed(
+    structure: Structure,
+    scores: np.ndarray,
+    chosen: np.ndarray,
+    found: learners.Learners,
+    labels: np.ndarray,
+) -> np.ndarray:
+    """Lets other rows outvote a row's `chosen` class, as far as disagreement is the row's fault.
+
+    The learners' own errors grow with their reach, and noise in what they are taught does not.
+    So their kappa, extrapolated from far through near to no reach, measures that noise.
+    """
+    answered, classes = chosen.any(1), chosen.shape[1]
+    near, far, _, skill = found.kappas(chosen)
+    disagreement = max(1 - agreement(found.scores(), chosen), 1e-3)
+    noise = min(1, (1 - near**2 / far) / max(1 - skill, 1e-3))
+    noise -= 2 / np.sqrt(disagreement * answered.sum())  # two standard errors
+    # From 1 to 2. Among many classes, a few tend to collect a teacher's errors, so the learners
+    # get more room, and keep less of the teachers' class shares.
+    room = 2 * (classes - 1) / classes
+    weight = room * skill * max(0, noise) ** 2
+    weight = weight if weight > _LEAST_SMOOTHING else 0
+    weights = np.where(answered, weight, 1).astype(np.float32)[:, None]
+    if not weights.any():
+        return scores
+
+    smoothed = own = scale_to(scores[answered], 1 - disagreement) * scores
+    for done in range(_SMOOTHING_ROUNDS):
+        if done:
+            found = found.taught_again(structure, with_labels(softmax(smoothed, axis=1), labels))
+        smoothed = own + weights * found.scores(bias_kept=1 / room)
+    return smoothed
+
+
+def _calibrated(
+    scores: np.ndarray, sure: float, answered: np.ndarray, labels: np.ndarray, evidence: float
+) -> np.ndarray:
+    """Probabilities as `sure` as the teachers', unless labels show otherwise beyond chance."""
+    probs = softmax(scale_to(scores[answered], min(sure, 0.999)) * scores, axis=1)
+    if not len(rows := np.flatnonzero(answered & (labels >= 0))):
+        return probs
+    claimed = probs[rows].max(1).mean()
+    gap = choices(probs[rows])[np.arange(len(rows)), labels[rows]].mean() - claimed
+    margin = 2 * np.sqrt((claimed * (1 - claimed) + 1 / len(rows)) / len(rows))
+    wanted = confidence(probs[answered]) + evidence * (gap - np.clip(gap, -margin, margin))
+    wanted = np.clip(wanted, 1.2 / scores.shape[1], 0.999)
+    return softmax(scale_to(scores[answered], wanted) * scores, axis=1)
+
+
+def _log_likelihoods(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(labels >= 0)
+    return np.log(probs[rows, labels[rows]] + _LEAST_LIKELIHOOD)
+
+
+def _worth_training(
+    structure: Structure, probs: np.ndarray, known: np.ndarray, graph_leads: bool
+) -> np.ndarray:
+    """The `known` rows, and others if the learners know more of them than a student would.
+
+    They do where known rows are few for the data's dimensions, or where they see a sequence's
+    shapes. Otherwise a student learns a linear rule as well as they, and only the graph can add.
+    """
+    if structure.sequential or known.sum() < _FEW_ROWS_A_DIMENSION * structure.points.shape[1]:
+        return np.ones_like(known)
+    return known | (graph_leads & (probs.max(1) >= _SURE))

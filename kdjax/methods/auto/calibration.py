@@ -1,0 +1,97 @@
+"""How much an opinion is worth: agreement beyond chance, fitted weights, and temperature."""
+
+import numpy as np
+from scipy.optimize import brentq, minimize
+from scipy.special import softmax
+
+from kdjax.methods.auto.embedding import shuffled
+from kdjax.methods.voting import choices
+
+_FITTED_ROWS = 3000
+_LARGEST_LOG_SCALE = 4.0
+_LEAST_LIFT = 1e-3
+
+
+def kappa(said: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    """Cohen's kappa of two `[rows, classes]` arrays, and the number of rows behind it.
+
+    A row of `said` that is zeros is an abstention. Chance is reckoned on all rows of `truth`, so
+    a rule that always names one class earns credit for where it speaks.
+    """
+    weights = truth.sum(1)
+    rows = float(weights @ said.sum(1))
+    if rows < 1e-6:
+        return 0.0, 0.0
+    chance = (weights @ said / rows) @ truth.sum(0) / weights.sum()
+    return float(((said * truth).sum() / rows - chance) / max(1 - chance, 1e-4)), rows
+
+
+def agreement(scores: np.ndarray, chosen: np.ndarray) -> float:
+    """How often `scores` are highest for a `chosen` class, on the rows that have one."""
+    rows = chosen.any(1)
+    return float((choices(softmax(scores[rows], axis=1)) * chosen[rows]).sum(1).mean())
+
+
+def log_lift(probs: np.ndarray) -> np.ndarray:
+    """The log of probabilities over an even guess. A row of zeros stays zeros."""
+    lift = np.log(probs * probs.shape[1] + _LEAST_LIFT, dtype=np.float32)
+    return np.where(probs.any(1, keepdims=True), lift, 0)
+
+
+def confidence(probs: np.ndarray) -> float:
+    return float(probs.max(1).mean())
+
+
+def scale_to(scores: np.ndarray, wanted: float) -> float:
+    """The inverse temperature at which `scores` have the `wanted` confidence."""
+    scores = scores[shuffled(len(scores))[: 10 * _FITTED_ROWS]]
+
+    def excess(log_scale: float) -> float:
+        return confidence(softmax(float(np.exp(log_scale)) * scores, axis=1)) - wanted
+
+    low, high = -_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE
+    if excess(high) <= 0 or excess(low) >= 0:
+        return float(np.exp(high if excess(high) <= 0 else low))
+    return float(np.exp(brentq(excess, low, high, xtol=1e-4)))
+
+
+def fit_weights(
+    opinions: np.ndarray,
+    likelihood: np.ndarray,
+    prior: np.ndarray | float = 0.0,
+    spread: np.ndarray | float = 1.0,
+    bias_spread: np.ndarray | float = 1.0,
+    evidence: float = 1.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The likeliest `weights` and `bias` of the model `softmax(opinions @ weights + bias)`.
+
+    Args:
+        opinions: `[rows, C, E]`.
+        likelihood: `[rows, C]`, of what was observed about a row under each class.
+        prior: The mean of the weights' normal prior. No weight is negative.
+        spread: Its deviation.
+        bias_spread: The deviation of each class's bias around zero.
+        evidence: How much a row counts.
+    """
+    rows = shuffled(len(opinions))[:_FITTED_ROWS]
+    _, classes, count = opinions.shape
+    flat, likelihood = opinions[rows].reshape(-1, count), likelihood[rows] + np.float32(1e-9)
+    mean = np.r_[np.broadcast_to(prior, count), np.zeros(classes)]
+    scale = np.r_[np.broadcast_to(spread, count), np.broadcast_to(bias_spread, classes)] + 1e-9
+
+    def parameters(standard: np.ndarray) -> list[np.ndarray]:
+        return np.split((mean + scale * standard).astype(np.float32), [count])
+
+    def objective(standard: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = parameters(standard)
+        probs = softmax((flat @ weights).reshape(-1, classes) + bias, axis=1)
+        marginal = (probs * likelihood).sum(1, keepdims=True)
+        error = evidence * probs * (1 - likelihood / marginal)
+        value = standard @ standard / 2 - evidence * np.log(marginal).sum(dtype=np.float64)
+        return value, standard + scale * np.r_[error.ravel() @ flat, error.sum(0)]
+
+    bounds = [(least, None) for least in -mean[:count] / scale[:count]] + [(None, None)] * classes
+    options = {"ftol": 1e-5, "maxiter": 50}
+    found = minimize(objective, np.zeros(len(mean)), jac=True, bounds=bounds, options=options)
+    weights, bias = parameters(found.x)
+    return weights, bias

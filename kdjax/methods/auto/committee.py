@@ -1,0 +1,229 @@
+"""The teachers as one voice: which of them count, how much, and what they say together."""
+
+import dataclasses
+import functools
+from typing import Self
+
+import numpy as np
+from scipy.special import betaln, softmax
+from sklearn.metrics.pairwise import euclidean_distances
+
+from kdjax.methods.auto.calibration import kappa
+from kdjax.methods.auto.embedding import shuffled
+from kdjax.methods.voting import choices, normalised, tally, with_labels
+from kdjax.teachers.answers import Answers
+
+_POOLING_STEPS = 3
+_JUDGING_ROUNDS = 4
+_COMPARED_ROWS = 4000
+_COPY_DISTANCE = 1e-3  # squared, as a share of the answers' variance
+_AGREEMENT_WORTH = 10  # in labels
+_FEW_ROWS = 5
+_USELESS_KAPPA = 0.1
+_USELESS_BESIDE_PEER = 0.2
+_RIVAL_CLAIM = 0.7
+_CORRECTIONS_SOUND_UNSOUND = (0.2, 0.75, 0.05)  # prior probabilities
+
+
+@dataclasses.dataclass(frozen=True)
+class Committee:
+    """Some of a problem's teachers, with a weight each.
+
+    Attributes:
+        members: For each teacher of `answers`, its number in the problem, and its copies'.
+            The teachers' silence may be a member, and has no number.
+    """
+
+    answers: Answers
+    members: tuple[tuple[int, ...], ...]
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, teachers: Answers, labels: np.ndarray) -> Self | None:
+        """All at equal weight, but copies count once, and constant answers not at all.
+
+        Constant teachers stay if there is nothing else to learn from.
+        """
+        own, columns = teachers.own(), list(teachers.columns)
+        for number, known in enumerate(columns):
+            if len(known) == 1:  # It can only mean that class, rather than any other.
+                columns[number] = tuple(range(teachers.num_classes))
+                own[number] = own[number] * np.isin(columns[number], known)
+        used = [k for k, probs in enumerate(own) if np.ptp(probs, axis=0).max() > 1e-6]
+        if not used and (labels < 0).all():
+            used = [k for k, probs in enumerate(own) if probs.any()]
+        members = []
+        for known in dict.fromkeys(columns[k] for k in used):
+            alike = np.array([k for k in used if columns[k] == known])
+            original = _originals([own[k] for k in alike])
+            members += [tuple(alike[original == k].tolist()) for k in np.unique(original)]
+        if not members:
+            return None
+        own, columns = [own[k] for k, *_ in members], [columns[k] for k, *_ in members]
+        answers = Answers.align(own, columns, teachers.num_classes)
+        if (silence := _silence(answers, labels)).any():
+            every_class = range(teachers.num_classes)
+            answers = Answers.align([*own, silence], [*columns, every_class], len(every_class))
+            members.append(())
+        return cls(answers, tuple(members), np.ones(len(members), np.float32))
+
+    def judged(self, structure: np.ndarray, labels: np.ndarray, evidence: float) -> Self | None:
+        """The committee with each teacher weighed by its kappa, and the useless ones gone.
+
+        Args:
+            structure: Each row's class probabilities, as other rows suggest them. A teacher is
+                compared with these and its peers together, and with the labels.
+            labels: -1 for none.
+            evidence: How much a label counts.
+        """
+        votes, columns, peers = self._votes, self.answers.columns, self._peers
+        known = labels >= 0
+        truth = with_labels(np.zeros_like(structure[known]), labels[known])
+        by_labels = [kappa(v[known], truth[:, own]) for v, own in zip(votes, columns, strict=True)]
+        on_labels, counted = (np.array(by_labels) * [1, evidence]).T
+
+        weights = self.weights
+        for _ in range(_JUDGING_ROUNDS):
+            on_rows, rows = np.array(self._agreements(weights, structure)).T
+            typical = np.average(on_rows, weights=rows + 1e-9)
+            on_rows = (rows * on_rows + _FEW_ROWS * typical) / (rows + _FEW_ROWS)
+            kappas = (_AGREEMENT_WORTH * on_rows + counted * on_labels) / (
+                _AGREEMENT_WORTH + counted
+            )
+            kappas = np.clip(kappas, 1e-3, 0.95).astype(np.float32)
+            # The best linear weight for a signal of that correlation with the truth.
+            weights = kappas / (1 - kappas**2)
+            weights /= (peers * weights).max(1)
+            weights[kappas < _USELESS_BESIDE_PEER * (peers * kappas).max(1)] = 0
+        weights[(kappas < _USELESS_KAPPA) & (counted >= _FEW_ROWS)] = 0
+
+        if not len(kept := np.flatnonzero(weights)):
+            return None
+        own = self.answers.own()
+        answers = Answers.align(
+            [own[k] for k in kept], [columns[k] for k in kept], self.answers.num_classes
+        )
+        return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept])
+
+    def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> list[tuple[float, float]]:
+        """Each teacher's `kappa` with its peers and the structure, on rows of its own classes."""
+        ballots = [weight * vote for weight, vote in zip(weights, self._votes, strict=True)]
+        found = {}
+        for group in np.unique(self._peers, axis=0):
+            counted = [ballot * peer for ballot, peer in zip(ballots, group, strict=True)]
+            total = structure + tally(self.answers, counted)
+            for k in np.flatnonzero((self._peers == group).all(1)):
+                own = list(self.answers.columns[k])
+                others = normalised(np.maximum(total[:, own] - ballots[k], 0))
+                found[k] = kappa(self._votes[k], others * structure[:, own].sum(1, keepdims=True))
+        return [found[k] for k in sorted(found)]
+
+    @functools.cached_property
+    def _votes(self) -> list[np.ndarray]:
+        return [choices(probs) for probs in self.answers.own()]
+
+    @functools.cached_property
+    def _peers(self) -> np.ndarray:
+        """`[K, K]`: who knows most of a teacher's classes. Only peers compete for weight."""
+        known = self.answers.class_mask.astype(np.float32)
+        return known @ known.T > known.sum(1, keepdims=True) / 2
+
+    @functools.cached_property
+    def answered(self) -> np.ndarray:
+        return self.answers.answered.any(1)
+
+    @functools.cached_property
+    def loudness(self) -> np.ndarray:
+        """What multiplies each teacher's probabilities, so that boldness earns no weight."""
+        own = self.answers.own()
+        margins = [(p[p.any(1)].max(1).mean() * p.shape[1] - 1) / (p.shape[1] - 1) for p in own]
+        bold = np.array(margins, np.float32) + 1e-3
+        return self.weights * (self._peers * bold).max(1) / bold
+
+    @functools.cached_property
+    def probs(self) -> np.ndarray:
+        """Each row's class probabilities, or zeros where nobody answered.
+
+        For teachers of the same classes it is their weighted mean. Otherwise it moves from there
+        towards the least `uhc_loss`, by minorisation: a few steps, since teachers guess about rows
+        of classes that they do not know.
+        """
+        answers = self.answers
+        said = [loud * probs for loud, probs in zip(self.loudness, answers.own(), strict=True)]
+        total = tally(answers, said)
+        probs = normalised(total)
+        for _ in range(_POOLING_STEPS if len(set(answers.columns)) > 1 else 0):
+            exposure = [
+                own.sum(1, keepdims=True) / (probs[:, known].sum(1, keepdims=True) + 1e-12)
+                for own, known in zip(said, answers.columns, strict=True)
+            ]
+            probs = normalised(total / (tally(answers, exposure) + 1e-12))
+        return probs
+
+    @functools.cached_property
+    def surest(self) -> np.ndarray:
+        """The most confident teacher's answer about each answered row, in no order of classes."""
+        own = self.answers.own()
+        speaker = np.argmax([probs.max(1) for probs in own], axis=0)
+        surest = np.zeros_like(self.probs)
+        for k, probs in enumerate(own):
+            surest[speaker == k, : probs.shape[1]] = probs[speaker == k]
+        return surest[self.answered]
+
+    def claims(self) -> np.ndarray:
+        """`[rows, C]`: the pooled choice, and rival choices that nobody speaks against."""
+        answers = self.answers
+        said = [weight * probs for weight, probs in zip(self.weights, answers.own(), strict=True)]
+        support = tally(answers, said) / (
+            answers.answered * self.weights @ answers.class_mask + 1e-9
+        )
+        strong = support >= _RIVAL_CLAIM * support.max(1, keepdims=True)
+        return (strong & (tally(answers, self._votes) > 0)) | (choices(self.probs) > 0)
+
+    def chance_of_corrections(self, structure: np.ndarray, labels: np.ndarray) -> float:
+        """The probability that the labelled rows were picked because the teachers got them wrong.
+
+        Such labels nearly all contradict the teachers, and name a class that was in doubt. In a
+        random sample, sound teachers are right about as often as the `structure` agrees with
+        them. Unsound ones may be right any share of the time, and their doubts mean nothing.
+        """
+        if not len(rows := np.flatnonzero((labels >= 0) & self.answered)):
+            return 0.0
+        chosen, labels = choices(self.probs), labels[rows]
+        # The user may have looked at the teachers' plain mean.
+        seen = chosen, choices(tally(self.answers, self.answers.own()))
+        missed = max((choice[rows, labels] < 1 for choice in seen), key=np.sum)
+        hits, misses = np.sum(~missed), np.sum(missed)
+
+        doubts = (structure + self.probs) * (1 - chosen) + 1e-6
+        typical = doubts[self.answered].sum(1).mean() / (chosen.shape[1] - 1)
+        foreseen = np.log(0.25 + 0.75 * doubts[rows, labels][missed] / typical).sum()
+        backed = (structure * chosen)[self.answered].sum(1).mean()
+        right, wrong = 0.1 + 4 * backed, 0.1 + 4 * (1 - backed)
+        likelihoods = [
+            foreseen + misses * np.log(0.95) + hits * np.log(0.05),
+            foreseen + betaln(right + hits, wrong + misses) - betaln(right, wrong),
+            betaln(1 + hits, 1 + misses),
+        ]
+        return float(softmax(np.log(_CORRECTIONS_SOUND_UNSOUND) + likelihoods)[0])
+
+
+def _silence(teachers: Answers, labels: np.ndarray) -> np.ndarray:
+    """Where nobody answers, a vote for the classes that nobody ever names, if labels bear it out.
+
+    That is how rules for only some classes speak of the others.
+    """
+    silent = ~teachers.answered.any(1)
+    unnamed = ~tally(teachers, [choices(probs) for probs in teachers.own()]).any(0)
+    counts = np.bincount(labels[silent & (labels >= 0)], minlength=teachers.num_classes)
+    borne_out = counts[unnamed].sum() > counts[~unnamed].sum()
+    return normalised(np.outer(silent & borne_out, counts * unnamed).astype(np.float32))
+
+
+def _originals(answers: list[np.ndarray]) -> np.ndarray:
+    """For each of some teachers of the same classes, the first with all but the same answers."""
+    rows = shuffled(len(answers[0]))[:_COMPARED_ROWS]
+    sample = np.array([probs[rows] for probs in answers], np.float64)
+    distances = euclidean_distances(sample.reshape(len(answers), -1), squared=True)
+    same = distances < _COPY_DISTANCE * len(rows) * sample.var(1).sum(1)
+    return (same | np.eye(len(answers), dtype=bool)).argmax(1)

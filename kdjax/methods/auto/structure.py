@@ -1,0 +1,119 @@
+"""Three learners that infer a row's class from other rows: near, far and linear."""
+
+import weakref
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.special import softmax
+from sklearn.neighbors import NearestNeighbors
+
+from kdjax.methods.auto.embedding import digest, embed, shuffled
+from kdjax.methods.voting import normalised
+from kdjax.training.stage import Problem
+
+_CORE_ROWS = 8000
+_NEIGHBOURS = 10
+_HOPS = 20
+_KEPT_A_HOP = 0.99
+_LEAST_LIFT = 0.01
+_SHARED_BYTES = 2**28
+
+
+class Structure:
+    """The rows' points, and a graph of their nearest neighbours.
+
+    The graph links a core of the rows, those of `preferred` first. Every other row speaks and
+    listens through its neighbours there, which keeps the cost linear in the number of rows.
+    """
+
+    def __init__(self, points: np.ndarray, preferred: np.ndarray, sequential: bool):
+        order = shuffled(len(points))
+        first = np.cumsum(preferred[order]) <= _CORE_ROWS // 2
+        order = order[np.argsort(~(preferred[order] & first), kind="stable")]
+        self.points, self.sequential = points, sequential
+        self._core, self._rest = np.split(order, [_CORE_ROWS])
+
+        count = min(_NEIGHBOURS + 1, len(self._core))
+        search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(points[self._core])
+        links = search.kneighbors_graph(points, mode="distance").astype(np.float32)
+        distances = links.data.reshape(-1, count)
+        links.data = np.exp(-2 * (distances / (distances[:, -1:] + 1e-9)) ** 2).ravel()
+
+        inner, outer = links[self._core], links[self._rest]
+        inner = inner - sparse.diags(inner.diagonal())
+        inner = inner + inner.T
+        scale = sparse.diags((np.asarray(inner.sum(1)).ravel() + 1e-9) ** -0.5)
+        self._hop = (_KEPT_A_HOP * scale @ inner @ scale).astype(np.float32).tocsr()
+        self._outer = outer.multiply(1 / outer.sum(1)).tocsr()
+
+    def opinions(self, examples: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """`[rows, C, 3]`: the log of how far each learner raises each class over an even guess.
+
+        Args:
+            examples: `[rows, C]`, the weight of each row as an example of each class. A class
+                with no example is neither raised nor lowered.
+            folds: No row's opinion draws on its own fold. Fold -1 is never held out.
+        """
+        taught = examples.any(0)
+        examples = examples[:, taught].astype(np.float32)
+        opinions = np.zeros((len(folds), len(taught), 3), np.float32)
+        linear = _Discriminant(self.points, examples)
+        for fold in np.unique(folds) if taught.sum() > 1 else ():
+            rows = np.flatnonzero(folds == fold)
+            held = rows if fold >= 0 else rows[:0]
+            others = examples.copy()
+            others[held] = 0
+            votes = [*self._spread(others, rows), linear.predict(rows, without=held)]
+            lifts = np.dstack([normalised(vote + 1e-20) for vote in votes]) * len(votes[0].T)
+            opinions[np.ix_(rows, taught)] = np.log(lifts + _LEAST_LIFT)
+        return opinions
+
+    def _spread(self, examples: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        """What reaches `rows` in one hop, and in many: label spreading (Zhou et al., 2004)."""
+        sources = examples[self._core] + self._outer.T @ examples[self._rest]
+        near = far = self._hop @ sources + sources
+        for _ in range(_HOPS - 1):
+            far = self._hop @ far + sources
+        everywhere, reached = np.empty_like(examples), []
+        for at_core in (near, far):
+            everywhere[self._core], everywhere[self._rest] = at_core, self._outer @ at_core
+            reached.append(everywhere[rows])
+        return reached
+
+
+class _Discriminant:
+    """Linear discriminant analysis, shrunk towards the nearest centroid where examples are few."""
+
+    def __init__(self, points: np.ndarray, examples: np.ndarray):
+        self._points, self._examples = points, examples
+        self._all = self._moments(np.flatnonzero(examples.any(1)))
+        # One round example for each dimension.
+        self._prior = (np.square(points).sum(1).mean() + 1e-6) * np.eye(points.shape[1])
+
+    def _moments(self, rows: np.ndarray) -> list[np.ndarray]:
+        points, examples = self._points[rows], self._examples[rows]
+        moments = examples.sum(0), examples.T @ points, points.T * examples.sum(1) @ points
+        return [moment.astype(np.float64) for moment in moments]
+
+    def predict(self, rows: np.ndarray, without: np.ndarray) -> np.ndarray:
+        counts, sums, squares = map(np.subtract, self._all, self._moments(without))
+        counts = np.maximum(counts, 0) + 1e-3
+        means = sums / counts[:, None]
+        covariance = (squares - sums.T @ means + self._prior) / (counts.sum() + len(squares))
+        weights = linalg.solve(covariance, means.T, assume_a="sym")
+        bias = np.log(counts) - (means.T * weights).sum(0) / 2
+        return softmax(self._points[rows] @ weights.astype(np.float32) + bias, axis=1)
+
+
+_shared: dict[bytes, Structure] = {}
+
+
+def structure_of(problem: Problem, answered: np.ndarray) -> Structure:
+    """It does not depend on the labels, so splits that have the same rows share it."""
+    key = digest(problem) + answered.tobytes()
+    if (structure := _shared.get(key)) is None:
+        while sum(kept.points.nbytes for kept in list(_shared.values())) > _SHARED_BYTES:
+            _shared.pop(next(iter(_shared)), None)
+        structure = _shared[key] = Structure(embed(problem), answered, problem.sequential)
+        weakref.finalize(problem, _shared.pop, key, None)
+    return structure
