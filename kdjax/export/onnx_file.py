@@ -20,12 +20,12 @@ _IR_VERSION = 8
 
 
 def write(path: Path, student: description.Description, variables: Any) -> None:
-    if type(student.model) not in layers.BODIES:
+    if not student.model.has_onnx_body():
         raise InputError(
-            "Only the MLP, CNN and LSTM export to ONNX. Export this student as stablehlo or "
-            "safetensors."
+            "ResNets and your own modules do not export to ONNX. Export this student as stablehlo "
+            "or safetensors."
         )
-    graph = _graph(student, jax.tree.map(np.asarray, variables["params"]))
+    graph = _graph(student, jax.tree.map(np.asarray, variables))
     value, encoder = helper.make_tensor_value_info, student.encoder
     dtype = TensorProto.FLOAT if encoder.origin is None else TensorProto.DOUBLE
     inputs = [value("x", dtype, ["rows", *(n or "steps" for n in encoder.input_shape)])]
@@ -43,7 +43,7 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _graph(student: description.Description, params: Any) -> Graph:
+def _graph(student: description.Description, variables: Any) -> Graph:
     graph, model, encoder = Graph(), student.model, student.encoder
     x, lengths = "x", "lengths" if encoder.ragged else ""
     if encoder.origin is not None:
@@ -56,8 +56,8 @@ def _graph(student: description.Description, params: Any) -> Graph:
     scaled = graph("Div", graph("Sub", x, mean), deviation)
     for limit in limits:
         scaled = graph("Min", graph("Max", scaled, -limit), limit)
-    features = layers.BODIES[type(model)](graph, model, params, scaled, lengths)
-    probs = graph("Softmax", layers.dense(graph, features, params["head"]))
+    features = model.onnx_body(graph, variables, scaled, lengths)
+    probs = graph("Softmax", layers.dense(graph, features, variables["params"]["head"]))
     probs = layers.refuse_invalid(graph, probs, x, lengths)
     graph.nodes.append(helper.make_node("Identity", [probs], ["probabilities"]))
     return graph

@@ -1,69 +1,15 @@
 """A student's parts in ONNX's own operators. `lengths` is "" where rows are equally long."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from kdjax.export.onnx_graph import Graph
-from kdjax.models import CNN, LSTM, MLP, Model
-
-_GATES = [0, 3, 1, 2]  # ours are input, forget, cell, output; ONNX's input, output, forget, cell
 
 
 def dense(graph: Graph, x: str, params: Any) -> str:
     return graph("Gemm", x, params["kernel"], params["bias"])
-
-
-def _mlp(graph: Graph, model: MLP, params: Any, x: str, lengths: str) -> str:
-    x = graph("Flatten", x)
-    for layer in range(model.layers):
-        x = graph("Relu", dense(graph, x, params[f"dense{layer}"]))
-    return x
-
-
-def _cnn(graph: Graph, model: CNN, params: Any, x: str, lengths: str) -> str:
-    x = graph("Transpose", x, perm=[0, 3, 1, 2])  # ONNX has the channels first
-    for layer in range(len(model.channels)):
-        conv = params[f"conv{layer}"]
-        x = graph("Conv", x, conv["kernel"].transpose(3, 2, 0, 1), conv["bias"])
-        x = graph("Relu", graph("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]))
-    return graph("Flatten", graph("Transpose", x, perm=[0, 2, 3, 1]))
-
-
-def _lstm(graph: Graph, model: LSTM, params: Any, x: str, lengths: str) -> str:
-    directions = ("forward", "backward") if model.bidirectional else ("forward",)
-
-    def weights(layer: int, name: str) -> np.ndarray:
-        stacked = np.stack([params[f"{direction}{layer}"][name].T for direction in directions])
-        gates = np.split(stacked, 4, axis=1)
-        return np.concatenate([gates[gate] for gate in _GATES], axis=1)
-
-    def recur(x: str, layer: int, output: int) -> str:
-        bias = weights(layer, "bias")
-        return graph(
-            "LSTM",
-            x,
-            weights(layer, "input_kernel"),
-            weights(layer, "recurrent_kernel"),
-            np.hstack([bias, np.zeros_like(bias)]),  # ONNX has a bias for each kernel
-            lengths,
-            output=output,
-            hidden_size=int(model.hidden),
-            direction="bidirectional" if model.bidirectional else "forward",
-        )
-
-    x = graph("Transpose", x, perm=[1, 0, 2])
-    for layer in range(model.layers - 1):
-        states = recur(x, layer, output=0)  # [steps, directions, rows, hidden]
-        x = graph("Reshape", graph("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, -1])
-    final = recur(x, model.layers - 1, output=1)  # [directions, rows, hidden]
-    return graph("Flatten", graph("Transpose", final, perm=[1, 0, 2]))
-
-
-# Each takes scaled rows to the features that the head reads.
-BODIES: dict[type[Model], Callable[..., str]] = {MLP: _mlp, CNN: _cnn, LSTM: _lstm}
 
 
 def _step_numbers(graph: Graph, x: str) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """What the engine asks of a model."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import flax.linen as nn
 import jax
@@ -19,6 +19,17 @@ class Outputs(NamedTuple):
 
     logits: Array
     features: Array
+
+
+class Graph(Protocol):
+    """An ONNX graph under construction. `graph("Add", x, array)` adds a node and names its output.
+
+    An input is the name of a value, "" for one left out, or else a constant.
+    """
+
+    def __call__(
+        self, operator: str, *inputs: object, output: int = 0, **attributes: object
+    ) -> str: ...
 
 
 class Model(nn.Module):
@@ -51,6 +62,20 @@ class Model(nn.Module):
         This is the form that is exported, and that the compiler can divide among devices.
         """
         return self
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        """Adds the nodes that take scaled rows to the features that the head reads.
+
+        `x` always has a feature axis, and `lengths` is "" where rows are equally long.
+        """
+        raise NotImplementedError
+
+    @nn.nowrap
+    def has_onnx_body(self) -> bool:
+        """A subclass that computes something else does not inherit its parent's body."""
+        owner = next(kind for kind in type(self).__mro__ if "onnx_body" in vars(kind))
+        return owner is not Model and type(self).__call__ is owner.__call__
 
     @nn.nowrap
     def sized(self, outputs: int) -> Self:

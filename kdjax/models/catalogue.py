@@ -48,7 +48,7 @@ def as_model(model: ModelLike) -> Model:
         return CustomNNX.of(model)
     if isinstance(model, str) and model.lower() in MODELS:
         return MODELS[model.lower()]()
-    raise InputError(f"Unknown model {model!r}. Use {', '.join(MODELS)} or a Flax module.")
+    raise InputError(f"Unknown model {model!r}. Use auto, {', '.join(MODELS)} or a Flax module.")
 
 
 def _is_nnx(model: object) -> bool:

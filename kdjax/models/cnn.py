@@ -8,7 +8,7 @@ from jax import Array
 
 from kdjax.errors import InputError
 from kdjax.kernels import convolutions
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Graph, Model, Outputs, Variables
 
 
 class CNN(Model):
@@ -52,6 +52,15 @@ class CNN(Model):
         for layer, channels in enumerate(self.channels):
             x = nn.relu(_PooledConv(channels, self.implementation, name=f"conv{layer}")(x))
         return self.head(x.reshape(x.shape[0], -1))
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        x = graph("Transpose", x, perm=[0, 3, 1, 2])  # ONNX has the channels first
+        for layer in range(len(self.channels)):
+            conv = variables["params"][f"conv{layer}"]
+            x = graph("Conv", x, conv["kernel"].transpose(3, 2, 0, 1), conv["bias"])
+            x = graph("Relu", graph("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]))
+        return graph("Flatten", graph("Transpose", x, perm=[0, 2, 3, 1]))
 
 
 class _PooledConv(nn.Module):

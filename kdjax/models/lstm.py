@@ -5,12 +5,16 @@ from typing import ClassVar, Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kdjax import kernels
 from kdjax.errors import InputError
 from kdjax.kernels.stack import IMPLEMENTATIONS
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Graph, Model, Outputs, Variables
+
+# Our gates are input, forget, cell and output; ONNX's are input, output, forget and cell.
+_ONNX_GATES = [0, 3, 1, 2]
 
 
 class LSTM(Model):
@@ -62,6 +66,36 @@ class LSTM(Model):
         if self.is_initializing() and (implementation == "fused" or jax.default_backend() != "cpu"):
             implementation = "scan"
         return self.head(kernels.lstm(cells, x, lengths, implementation=implementation))
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        directions = ("forward", "backward") if self.bidirectional else ("forward",)
+
+        def weights(layer: int, name: str) -> np.ndarray:
+            cells = [variables["params"][f"{direction}{layer}"] for direction in directions]
+            gates = np.split(np.stack([cell[name].T for cell in cells]), 4, axis=1)
+            return np.concatenate([gates[gate] for gate in _ONNX_GATES], axis=1)
+
+        def recur(x: str, layer: int, output: int) -> str:
+            bias = weights(layer, "bias")
+            return graph(
+                "LSTM",
+                x,
+                weights(layer, "input_kernel"),
+                weights(layer, "recurrent_kernel"),
+                np.hstack([bias, np.zeros_like(bias)]),  # ONNX has a bias for each kernel
+                lengths,
+                output=output,
+                hidden_size=int(self.hidden),
+                direction="bidirectional" if self.bidirectional else "forward",
+            )
+
+        x = graph("Transpose", x, perm=[1, 0, 2])
+        for layer in range(self.layers - 1):
+            states = recur(x, layer, output=0)  # [steps, directions, rows, hidden]
+            x = graph("Reshape", graph("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, -1])
+        final = recur(x, self.layers - 1, output=1)  # [directions, rows, hidden]
+        return graph("Flatten", graph("Transpose", final, perm=[1, 0, 2]))
 
 
 def _init_cell(key: Array, features: int, hidden: int) -> dict[str, Array]:

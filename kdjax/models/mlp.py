@@ -5,7 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 from jax import Array
 
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Graph, Model, Outputs, Variables
 
 
 class MLP(Model):
@@ -27,3 +27,11 @@ class MLP(Model):
         for layer in range(self.layers):
             x = nn.relu(nn.Dense(self.hidden, name=f"dense{layer}")(x))
         return self.head(x)
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        x = graph("Flatten", x)
+        for layer in range(self.layers):
+            dense = variables["params"][f"dense{layer}"]
+            x = graph("Relu", graph("Gemm", x, dense["kernel"], dense["bias"]))
+        return x

@@ -1,11 +1,12 @@
 """From a grid and keywords to the settings of each run."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from kdjax.errors import InputError
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
-from kdjax.models.catalogue import as_model, default_model
+from kdjax.models.auto import Choice, choose
+from kdjax.models.catalogue import ModelLike, as_model, default_model
 from kdjax.problem.dataset import Dataset
 from kdjax.training.optimizer import Training
 
@@ -51,7 +53,8 @@ def expand(
     axes = {name: _axis(name, values) for name, values in grid.items()}
     check_size(math.prod(map(len, axes.values())))
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    settings = [_setting(point, fixed | point, dataset, ready_optimizer) for point in points]
+    choice = _chooser(dataset)
+    settings = [_setting(point, fixed | point, choice, ready_optimizer) for point in points]
     allowed = [setting for setting in settings if not setting.method.rules_out()]
     if len(allowed) < len(settings):
         first = next(setting for setting in settings if setting.method.rules_out())
@@ -101,14 +104,28 @@ def _listed(grid: Mapping[str, Iterable[Any]], name: str) -> Sequence[Any]:
     return values if isinstance(values := grid.get(name), Sequence) else ()
 
 
+def _chooser(dataset: Dataset) -> Callable[[ModelLike | None], Choice]:
+    """From the argument `model` to a model and its training defaults. "auto" looks only once."""
+    auto = functools.cache(lambda: choose(dataset.encoder, dataset.rows, dataset.training_rows))
+
+    def choice(model: ModelLike | None) -> Choice:
+        if isinstance(model, str) and model.lower() == "auto":
+            return auto()
+        return as_model(default_model(dataset.encoder.input_shape) if model is None else model), {}
+
+    return choice
+
+
 def _setting(
-    point: dict[str, Any], values: dict[str, Any], dataset: Dataset, ready_optimizer: bool
+    point: dict[str, Any],
+    values: dict[str, Any],
+    choice: Callable[[ModelLike | None], Choice],
+    ready_optimizer: bool,
 ) -> Setting:
     values = {
         name: v for name, v in values.items() if v is not None or name not in Training._fields
     }
-    method, model = as_method(values.pop("method")), values.pop("model")
-    model = as_model(default_model(dataset.encoder.input_shape) if model is None else model)
+    method, (model, suggested) = as_method(values.pop("method")), choice(values.pop("model"))
     of_method, of_model = _defaults(method), _defaults(model)
 
     # A user's own method or model keeps a setting that has one of these two names.
@@ -120,12 +137,17 @@ def _setting(
             "A ready optimizer is used as it is, so it takes no weight_decay or warmup. Pass a "
             "function of the learning rate, such as optax.adam."
         )
+    # The shorter of two budgets wins, so a suggested one must not cut the user's short.
+    dropped = {"epochs", "steps"} if given.keys() & {"epochs", "steps"} else set()
+    dropped |= {"weight_decay", "warmup"} if ready_optimizer else set()
+    given = {name: v for name, v in suggested.items() if name not in dropped} | given
     training = Training(model.default_learning_rate)._replace(**given)
 
     if unknown := values.keys() - of_method.keys() - of_model.keys():
         raise InputError(
             f"Unknown setting {min(unknown)!r}. Method {method.name!r} has {list(of_method)}, "
-            f"the model has {list(of_model)}, and training has {list(Training._fields)}."
+            f"the model has {list(of_model)}, and training has {list(Training._fields)}. "
+            f"The model is {getattr(model, 'module_class', type(model)).__name__}."
         )
     values = {name: _like((of_model | of_method)[name], name, values[name]) for name in values}
     method = method.replace(**{name: values.pop(name) for name in of_method if name in values})

@@ -143,7 +143,7 @@ def test_an_own_module_exports_but_not_to_onnx(tmp_path):
     np.testing.assert_allclose(jax.nn.softmax(logits), probs, atol=1e-6)
     with pytest.raises(kdjax.InputError, match="do not fit"):
         kdjax.load(tmp_path / "b", Looping())
-    with pytest.raises(kdjax.InputError, match="Only the MLP, CNN and LSTM"):
+    with pytest.raises(kdjax.InputError, match="do not export to ONNX"):
         student.export(tmp_path / "c", "onnx")
     with pytest.raises(kdjax.InputError, match="free batch size"):
         make_student(Looping(), (4,)).export(tmp_path / "c", "stablehlo")
