@@ -2,12 +2,12 @@
 
 import runpy
 import subprocess
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 NATIVE = "kdjax/kernels/native"
 
@@ -24,8 +24,10 @@ class NativeKernels(BuildHookInterface):
             return
         if version != "editable":
             build_data["force_include"][str(library)] = f"{NATIVE}/{library.name}"
-            # The library is loaded by ctypes, so it suits any Python on this platform.
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            # The library is loaded by ctypes, so it suits any Python on this platform. It links
+            # to this machine's C++ runtime, so it cannot claim to suit every Linux.
+            portable = ("manylinux", "musllinux")
+            platform = next(tag for tag in platform_tags() if not tag.startswith(portable))
             build_data.update(tag=f"py3-none-{platform}", pure_python=False)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -6,9 +6,11 @@ from kdjax.kernels.native import build, library
 
 @pytest.fixture
 def native():
-    """For tests of the native kernels, which fail rather than skip if those were not built."""
+    """For tests of the native kernels. A library that is there but does not load fails them."""
     if jax.default_backend() != "cpu":
         pytest.skip("needs the CPU as JAX's default device")
+    if not (build.FOLDER / build.library_name()).exists():
+        pytest.skip("needs the native library: python -m kdjax.kernels.native")
 
 
 @pytest.fixture(params=build.INSTRUCTIONS)

@@ -15,6 +15,7 @@ natively = functools.partial(lstm, implementation="native")
 SHAPES = {
     "one of everything": Shape(1, 1, 1, 1),
     "several chunks of steps": Shape(8, 37, 1, 8, layers=2),
+    "sixteen units": Shape(8, 10, 1, 16, layers=2),
     "padded, stacked, both ways, masked": Shape(11, 6, 3, 5, layers=3, directions=2, masked=True),
     "wide input": Shape(15, 11, 21, 16, directions=2, masked=True),
     "a vector and a half": Shape(6, 9, 2, 24, layers=2, directions=2),
@@ -26,13 +27,15 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_values_and_gradients(instructions, name):
     inputs = problem(SHAPES[name])
-    result = jax.jit(functools.partial(evaluate, "native"))(*inputs)
-    assert_matches_float64(jax.device_get(result), *inputs)
+    # With no `jit` around both passes, what is saved has its own memory for a sanitiser to watch.
+    forward = jax.jit(lambda layers, x: natively(layers, x, inputs[2]))
+    output, pull_back = jax.vjp(forward, *inputs[:2])
+    assert_matches_float64(jax.device_get((output, *pull_back(np.cos(output)))), *inputs)
     # Prediction saves nothing, and so lays out its memory differently.
-    np.testing.assert_array_equal(jax.jit(lambda *a: natively(*a))(*inputs), result[0])
+    np.testing.assert_array_equal(forward(*inputs[:2]), output)
 
 
-def test_layers_of_different_sizes_and_lengths_out_of_range():
+def test_layers_of_different_sizes_and_lengths_out_of_range(instructions):
     [first], x, _ = problem(Shape(9, 4, 3, 10, directions=2))
     [second], _, _ = problem(Shape(9, 4, 20, 3))
     lengths = np.array([-1, 0, 0, 0, 0, 0, 0, 0, 99])  # The first block has no steps at all.

@@ -58,7 +58,7 @@ def _load() -> ctypes.CDLL | str:
     """The library, registered with XLA, or what is wrong with it."""
     path = build.FOLDER / build.library_name()
     if not path.exists():
-        return "was not built: install kdjax again where there is a C++ compiler"
+        return "was not built"
     try:
         library = ctypes.CDLL(str(path))
         jax.devices("cpu")  # Otherwise JAX would register the handlers later, and fail there.
@@ -74,8 +74,9 @@ def _load() -> ctypes.CDLL | str:
 @functools.cache
 def _warn_once(problem: str) -> None:
     warnings.warn(
-        f"kdjax's native CPU code {problem}. Until then, the LSTM runs as a scan and "
-        "convolutions run in XLA, several times more slowly.",
+        f"kdjax's native CPU code {problem}, so the LSTM runs as a scan and convolutions run in "
+        "XLA, several times more slowly. To build it, install a C++ compiler and run "
+        "`python -m kdjax.kernels.native`.",
         RuntimeWarning,
         stacklevel=2,
     )
