@@ -38,26 +38,39 @@ def cache_compilations() -> None:
 
 
 def bounded_jit(
-    function: Callable[Arguments, Result], *, donate_first: bool = False
+    function: Callable[Arguments, Result], *, donate_first: bool = False, brief: bool = False
 ) -> Callable[Arguments, Result]:
     """`jax.jit` with a static first argument, of which only the latest compilations are kept.
 
     `jax.jit` keeps thousands. On a CPU each holds hundreds of memory maps, and a process that
-    reaches Linux's limit on those crashes. `donate_first` donates the first traced argument.
+    reaches Linux's limit on those crashes.
+
+    Args:
+        donate_first: Donates the first traced argument.
+        brief: It runs so seldom that a CPU would take longer to optimise it than to run it.
     """
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves, structure = jax.tree.flatten((args[1:], kwargs))
         signature = (structure, *map(jax.typeof, leaves))
-        return _jitted(function, args[0], donate_first, signature)(*args[1:], **kwargs)
+        return _jitted(function, args[0], donate_first, brief, signature)(*args[1:], **kwargs)
 
     return call
 
 
 @functools.lru_cache(_MOST_COMPILATIONS)
 def _jitted(
-    function: Callable[..., Result], static: Hashable, donate_first: bool, signature: Hashable
+    function: Callable[..., Result],
+    static: Hashable,
+    donate_first: bool,
+    brief: bool,
+    signature: Hashable,
 ) -> Callable[..., Result]:
+    unoptimised = brief and jax.default_backend() == "cpu"
     # JAX's caches refer weakly to the partial, so its compilation goes when this entry does.
-    return jax.jit(functools.partial(function, static), donate_argnums=(0,) if donate_first else ())
+    return jax.jit(
+        functools.partial(function, static),
+        donate_argnums=(0,) if donate_first else (),
+        compiler_options={"xla_backend_optimization_level": 0} if unoptimised else None,
+    )

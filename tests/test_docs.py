@@ -16,7 +16,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def unless_readme(page):
+    return pytest.param(page, marks=[] if page.name == "README.md" else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "page", list(map(unless_readme, filter(examples, PAGES))), ids=lambda page: page.name
+)
 def test_examples(page, tmp_path, monkeypatch, request):
     code = "\n".join(examples(page))
     assert "assert " in code, "An example should show what it gives."

@@ -152,7 +152,7 @@ def stack(trees: Sequence[chex.ArrayTree]) -> chex.ArrayTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-@bounded_jit
+@functools.partial(bounded_jit, brief=True)
 def first_states(program: Program, runs: Hyperparameters, examples: Batch) -> State:
     return program.layout.over_runs(lambda run, _: program.init(*run))((runs, examples), None)
 

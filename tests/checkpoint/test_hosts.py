@@ -33,6 +33,17 @@ Progress.start = start
 launch._HEARTBEAT_SECONDS = 8
 sys.exit(main(sys.argv[2:]))
 """
+ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "2",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
+    "PYTHONPATH": str(Path(kdjax.__file__).parents[1]),
+}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -45,18 +56,11 @@ def launch(blobs, blob_teacher, tmp_path, monkeypatch):
     for name, classes in {"a": [0, 1], "b": [1, 2, 3]}.items():
         probs = pd.DataFrame(blob_teacher(classes).predict(x), columns=classes)
         probs.to_csv(f"{name}.csv", index=False)
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
-        "PYTHONPATH": str(Path(kdjax.__file__).parents[1]),
-    }
+    environment = ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
     started = []
 
     def launch(pause=0):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = free_address()
         # `--coordinator` also switches off cluster detection.
         flags = f"{SWEEP} --out out --coordinator {address} --processes 2 --process-id".split()
         for number in "01":
@@ -82,6 +86,7 @@ def wait_for_the_last_stage(hosts):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_two_hosts_survive_a_kill_and_give_the_table_of_one(launch):
     first, second = hosts = launch(pause=3)
     wait_for_the_last_stage(hosts)
@@ -97,3 +102,42 @@ def test_two_hosts_survive_a_kill_and_give_the_table_of_one(launch):
     x = pd.read_csv("data.csv")
     probs = [kdjax.load(f"{folder}/student").predict_proba(x) for folder in ("out", "alone")]
     np.testing.assert_allclose(*probs, atol=1e-4)
+
+
+ALONE = """
+import sys, warnings
+import jax, numpy as np
+address, host = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_cpu_collectives_implementation", None)
+jax.distributed.initialize(
+    address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+import kdjax
+from kdjax.checkpoint import hosts
+
+def fit(seed):
+    with warnings.catch_warnings(record=True) as said:
+        student = kdjax.fit(np.eye(4), [0, 1, 0, 1], method="supervised", steps=2, seed=seed)
+    print(student.predict_proba(np.eye(4))[0, 0], any("alone" in str(w.message) for w in said))
+
+if host == 1:
+    hosts._MEETING_SECONDS = 0.2
+    fit(1)
+hosts._MEETING_SECONDS = 120
+fit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_fit_on_one_host_trains_alone_and_leaves_the_hosts_in_step():
+    address = free_address()
+    command = [sys.executable, "-c", ALONE, address]
+    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([*command, host], **options) for host in "01"]
+    try:
+        (shared,), (alone, same) = (h.communicate(timeout=240)[0].splitlines() for h in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert shared == same
+    assert (shared.split()[1], alone.split()[1]) == ("False", "True")

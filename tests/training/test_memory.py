@@ -36,6 +36,7 @@ def assert_alike(first, second, atol=1e-5):
     )
 
 
+@pytest.mark.slow
 def test_2000_runs_need_no_flag_and_their_weights_leave_memory(blobs, monkeypatch, layouts):
     monkeypatch.setattr(spill, "_MEMORY_BYTES", 2**16)
     options = {"model": MLP(64), "method": "supervised", "steps": 2}
@@ -86,6 +87,7 @@ def test_data_larger_than_the_device_streams_to_the_same_result(blobs, blob_teac
     assert_alike(streamed.student(3), resident.student(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["supervised", "auto"])
 def test_a_memory_mapped_file_is_never_read_whole(tmp_path, monkeypatch, method):
     y = np.arange(4000) % 2
@@ -119,6 +121,7 @@ class Normalised(nn.Module):
         return nn.Dense(4)(nn.Dropout(0.3, deterministic=not train)(nn.relu(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "devices", "streams"),
     [(Normalised(), 4, False), (Normalised(), 3, True), (LSTM(4), 2, False)],

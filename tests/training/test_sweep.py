@@ -24,7 +24,9 @@ def assert_alike(first, second, atol=1e-5):
     )
 
 
-@pytest.mark.parametrize(("model", "devices"), [(MLP(8), 3), (LSTM(4), 1)])
+@pytest.mark.parametrize(
+    ("model", "devices"), [(MLP(8), 3), pytest.param(LSTM(4), 1, marks=pytest.mark.slow)]
+)
 def test_a_run_in_a_sweep_matches_the_same_run_alone(blobs, blob_teacher, model, devices):
     x, y = blobs
     shared = {
@@ -195,6 +197,7 @@ def test_initial_variables_fill_what_fits(blobs):
     assert second["head"]["kernel"].shape == (8, 2)
 
 
+@pytest.mark.slow
 def test_the_cnn_learns_images_of_bytes():
     y = np.arange(40) % 2
     x = np.random.default_rng(0).integers(100, size=(40, 7, 7), dtype=np.uint8)
