@@ -26,7 +26,7 @@ from unittest import mock
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
 
 
@@ -70,11 +70,11 @@ def pretending(name: str) -> Iterator[None]:
     """Makes kdjax and Mosaic GPU, which both ask the default device what it is, see this card."""
     from jax.experimental.mosaic.gpu import core, utils
 
-    from kdjax.kernels import gpu, warp
+    from kdjax.kernels import gpu
 
     with (
         mock.patch.object(gpu, "runs_kernel", lambda: True),
-        mock.patch.object(warp, "_interpreted", lambda: False),
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(
             utils if hasattr(utils, "_infer_arch") else core,
             "_infer_arch",
@@ -86,7 +86,7 @@ def pretending(name: str) -> Iterator[None]:
 
 def compile_for(name: str, function: Callable[..., object], *args: object) -> Compiled:
     """`function` for one card. The arguments are trees of arrays or of `ShapeDtypeStruct`s."""
-    on_card = SingleDeviceSharding(devices(name)[0])
+    on_card = NamedSharding(Mesh(devices(name), ("card",)), PartitionSpec())
     shapes = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=on_card), args
     )

@@ -16,17 +16,16 @@ from benchmarks.workloads import GRID_RUNS, WORKLOADS
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.store import Checkpoint
 from kdjax.sweeping import identity
-from kdjax.training.group import Group
 
 _SECONDS = 300
 _ROWS = 60_000
 _TRIAL_STEPS = 300
-#: All that a sweep does only for its checkpoint. None of them calls another.
+#: All that a sweep does for its checkpoint. In a new folder, none spends time in another.
 _SAVING = (
     (identity, "describe"),
     (Journal, "_begin"),
     (Checkpoint, "write_answers"),
-    (Group, "snapshots"),
+    (Journal, "record"),  # takes the snapshots; a sweep with no checkpoint takes only the last
     (Journal, "_save"),
     (Checkpoint, "finish"),
 )

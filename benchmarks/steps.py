@@ -24,6 +24,7 @@ _LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
 def prepare(work: Workload, contenders: Sequence[Contender], quick: bool) -> Measure:
     runtime.use_every_core()
     with_torch.check_platform(jax.default_backend())
+    with_kdjax.check_is_tuned()
     on_gpu = jax.default_backend() == "gpu"
     if quick:
         work = work.shrunk()
@@ -33,8 +34,8 @@ def prepare(work: Workload, contenders: Sequence[Contender], quick: bool) -> Mea
     gap = _loss_gap(work, flax=any(contender.name == "Flax" for contender in contenders))
     if not gap < _LOSS_TOLERANCE:
         raise RuntimeError(f"The contenders' losses differ by {gap:.1g}, so they are not alike.")
-    # On a GPU, kdjax and Flax take several steps in each call of the compiled program.
-    short = 50 if on_gpu else 1
+    # On a GPU, kdjax compiles a loop of up to 100 steps, which calls of any multiple share.
+    short = 100 if on_gpu else 1
     trainers = {contender: _trainer(work, contender) for contender in contenders}
     for train in trainers.values():
         train(short)

@@ -147,6 +147,7 @@ def _set_up() -> int | None:
     """Starts both libraries, and returns the devices for kdjax."""
     runtime.use_every_core()
     check_platform(jax.default_backend())
+    with_kdjax.check_is_tuned()
     torch.manual_seed(0)
     return with_kdjax.devices()
 

@@ -7,8 +7,14 @@ import jax
 
 import kdjax
 from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Workload
+from kdjax.kernels.native import library
 
 _BATCHES = 16
+
+
+def check_is_tuned() -> None:
+    if jax.default_backend() == "cpu" and not library.chosen():
+        raise RuntimeError("This checkout's native kernels are not built: run `pip install -e .`")
 
 
 def devices() -> int | None:

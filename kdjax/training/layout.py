@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import chex
 import jax
 import numpy as np
+from jax.extend.core import Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kdjax.models import Model
@@ -111,6 +112,7 @@ def plan(
     room = int(_RUNS_SHARE * _memory(devices[0]))
     loop: Literal["fixed", "counted", "host"]
     if devices[0].platform != "cpu":
+        footprint = _peak_activations(model, batch_shape) + 4 * weights
         widest, loop = min(_MOST_WIDTH, room // footprint), "fixed"
     elif not loops_on_cpu:
         widest, loop = 1, "host"
@@ -173,3 +175,30 @@ def _profile(model: Model, batch_shape: tuple[int, ...]) -> tuple[int, int, bool
     shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, np.float32))
     activations, weights = (4 * sum(x.size for x in jax.tree.leaves(part)) for part in shapes)
     return activations, weights, model.loops_on_cpu(batch_shape[1:])
+
+
+@functools.lru_cache
+def _peak_activations(model: Model, batch_shape: tuple[int, ...]) -> int:
+    """The most bytes that an accelerator holds for a step, the weights and their state aside."""
+    portable, rows = model.portable(), jax.ShapeDtypeStruct(batch_shape, np.float32)
+    variables = jax.eval_shape(lambda x: portable.init(jax.random.key(0), x), rows)
+
+    def size(value: Var) -> int:
+        return value.aval.size * value.aval.dtype.itemsize
+
+    def kept(form: Model) -> int:
+        def pull_back(variables: chex.ArrayTree, x: jax.Array) -> chex.ArrayTree:
+            return jax.vjp(lambda variables: form.apply(variables, x), variables)[1]
+
+        jaxpr = jax.make_jaxpr(pull_back)(variables, rows).jaxpr
+        arrays = {value for value in jaxpr.outvars if isinstance(value, Var)}
+        return sum(map(size, arrays - set(jaxpr.invars[:-1])))
+
+    residuals = kept(portable)
+    if model != portable:
+        # A trace that leaves the choice of a kernel to the compiler keeps both forms' arrays.
+        traced = kept(model)
+        residuals = traced - residuals if traced > residuals else traced
+    # The backward pass also holds the gradients of one layer's input and output.
+    forward = jax.make_jaxpr(portable.apply)(variables, rows).eqns
+    return residuals + 2 * max(size(value) for equation in forward for value in equation.outvars)
