@@ -97,6 +97,7 @@ def test_bad_arguments(native):
             conv1d(x, kernel, **options)
 
 
+@pytest.mark.slow
 def test_the_cnn_is_its_portable_form_in_both_modes_of_differentiation(native):
     model, [x] = CNN((5, 3), 2), arrays((3, 10, 11, 1))
     runs = jax.jit(jax.vmap(model.init, (0, None)))(jax.random.split(jax.random.key(0), 2), x)

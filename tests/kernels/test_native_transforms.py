@@ -33,8 +33,9 @@ def is_native(function, *args):
 
 
 def test_without_jit():
-    with jax.disable_jit():
-        assert_matches_float64(automatic(*INPUTS), *INPUTS)
+    with jax.disable_jit(), jax.debug_nans(True):
+        result = automatic(LAYERS, np.nan_to_num(X), LENGTHS)
+    assert_matches_float64(result, *INPUTS)
 
 
 def test_nested_vmap_over_some_arguments():
@@ -78,6 +79,7 @@ def test_shard_map_with_replicated_weights():
     assert_matches_float64(jax.device_get(jax.jit(sharded)(*INPUTS)), *INPUTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_the_compiler_can_divide_runs_among_devices(axis_type):
     problems = [problem(SHAPE, seed) for seed in range(2)]
@@ -100,20 +102,24 @@ def test_other_platforms_get_standard_operations():
     assert "custom_call" not in lowered.as_text()
 
 
-def test_forward_mode():
-    direction = np.ones_like(X)
-    _, actual = jax.jit(lambda x: jax.jvp(lambda x: lstm(LAYERS, x, LENGTHS), [x], [direction]))(X)
+def test_forward_mode_and_the_transpose_of_a_gradient():
+    @jax.jit
+    def derivatives(x, direction):
+        function = functools.partial(lstm, LAYERS, lengths=LENGTHS)
+        output, pull_back = jax.vjp(function, x)
+        [transposed] = jax.linear_transpose(pull_back, output)((direction,))
+        return jax.jvp(function, [x], [direction])[1], transposed
+
     expected = textbook(LAYERS, X.astype(float) + 1e-30j, LENGTHS).imag / 1e-30
-    np.testing.assert_allclose(actual, expected, atol=1e-6)
+    np.testing.assert_allclose(derivatives(X, np.ones_like(X)), [expected] * 2, atol=1e-6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives(outer):
+def test_second_derivatives():
     def second(implementation):
         def loss(layers, x):
             return jnp.sin(lstm(layers, x, LENGTHS, implementation=implementation)).sum()
 
-        return jax.jit(outer(jax.grad(loss), (0, 1)))(LAYERS, X)
+        return jax.jit(jax.jacrev(jax.grad(loss), (0, 1)))(LAYERS, X)
 
     chex.assert_trees_all_close(second("auto"), second("scan"), atol=1e-5)

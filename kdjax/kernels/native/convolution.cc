@@ -68,7 +68,8 @@ class Margins {
 };
 
 Margins input_margins(const Sizes& s) {
-  return {s.height, s.width * s.channels, s.padding / 2 * s.channels, (s.padding + 1) / 2 * s.channels};
+  const Index C = s.channels;
+  return {s.height, s.width * C, s.padding / 2 * C, (s.padding + 1) / 2 * C};
 }
 
 // c = a @ b, or c += a @ b, where a[m, k] is at rows[m] + columns[k], and b and c are dense.
@@ -122,7 +123,8 @@ void forward(const Rows& rows) {
   const Margins margins = input_margins(s);
   Scratch<> windows(s.pooled ? s.positions() * s.outputs : 0);
   for (Index row = 0; row < rows.count; row++) {
-    float *y = rows.y + row * s.y_floats(), *corners = rows.saved ? rows.saved + row * s.y_floats() : nullptr;
+    float* y = rows.y + row * s.y_floats();
+    float* corners = rows.saved ? rows.saved + row * s.y_floats() : nullptr;
     multiply(s, s.pooled ? windows : y, false, margins.around(rows.x + row * s.x_floats()),
              offsets.patches, s.positions(), offsets.taps, s.depth(), rows.weights);
     if (s.pooled) pool(windows, s.positions() / 4, s.outputs, y, corners);
@@ -134,7 +136,8 @@ template <class Visit> void each_gradient(const Sizes& s, const Rows& rows, Visi
   Scratch<> windows(s.pooled ? s.positions() * s.outputs : 0);
   for (Index row = 0; row < rows.count; row++) {
     const float* dy = rows.y + row * s.y_floats();
-    if (s.pooled) unpool(windows, s.positions() / 4, s.outputs, dy, rows.saved + row * s.y_floats());
+    if (s.pooled)
+      unpool(windows, s.positions() / 4, s.outputs, dy, rows.saved + row * s.y_floats());
     visit(row, s.pooled ? windows : dy);
   }
 }
@@ -146,7 +149,8 @@ void input_gradient(const Sizes& s, const Rows& rows) {
   const Offsets offsets(s, pixel);
   Scratch<> transposed(taps * outputs * pixel), dx(image);
   for (Index tap = 0; tap < taps; tap++)
-    transpose(transposed + tap * outputs * pixel, rows.weights + tap * s.channels * outputs, s.channels, outputs);
+    transpose(transposed + tap * outputs * pixel, rows.weights + tap * s.channels * outputs,
+              s.channels, outputs);
   each_gradient(s, rows, [&](Index row, const float* dy) {
     clear(dx, image);
     for (Index tap = 0; tap < taps; tap++) {

@@ -26,16 +26,17 @@ const Kernel* find_kernel(std::string_view name, std::string_view instructions) 
 #define KERNEL_IN(space) (name == "lstm" ? &space::lstm : &space::convolution)
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl");
   if (instructions == "avx2" && has_avx2) return KERNEL_IN(avx2);
-  if (instructions == "avx512" && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl"))
-    return KERNEL_IN(avx512);
+  if (instructions == "avx512" && has_avx512) return KERNEL_IN(avx512);
 #endif
   return instructions == "portable" ? KERNEL_IN(portable) : nullptr;
 }
 
 // Runs `task(0)` to `task(count - 1)`, and says whether there was memory for them all. The caller
 // works too, and waits only for tasks that have begun, so a busy pool cannot hold it up.
-template <class Task> bool run_tasks(ffi::ThreadPool pool, Index threads, Index count, const Task& task) {
+template <class Task>
+bool run_tasks(ffi::ThreadPool pool, Index threads, Index count, const Task& task) {
   struct Progress {
     std::atomic<Index> begun{0}, finished{0}, failed{0};
   };
@@ -49,7 +50,8 @@ template <class Task> bool run_tasks(ffi::ThreadPool pool, Index threads, Index 
       }
     }
   };
-  for (Index helper = 1; helper < std::min(threads, count); helper++) pool.Schedule([work] { work(); });
+  for (Index helper = 1; helper < std::min(threads, count); helper++)
+    pool.Schedule([work] { work(); });
   work();
   while (progress->finished < count) std::this_thread::yield();
   return progress->failed == 0;
@@ -68,12 +70,13 @@ Index product(ffi::AnyBuffer::Dimensions sizes, size_t from, size_t to) {
 ffi::Error run(ffi::ThreadPool pool, ffi::Dictionary attributes, const Arrays& arrays) {
   const Kernel* kernel = find_kernel(*attributes.get<std::string_view>("kernel"),
                                      *attributes.get<std::string_view>("instructions"));
-  if (!kernel) return ffi::Error::InvalidArgument("This program was compiled for another processor.");
+  if (!kernel) return ffi::Error::InvalidArgument("This program is for another processor.");
   const Index* sizes = attributes.get<ffi::Span<const Index>>("sizes")->begin();
   const Index run_axes = *attributes.get<Index>("run_axes");
   const auto shape = (arrays.dweights ? arrays.dweights : arrays.y)->dimensions();
   const Index runs = product(shape, 0, run_axes), rows = arrays.x->dimensions()[run_axes];
-  const Index blocks = (rows + kBlockRows - 1) / kBlockRows, parts = std::clamp<Index>(blocks, 1, kMostParts);
+  const Index blocks = (rows + kBlockRows - 1) / kBlockRows;
+  const Index parts = std::clamp<Index>(blocks, 1, kMostParts);
   const Index weights = arrays.weights->dimensions()[run_axes];
 
   auto locate = [&](const Array& array, Index run, Index row) -> float* {
@@ -88,7 +91,8 @@ ffi::Error run(ffi::ThreadPool pool, ffi::Dictionary attributes, const Arrays& a
   // Each part but the first has weight gradients of its own, which are added in order at the end.
   std::vector<std::vector<float>> partial(arrays.dweights ? runs * parts : 0);
   auto task = [&](Index index) {
-    const Index run = index / parts, part = index % parts, first = part * blocks / parts * kBlockRows;
+    const Index run = index / parts, part = index % parts;
+    const Index first = part * blocks / parts * kBlockRows;
     Rows some = {sizes,
                  std::min(rows, (part + 1) * blocks / parts * kBlockRows) - first,
                  locate(arrays.weights, run, 0),
@@ -118,18 +122,19 @@ ffi::Error run(ffi::ThreadPool pool, ffi::Dictionary attributes, const Arrays& a
   return ffi::Error::Success();
 }
 
+using Input = ffi::AnyBuffer;
 using Output = ffi::Result<ffi::AnyBuffer>;
 
 Array written(std::optional<Output> output) { return output ? Array(**output) : std::nullopt; }
 
-ffi::Error forward(ffi::ThreadPool pool, ffi::Dictionary attributes, ffi::AnyBuffer weights,
-                   ffi::AnyBuffer x, Array lengths, Output y, std::optional<Output> saved) {
+ffi::Error forward(ffi::ThreadPool pool, ffi::Dictionary attributes, Input weights, Input x,
+                   Array lengths, Output y, std::optional<Output> saved) {
   return run(pool, attributes, {weights, x, lengths, written(saved), *y, {}, {}});
 }
 
-ffi::Error backward(ffi::ThreadPool pool, ffi::Dictionary attributes, ffi::AnyBuffer saved,
-                    ffi::AnyBuffer dy, ffi::AnyBuffer weights, ffi::AnyBuffer x, Array lengths,
-                    Output dweights, std::optional<Output> dx) {
+ffi::Error backward(ffi::ThreadPool pool, ffi::Dictionary attributes, Input saved, Input dy,
+                    Input weights, Input x, Array lengths, Output dweights,
+                    std::optional<Output> dx) {
   return run(pool, attributes, {weights, x, lengths, saved, dy, *dweights, written(dx)});
 }
 
@@ -147,9 +152,11 @@ auto with_context() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attrs(); }
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kdjax_forward, forward, with_operands(with_context()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kdjax_backward, backward,
-                              with_operands(with_context().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()));
+                              with_operands(with_context().Arg<Input>().Arg<Input>()));
 
-extern "C" bool kdjax_can_run(const char* instructions) { return find_kernel("lstm", instructions); }
+extern "C" bool kdjax_can_run(const char* instructions) {
+  return find_kernel("lstm", instructions);
+}
 
 extern "C" Index kdjax_saved_floats(const char* kernel, const Index* sizes) {
   return find_kernel(kernel, "portable")->cost(sizes).saved_floats;

@@ -41,8 +41,9 @@ struct Block {
   Index rows, steps = 0, lengths[kBlockRows];
 
   Block(const Rows& all, Index first) : rows(min(kBlockRows, all.count - first)) {
+    const Index longest = all.sizes[0];
     for (Index row = 0; row < rows; row++) {
-      lengths[row] = all.lengths ? max(0, min(all.lengths[first + row], all.sizes[0])) : all.sizes[0];
+      lengths[row] = all.lengths ? max(0, min(all.lengths[first + row], longest)) : longest;
       steps = max(steps, lengths[row]);
     }
   }
@@ -71,7 +72,8 @@ struct Stack {
     saved = padded(steps * features);
     widest = padded(features);
     for (Index index = 0, input = 0, width = features; index < depth; index++) {
-      Layer& layer = layers[index] = {width, sizes[3 + 2 * index], sizes[4 + 2 * index], weights, input};
+      Layer& layer = layers[index];
+      layer = {width, sizes[3 + 2 * index], sizes[4 + 2 * index], weights, input};
       width = layer.width();
       input = layer.output = saved + width;  // with a step of zeros on either side
       layer.records = saved + (steps + 2) * width;
@@ -94,9 +96,10 @@ struct Cell {
   Index record_step;
 
   Cell(const Block& block, const Layer& layer, Index direction, float* saved, bool keep)
-      : block(block), rows(block.rows), features(layer.features), hidden(layer.hidden), width(layer.width()),
-        direction(direction), weights(layer.weights + direction * layer.cell_weights()),
-        x(saved + block.rows * layer.input), h(saved + block.rows * layer.output + direction * hidden),
+      : block(block), rows(block.rows), features(layer.features), hidden(layer.hidden),
+        width(layer.width()), direction(direction),
+        weights(layer.weights + direction * layer.cell_weights()),
+        x(saved + rows * layer.input), h(saved + rows * layer.output + direction * hidden),
         record_step(keep ? block.rows * kRecord * hidden : 0) {
     records = saved + block.rows * layer.records + direction * block.steps * record_step;
   }
@@ -111,6 +114,7 @@ struct Cell {
 
 // Calls `visit` with a cell whose sizes the compiler knows, if they are the commonest ones. The
 // products of a small cell are so short that working out addresses takes much of their time.
+// The template's arguments are pairs of features and hidden units.
 template <Index F, Index H, Index... Others, class Visit>
 __attribute__((flatten)) void with_constant_sizes(Cell cell, Visit visit) {
   if (cell.rows == kBlockRows && cell.features == F && cell.hidden == H && cell.width == H) {
@@ -129,7 +133,8 @@ template <class Visit> void specialised(const Cell& cell, Visit visit) {
 // Activates a step's gates in place, and finds the new state.
 template <class V> void activate(const Cell& cell, Index step) {
   const Index H = cell.hidden, rows = cell.rows, t = cell.time(step);
-  float *gates = cell.gates(step), *c = cell.c(step), *tanh_c = cell.tanh_c(step), *h = cell.h_at(t);
+  float *gates = cell.gates(step), *c = cell.c(step), *tanh_c = cell.tanh_c(step);
+  float* h = cell.h_at(t);
   const float* c_before = cell.c(max(0, step - 1));
   const float* soon = cell.gates(min(step + kStepsAhead, cell.block.steps - 1));
   for (Index row = 0; row < rows; row++) {
@@ -144,16 +149,21 @@ template <class V> void activate(const Cell& cell, Index step) {
       V z[4];  // sigmoid(z) = (tanh(z / 2) + 1) / 2
       UNROLL for (int k = 0; k < 4; k++) z[k] = load<V>(at + k * H) * (k == 2 ? 1 : 0.5f);
       apply_tanh(z);
-      UNROLL for (int k = 0; k < 4; k++) store(at + k * H, z[k] = k == 2 ? z[k] : z[k] * 0.5f + 0.5f);
+      UNROLL for (int k = 0; k < 4; k++) {
+        if (k != 2) z[k] = z[k] * 0.5f + 0.5f;
+        store(at + k * H, z[k]);
+      }
       V before = step ? load<V>(c_before + row * H + unit) : V{};
       store(c + row * H + unit, z[1] * before + z[0] * z[2]);
     }
   }
+  // Four rows at a time. A short block repeats its last row.
   const Index width = cell.width;
   for (Index unit = 0; unit < H; unit += kLanes<V>)
     for (Index first = 0; first < rows; first += 4) {
       V squashed[4];
-      UNROLL for (int k = 0; k < 4; k++) squashed[k] = load<V>(c + min(first + k, rows - 1) * H + unit);
+      UNROLL for (int k = 0; k < 4; k++)
+        squashed[k] = load<V>(c + min(first + k, rows - 1) * H + unit);
       apply_tanh(squashed);
       UNROLL for (int k = 0; k < 4; k++) {
         Index row = min(first + k, rows - 1);
@@ -208,7 +218,8 @@ void pull_back(const Cell& cell, Index step, const float* dh, float* dc, float* 
 
 // Adds to `dweights`, and to `dx`, [steps, rows, padded(F)], unless that is null. `dh` is laid
 // out as the layer's output, and is used up. `transposed` is the two kernels, transposed.
-void backward_cell(const Cell& cell, const float* transposed, float* dh, float* dx, float* dweights) {
+void backward_cell(const Cell& cell, const float* transposed, float* dh, float* dx,
+                   float* dweights) {
   const Index F = cell.features, H = cell.hidden, G = 4 * H, width = cell.width;
   const Index rows = cell.rows, chunk = max(4, kChunkFloats / (kBlockRows * G));
   Scratch<> dc(rows * H), gate_gradients(chunk * rows * G);
@@ -241,7 +252,8 @@ void backward_cell(const Cell& cell, const float* transposed, float* dh, float* 
     add_kernel_gradient(dweights, cell.x_at(earliest), F, F);
     add_kernel_gradient(dweights + F * G, cell.h_before(earliest), H, width);
     if (!dx) continue;
-    tiles(count, padded(F), [=, size = padded(F), to = dx + earliest * rows * padded(F)](auto tile) {
+    const Index size = padded(F);
+    tiles(count, size, [=, to = dx + earliest * rows * size](auto tile) {
       tile.read(to, Stride{size});
       tile.add_product(dz, Stride{G}, Stride{1}, transposed + G * H, size, G);
       tile.write(to, Stride{size});
@@ -282,8 +294,9 @@ void forward(const Rows& all) {
         specialised(Cell(block, layer, direction, saved, keep),
                     [&](const Cell& cell) { forward_cell(cell, all.weights); });
     }
+    const float* output = saved + block.rows * last.output;
     final_states(block, last, [&](Index in_y, Index in_output) {
-      copy(all.y + first * last.width() + in_y, saved + block.rows * last.output + in_output, last.hidden);
+      copy(all.y + first * last.width() + in_y, output + in_output, last.hidden);
     });
   }
 }

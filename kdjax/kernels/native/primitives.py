@@ -29,6 +29,7 @@ from kdjax.kernels.mesh import vary_like
 from kdjax.kernels.native import library
 
 Shape = tuple[int, ...]
+Result = jax.ShapeDtypeStruct
 
 
 class Kernel(Protocol):
@@ -71,9 +72,9 @@ def _for_each_run(arrays: Sequence[Array], runs: Shape) -> list[Array]:
 
 def _plain_forward(*inputs: Array, runs: Shape, kernel: Kernel, moving: int) -> list[Array]:
     y = _plain(inputs, runs, kernel, 0)[0]()
-    # Only native code reads what is saved. Should any meet this, the result will show it.
-    unused = _forward_shapes(*inputs, runs=runs, kernel=kernel, moving=moving)[1:]
-    return [y, *(jnp.full_like(y, jnp.nan, shape=shape) for shape in unused)]
+    # Only native code reads what is saved. Should any meet this, it has the bits of NaN.
+    unused = _forward_results(*inputs, runs=runs, kernel=kernel, moving=moving)[1:]
+    return [y, *(jnp.full_like(y, -1, saved.dtype, saved.shape) for saved in unused)]
 
 
 def _plain_tangent(_: Array, *args: Array, runs: Shape, kernel: Kernel, moving: int) -> list[Array]:
@@ -90,22 +91,24 @@ def _plain_backward(
     return list(jax.vjp(function, *primals)[1](*_for_each_run([dy], runs)))
 
 
-def _forward_shapes(*inputs: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Shape]:
+def _forward_results(*inputs: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Result]:
     rows = (*runs, inputs[1].shape[len(runs)])
-    saved = [(*rows, library.saved_floats(kernel.name, kernel.sizes))] if moving else []
-    return [rows + kernel.output_shape, *saved]
+    y = Result(rows + kernel.output_shape, np.float32)
+    # Parts of what is saved are never written. As floats, `jax_debug_nans` would find NaN there.
+    saved = Result((*rows, library.saved_floats(kernel.name, kernel.sizes)), np.int32)
+    return [y, saved] if moving else [y]
 
 
-def _tangent_shapes(*args: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Shape]:
-    return _forward_shapes(*args[1 + moving :], runs=runs, kernel=kernel, moving=0)
+def _tangent_results(*args: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Result]:
+    return _forward_results(*args[1 + moving :], runs=runs, kernel=kernel, moving=0)
 
 
-def _backward_shapes(*args: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Shape]:
-    return [runs + array.shape[len(runs) :] for array in args[2 : 2 + moving]]
+def _backward_results(*args: Any, runs: Shape, kernel: Kernel, moving: int) -> list[Result]:
+    return [Result(runs + array.shape[len(runs) :], np.float32) for array in args[2 : 2 + moving]]
 
 
 def _primitive(
-    name: str, plain: Callable[..., list[Array]], shapes: Callable[..., list[Shape]]
+    name: str, plain: Callable[..., list[Array]], results: Callable[..., list[Result]]
 ) -> Primitive:
     """The first `run_axes` axes of its arguments come from `vmap`, and are 1 where unmapped."""
     primitive = Primitive(name)
@@ -129,14 +132,16 @@ def _primitive(
 
     @primitive.def_abstract_eval
     def result_types(*args: ShapedArray, **params: Any) -> list[ShapedArray]:
-        like = args[-1].update(dtype=np.dtype(np.float32), weak_type=False)
-        whole = like.sharding.update(spec=jax.P())
-        return [like.update(shape=s, sharding=whole) for s in with_runs(shapes)(*args, **params)]
+        whole = args[-1].sharding.update(spec=jax.P())
+        return [  # Under `shard_map`, they vary over the same mesh axes as the arguments.
+            args[-1].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=whole)
+            for result in with_runs(results)(*args, **params)
+        ]
 
     def batch(args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
         args = [batching.bdim_at_front(*pair, 1) for pair in zip(args, axes, strict=True)]
-        results = primitive.bind(*args, **params | {"run_axes": params["run_axes"] + 1})
-        return results, [0] * len(results)
+        outputs = primitive.bind(*args, **params | {"run_axes": params["run_axes"] + 1})
+        return outputs, [0] * len(outputs)
 
     def differentiate(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
         function = functools.partial(with_runs(plain), **params)
@@ -175,9 +180,9 @@ def _independent_devices(module: mlir.ModuleContext) -> int | None:
     return 1 if devices.num_devices == 1 else None
 
 
-_forward = _primitive("kdjax_forward", _plain_forward, _forward_shapes)
-_tangent = _primitive("kdjax_tangent", _plain_tangent, _tangent_shapes)
-_backward = _primitive("kdjax_backward", _plain_backward, _backward_shapes)
+_forward = _primitive("kdjax_forward", _plain_forward, _forward_results)
+_tangent = _primitive("kdjax_tangent", _plain_tangent, _tangent_results)
+_backward = _primitive("kdjax_backward", _plain_backward, _backward_results)
 
 
 def _differentiate_forward(
@@ -189,7 +194,7 @@ def _differentiate_forward(
     moved = map(ad.instantiate_zeros, tangents[: params["moving"]])
     [dy] = _tangent.bind(saved, *moved, *inputs, **params)
     if was_saving:
-        return [y, saved], [dy, ad.Zero(jax.typeof(saved))]
+        return [y, saved], [dy, ad.Zero(jax.typeof(saved).to_tangent_aval())]
     return [y], [dy]
 
 
@@ -197,18 +202,25 @@ def _transpose_tangent(
     cotangents: Sequence[Any], saved: Array, *args: Any, **params: Any
 ) -> list[Array | None]:
     tangents, inputs = args[: params["moving"]], args[params["moving"] :]
-    gradients = _backward.bind(saved, ad.instantiate_zeros(cotangents[0]), *inputs, **params)
+    gradients = _backward.bind(saved, *map(ad.instantiate_zeros, cotangents), *inputs, **params)
+    return [None, *map(_gradient_of, tangents, gradients), *[None] * len(inputs)]
 
-    def summed_like(tangent: Any, gradient: Array) -> Array | None:
-        if not ad.is_undefined_primal(tangent):
-            return None
-        shared = [
-            axis for axis, size in enumerate(tangent.aval.shape) if size != gradient.shape[axis]
-        ]
-        return gradient.sum(shared, keepdims=True) if shared else gradient
 
-    return [None, *map(summed_like, tangents, gradients), *[None] * len(inputs)]
+def _transpose_backward(
+    cotangents: Sequence[Any], saved: Array, dy: Any, *inputs: Array, **params: Any
+) -> list[Array | None]:
+    [gradient] = _tangent.bind(saved, *map(ad.instantiate_zeros, cotangents), *inputs, **params)
+    return [None, _gradient_of(dy, gradient), *[None] * len(inputs)]
+
+
+def _gradient_of(argument: Any, gradient: Array) -> Array | None:
+    """Sums over the runs that share the argument. A constant has no gradient."""
+    if not ad.is_undefined_primal(argument):
+        return None
+    shared = [axis for axis, size in enumerate(argument.aval.shape) if size != gradient.shape[axis]]
+    return gradient.sum(shared, keepdims=True) if shared else gradient
 
 
 ad.primitive_jvps[_forward] = _differentiate_forward
 ad.primitive_transposes[_tangent] = _transpose_tangent
+ad.primitive_transposes[_backward] = _transpose_backward

@@ -31,7 +31,7 @@ template <class V> INLINE V load(const float* from) {
   std::memcpy(&vector, from, sizeof vector);
   return vector;
 }
-template <class V> INLINE void store(float* to, V vector) { std::memcpy(to, &vector, sizeof vector); }
+template <class V> INLINE void store(float* to, V value) { std::memcpy(to, &value, sizeof value); }
 template <class V> INLINE V broadcast(float value) { return value - V{}; }
 template <int kCount> INLINE void prefetch(const float* from) {
   UNROLL for (int line = 0; line < kCount; line += 16) __builtin_prefetch(from + line);
@@ -98,7 +98,8 @@ template <class V, int M, int N> struct Tile {
 #pragma GCC unroll 4
     for (Index k = 0; k < depth; k++) {
       V right[N];
-      UNROLL for (int n = 0; n < N; n++) right[n] = load<V>(b + k * b_width + column + n * kLanes<V>);
+      UNROLL for (int n = 0; n < N; n++)
+        right[n] = load<V>(b + k * b_width + column + n * kLanes<V>);
       UNROLL for (int m = 0; m < M; m++)
         UNROLL for (int n = 0; n < N; n++) sums[m][n] += starts[m][a_columns[k]] * right[n];
     }
@@ -106,8 +107,9 @@ template <class V, int M, int N> struct Tile {
 
   // The same, but with a matrix `a` for each column of `b`, and those matrices interleaved.
   template <class RowOffsets, class ColumnOffsets>
-  INLINE void add_columnwise(const float* a, const RowOffsets& a_rows, const ColumnOffsets& a_columns,
-                             const float* b, Index b_width, Index depth) {
+  INLINE void add_columnwise(const float* a, const RowOffsets& a_rows,
+                             const ColumnOffsets& a_columns, const float* b, Index b_width,
+                             Index depth) {
     const float* starts[M];
     UNROLL for (int m = 0; m < M; m++) starts[m] = a + a_rows[row + m] + column;
     for (Index k = 0; k < depth; k++)
