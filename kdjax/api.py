@@ -39,6 +39,7 @@ def fit(
     validation: tuple[RawRows, Labels] | None = None,
     metric: str = "accuracy",
     fill: str | None = None,
+    scale: bool | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -88,6 +89,7 @@ def sweep(
     metric: str = "accuracy",
     groups: Labels | None = None,
     fill: str | None = None,
+    scale: bool | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -109,7 +111,8 @@ def sweep(
     and each gets the whole result. A single run that the others do not join trains on its host.
 
     Args:
-        x: An array or DataFrame of rows, or a list of sequences of unequal length.
+        x: An array or DataFrame of rows, or a list of sequences of unequal length. A DataFrame may
+            have categories, booleans, dates and missing values.
         y: A class name for each row; None or NaN where it has no label.
         teachers: Each a `Teacher`, or a callable that gives probabilities over all classes.
         model: "mlp", "cnn", "lstm", one of `kdjax.models`, a Linen or NNX module, or an NNX
@@ -127,6 +130,7 @@ def sweep(
         groups: A name for each row. Rows of one group are held out together.
         fill: "interpolate" closes gaps (NaN) in sequences with straight lines, and the student
             does the same when it predicts. Only for a model of sequences.
+        scale: False hands the model its rows unchanged, and integers such as token ids as int32.
         epochs: Passes over the rows that the method trains on.
         steps: Optimiser steps. With `epochs` too, whichever ends first; with neither, 20 epochs
             or 1,500 steps, whichever is more.
@@ -158,6 +162,10 @@ def sweep(
     settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     if precision is not None and has_field("precision", grid or {}, settings):
         settings["precision"], precision = precision, None
+    if scale is not None and has_field("scale", grid or {}, settings):
+        settings["scale"], scale = scale, None
+    if scale not in (None, True, False):
+        raise InputError(f"scale must be True or False, not {scale!r}.")
     options = Options.of(optimizer, metric, precision, devices, initial_variables)
     queries = Queries(teachers, x, progress=progress)
     dataset = read_dataset(
@@ -170,7 +178,10 @@ def sweep(
         seeds=as_seeds(seeds),
         fill=fill,
         sequential=model not in (None, "auto") and as_model(model).reads_lengths,
+        scale=scale is None or bool(scale),
     )
+    if model is None and dataset.encoder.table:
+        settings["model"] = "auto"
     points = expand(grid or {}, settings, dataset, ready_optimizer=options.has_own_rate)
     plan = make_plan(dataset, queries, points, options, augment, groups)
 

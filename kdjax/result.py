@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 
 from kdjax.errors import DivergedError, InputError
+from kdjax.export.description import Description
 from kdjax.report import folder as folders
 from kdjax.report.record import Record
-from kdjax.student import Student
+from kdjax.student import Student, described_student
 from kdjax.sweeping.plan import Plan
 from kdjax.training import metrics
 from kdjax.training.runs import Outcome, Run
@@ -98,17 +99,9 @@ class SweepResult:
                 "learning rate."
             )
         # Its arrays are shared with other runs, or on disk and read-only.
-        encoder = run.problem.encoder
-        variables, scaling = jax.tree.map(
-            np.array, (outcome.trained.variables, encoder.raw_scaling)
-        )
-        return Student(
-            outcome.trained._replace(variables=variables, scaling=scaling),
-            classes=run.problem.classes,
-            input_shape=encoder.input_shape,
-            feature_names=encoder.feature_names,
-            fill=encoder.fill,
-        )
+        variables = jax.tree.map(np.array, outcome.trained.variables)
+        described = Description(outcome.trained.model, run.problem.classes, run.problem.encoder)
+        return described_student(described, variables)
 
     def report(self, row: Row | None = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""

@@ -1,6 +1,7 @@
 """A trained model that needs no teacher."""
 
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -10,6 +11,7 @@ from scipy.special import softmax
 
 from kdjax.errors import InputError
 from kdjax.export import checks, description, folder, stablehlo, tensors
+from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, ModelLike
 from kdjax.models.trained import Trained
 from kdjax.problem.classes import ClassName
@@ -27,7 +29,8 @@ class Student:
         fill: "interpolate" if it closes gaps (NaN) in sequences, and otherwise None.
         model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student.
         variables: Its parameters and batch statistics, as NumPy arrays.
-        scaling: Its input's `mean` and `deviation` and, if the data had outliers, their `limit`.
+        scaling: Takes rows to the model's input. Where it standardises numbers, it has their
+            `mean` and `deviation` and, if the data had outliers, their `limit`.
     """
 
     def __init__(
@@ -53,15 +56,7 @@ class Student:
             return np.empty((0, len(self.classes)), np.float32)
         encoder = self._encoder()
         rows = encoder.read(x)
-        shape, any_length = rows.values.shape[1:], self.model.reads_lengths
-        if rows.lengths is not None and not any_length:
-            raise InputError(
-                f"The student reads rows of shape {self.input_shape}, not of unequal length."
-            )
-        if shape[1:] != self.input_shape[1:] or not (any_length or shape == self.input_shape):
-            raise InputError(
-                f"The student reads rows of shape {self.input_shape}, not of shape {shape}."
-            )
+        encoder.check_shape(rows, any_length=self.model.reads_lengths)
         return softmax(Trained(self.model, self.variables, encoder.scaling).logits(*rows), axis=1)
 
     def predict(self, x: RawRows) -> np.ndarray:
@@ -84,18 +79,19 @@ class Student:
 
         Args:
             path: The file to write.
-            format: "safetensors", which `load` also reads; "stablehlo"; or, for the MLP, CNN
-                and LSTM, "onnx".
+            format: "safetensors", which `load` also reads; "stablehlo"; or, for the built-in
+                models but the ResNet, "onnx".
         """
         writer, described = _writer(format), self._description()
         rows, inputs = described.encoder.trial_rows()
-        with checks.draft_of(Path(path)) as draft:
+        with checks.draft_of(Path(path)) as draft, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "x has (unseen|missing)")  # The trial rows do.
             writer.write(draft, described, self.variables)
             if writer is tensors:
                 module = None if type(self.model) in MODELS.values() else self.model
                 exported = load(draft, module).predict_proba(rows)
             else:
-                exported = writer.run(draft, described, inputs)
+                exported = writer.run(draft, described, rows, inputs)
             checks.check_same(exported, self.predict_proba(rows))
 
     def _description(self) -> description.Description:
@@ -128,18 +124,21 @@ def load(path: str | os.PathLike[str], module: ModelLike | None = None) -> Stude
     path = Path(path)
     document = (tensors if path.is_file() else folder).read_description(path)
     saved = description.from_json(document, module, source=path)
-    shape = (1, *(size or 1 for size in saved.encoder.input_shape))
-    target = jax.eval_shape(
-        lambda x: saved.model.init(jax.random.key(0), x), jax.ShapeDtypeStruct(shape, np.float32)
-    )
+    row = jax.ShapeDtypeStruct((1, *saved.encoder.model_shape()), saved.encoder.dtype)
+    target = jax.eval_shape(lambda x: saved.model.init(jax.random.key(0), x), row)
     if path.is_file():
         variables = tensors.read_variables(path, target)
     else:
         variables = folder.read_variables(path, document, target)
+    return described_student(saved, variables)
+
+
+def described_student(described: description.Description, variables: Variables) -> Student:
+    model, classes, encoder = described
     return Student(
-        Trained(saved.model, variables, saved.encoder.raw_scaling),
-        classes=saved.classes,
-        input_shape=saved.encoder.input_shape,
-        feature_names=saved.encoder.feature_names,
-        fill=saved.encoder.fill,
+        Trained(model, variables, encoder.raw_scaling),  # type: ignore[arg-type]
+        classes=classes,
+        input_shape=encoder.input_shape,
+        feature_names=encoder.feature_names,
+        fill=encoder.fill,
     )

@@ -28,7 +28,7 @@ def never(rows):
     [
         ({"x": np.where(np.eye(12, 3, -4), np.nan, X)}, r"NaN.* row 4, at \[0\]"),
         ({"x": X * 1e300}, "too large"),
-        ({"x": pd.DataFrame({"age": Y, "town": "Lund"})}, "column 'town'"),
+        ({"x": pd.DataFrame({"age": Y, "town": "Lund"}), "scale": False}, "column 'town'"),
         ({"x": X[:, 0]}, "must be"),
         ({"x": X[:0]}, "no rows"),
         ({"x": [np.ones(n + 1) for n in range(12)], "model": "mlp"}, "differ in length"),

@@ -1,7 +1,6 @@
 """A student as an ONNX model, from raw rows to probabilities."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,31 +10,32 @@ from onnx import TensorProto, helper
 
 from kdjax.errors import InputError
 from kdjax.export import description
-from kdjax.export import onnx_layers as layers
+from kdjax.export.onnx_encoder import encode
 from kdjax.export.onnx_graph import Graph
+from kdjax.models.base import Variables
+from kdjax.problem.rows import RawRows
 
 # Old enough for runtimes from 2022 on.
 _OPSET = 17
+_ML_OPSET = 3
 _IR_VERSION = 8
+_OUTPUT = "probabilities"
 
 
-def write(path: Path, student: description.Description, variables: Any) -> None:
+def write(path: Path, student: description.Description, variables: Variables) -> None:
     if not student.model.has_onnx_body():
         raise InputError(
             "ResNets and your own modules do not export to ONNX. Export this student as stablehlo "
             "or safetensors."
         )
-    graph = _graph(student, jax.tree.map(np.asarray, variables))
-    value, encoder = helper.make_tensor_value_info, student.encoder
-    dtype = TensorProto.FLOAT if encoder.origin is None else TensorProto.DOUBLE
-    inputs = [value("x", dtype, ["rows", *(n or "steps" for n in encoder.input_shape)])]
-    if encoder.ragged:
-        inputs.append(value("lengths", TensorProto.INT32, ["rows"]))
-    outputs = [value("probabilities", TensorProto.FLOAT, ["rows", len(student.classes)])]
+    graph, inputs = _graph(student, jax.tree.map(np.asarray, variables))
+    shape = ["rows", len(student.classes)]
+    outputs = [helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, shape)]
+    opsets = {"": _OPSET} | {node.domain: _ML_OPSET for node in graph.nodes if node.domain}
     model = helper.make_model(
         helper.make_graph(graph.nodes, "student", inputs, outputs, graph.constants),
         producer_name="kdjax",
-        opset_imports=[helper.make_opsetid("", _OPSET)],
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
         ir_version=_IR_VERSION,
     )
     helper.set_model_props(model, {description.KEY: description.dumps(student)})
@@ -43,26 +43,32 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _graph(student: description.Description, variables: Any) -> Graph:
-    graph, model, encoder = Graph(), student.model, student.encoder
-    x, lengths = "x", "lengths" if encoder.ragged else ""
-    if encoder.origin is not None:
-        x = graph("Cast", graph("Sub", x, encoder.origin), to=TensorProto.FLOAT)
-    if not model.has_feature_axis(encoder.input_shape):  # type: ignore[arg-type]
-        x = graph("Unsqueeze", x, [-1])
-    if encoder.fill:
-        x = layers.interpolate(graph, x, lengths)
-    mean, deviation, *limits = encoder.scaling
-    scaled = graph("Div", graph("Sub", x, mean), deviation)
-    for limit in limits:
-        scaled = graph("Min", graph("Max", scaled, -limit), limit)
-    features = model.onnx_body(graph, variables, scaled, lengths)
-    probs = graph("Softmax", layers.dense(graph, features, variables["params"]["head"]))
-    probs = layers.refuse_invalid(graph, probs, x, lengths)
-    graph.nodes.append(helper.make_node("Identity", [probs], ["probabilities"]))
-    return graph
+def _graph(
+    student: description.Description, variables: Variables
+) -> tuple[Graph, list[onnx.ValueInfoProto]]:
+    graph, model = Graph(), student.model
+    feature_axis = model.has_feature_axis(student.encoder.model_shape())
+    encoded = encode(graph, student.encoder, feature_axis=feature_axis)
+    features = model.onnx_body(graph, variables, encoded.x, encoded.lengths)
+    head = variables["params"]["head"]
+    probs = graph("Softmax", graph("Gemm", features, head["kernel"], head["bias"]))
+    # An export cannot raise, so a row that the student would refuse gives NaN. Left alone, a
+    # runtime's pooling or LSTM may turn a NaN into a plausible answer.
+    probs = graph("Where", encoded.invalid, np.float32(np.nan), probs)
+    graph.nodes.append(helper.make_node("Identity", [probs], [_OUTPUT]))
+
+    taken = {name for node in graph.nodes for name in node.output}
+    taken |= {"", *(constant.name for constant in graph.constants)}
+    if clashes := taken & {value.name for value in encoded.inputs}:
+        raise InputError(
+            f"An ONNX input cannot be named {min(clashes)!r}. Rename that column and train again, "
+            "or export the student as safetensors."
+        )
+    return graph, encoded.inputs
 
 
-def run(path: Path, student: description.Description, inputs: dict[str, np.ndarray]) -> np.ndarray:
+def run(
+    path: Path, student: description.Description, x: RawRows, inputs: dict[str, np.ndarray]
+) -> np.ndarray:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(["probabilities"], inputs)[0]
+    return session.run([_OUTPUT], inputs)[0]

@@ -11,18 +11,15 @@ from jax import Array, lax
 
 from kdjax.errors import InputError
 from kdjax.export import description
+from kdjax.problem.rows import RawRows
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def write(path: Path, student: description.Description, variables: Any) -> None:
     model, encoder = student.model.portable(), student.encoder
-    if encoder.origin is not None:
-        warnings.warn(
-            "StableHLO takes float32, which would lose a feature's differences. So this file "
-            'takes x minus the "origin" in its description, subtracted in float64.',
-            stacklevel=3,
-        )
+    if encoder.traced_input_note:
+        warnings.warn(encoder.traced_input_note, stacklevel=3)
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 
@@ -35,13 +32,15 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
             logits = model.apply(weights, encoder.scaling(x), lengths).logits  # type: ignore[union-attr]
         probs = jax.nn.softmax(logits.astype(np.float32))
         # An export cannot raise, so a row that the student would refuse gives NaN.
-        valid = jnp.isfinite(x).all(range(1, x.ndim))
+        valid = (~jnp.isinf(x) if encoder.takes_gaps else jnp.isfinite(x)).all(range(1, x.ndim))
         if lengths is not None:
             valid &= (lengths > 0) & (lengths <= x.shape[1])
         return {"probabilities": jnp.where(valid[:, None], probs, np.nan), description.KEY: text}
 
     rows, steps = jax.export.symbolic_shape("rows, steps")
-    inputs = [jax.ShapeDtypeStruct((rows, *(n or steps for n in encoder.input_shape)), np.float32)]
+    inputs = [
+        jax.ShapeDtypeStruct((rows, *(n or steps for n in encoder.read_shape)), encoder.dtype)
+    ]
     if encoder.ragged:
         inputs.append(jax.ShapeDtypeStruct((rows,), np.int32))
     try:
@@ -55,9 +54,10 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     path.write_bytes(serialised)
 
 
-def run(path: Path, student: description.Description, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    if (origin := student.encoder.origin) is not None:
-        inputs = inputs | {"x": (inputs["x"] - origin).astype(np.float32)}
+def run(
+    path: Path, student: description.Description, x: RawRows, inputs: dict[str, np.ndarray]
+) -> np.ndarray:
+    inputs = student.encoder.traced_inputs(x, inputs)
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
     return np.asarray(exported.call(*inputs.values())["probabilities"])
 

@@ -6,5 +6,6 @@ from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
 from kdjax.models.pretrained import load_resnet
 from kdjax.models.resnet import ResNet
+from kdjax.models.tabular import Tabular
 
-__all__ = ["CNN", "LSTM", "MLP", "Model", "Outputs", "ResNet", "load_resnet"]
+__all__ = ["CNN", "LSTM", "MLP", "Model", "Outputs", "ResNet", "Tabular", "load_resnet"]

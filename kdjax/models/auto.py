@@ -7,7 +7,7 @@ import numpy as np
 from kdjax.models.base import Model
 from kdjax.models.cnn import CNN
 from kdjax.models.lstm import LSTM
-from kdjax.models.mlp import MLP
+from kdjax.models.tabular import auto_tabular
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import Rows
 
@@ -25,8 +25,4 @@ def choose(encoder: Encoder, rows: Rows, train: np.ndarray) -> Choice:
         return LSTM(), {}
     if len(shape) == 3 and min(shape[:2]) >= _SMALLEST_IMAGE:
         return CNN(), {}
-    return _table(encoder, len(train))
-
-
-def _table(encoder: Encoder, rows: int) -> Choice:
-    return MLP(), {}
+    return auto_tabular(encoder, len(train))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 from kdjax.models.base import Model
@@ -18,12 +19,19 @@ from kdjax.models.custom import RESIZING, Custom
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
 from kdjax.models.resnet import ResNet
+from kdjax.models.tabular import Tabular
 
 MOST_LAYERS = 1000
 MOST_UNITS = 2**20
 MOST_WEIGHTS = 2**31
 
-MODELS: dict[str, type[Model]] = {"mlp": MLP, "cnn": CNN, "lstm": LSTM, "resnet": ResNet}
+MODELS: dict[str, type[Model]] = {
+    "mlp": MLP,
+    "cnn": CNN,
+    "lstm": LSTM,
+    "resnet": ResNet,
+    "tabular": Tabular,
+}
 
 #: A name, a Linen module, or an NNX module or what makes one.
 ModelLike = str | nn.Module | Callable[..., object]
@@ -69,7 +77,13 @@ def default_model(input_shape: tuple[int | None, ...]) -> str:
 
 @functools.lru_cache
 def check_reads(
-    model: Model, row_shape: tuple[int, ...], *, ragged: bool, classes: int = 0, trusted: int = 0
+    model: Model,
+    row_shape: tuple[int, ...],
+    *,
+    ragged: bool,
+    classes: int = 0,
+    trusted: int = 0,
+    dtype: DTypeLike = np.float32,
 ) -> None:
     """Refuses rows that `model` cannot take, before any teacher is asked about them.
 
@@ -82,11 +96,11 @@ def check_reads(
             "argument, can take."
         )
     if isinstance(model, Custom):
-        _check_custom(model, row_shape, ragged, classes, trusted)
+        _check_custom(model, row_shape, dtype, ragged, classes, trusted)
         return
     if isinstance(model, tuple(MODELS.values())):
         _check_sizes(model)
-    rows = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
+    rows = jax.ShapeDtypeStruct((1, *row_shape), dtype)
     variables = jax.eval_shape(lambda x: model.sized(2).init(jax.random.key(0), x), rows)
     if (weights := sum(leaf.size for leaf in jax.tree.leaves(variables))) > MOST_WEIGHTS:
         raise InputError(f"The model has {weights:,} weights, over the limit of {MOST_WEIGHTS:,}.")
@@ -111,7 +125,12 @@ def _check_sizes(model: Model) -> None:
 
 
 def _check_custom(
-    model: Custom, row_shape: tuple[int, ...], ragged: bool, classes: int, trusted: int
+    model: Custom,
+    row_shape: tuple[int, ...],
+    dtype: DTypeLike,
+    ragged: bool,
+    classes: int,
+    trusted: int,
 ) -> None:
     """Traces a training step of the user's module."""
     name = model.module_class.__name__
@@ -127,11 +146,13 @@ def _check_custom(
         return outputs.logits  # type: ignore[union-attr]
 
     try:
-        logits = jax.eval_shape(trace, jax.ShapeDtypeStruct((3, *row_shape), np.float32))
+        logits = jax.eval_shape(trace, jax.ShapeDtypeStruct((3, *row_shape), dtype))
     except InputError:
         raise
     except Exception as error:  # the user's code may raise anything
         reason = " ".join(str(error).split())[:300]
+        if dtype == np.float32 and "integer" in reason:
+            reason += " To hand it integers such as token ids, pass scale=False."
         raise InputError(f"{name} cannot train on rows of shape {row_shape}: {reason}") from error
     if trusted not in (0, logits.shape[1]) and not model.resizable:
         raise InputError(

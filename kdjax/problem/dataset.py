@@ -12,22 +12,26 @@ import pandas as pd
 from kdjax.errors import InputError
 from kdjax.problem import lazy
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, class_names, distinct
+from kdjax.problem.columns import Table, is_raw
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import (
     RawRows,
     Rows,
-    as_rows,
     by_name,
     check_index,
     concatenate,
     count_rows,
     feature_names,
+    holds_integers,
     index_of,
     select,
 )
+from kdjax.problem.scaling import Integers
 from kdjax.problem.splits import Split, Splits, Validation, hold_out, resolve
 
 Labels: TypeAlias = npt.ArrayLike | Sequence[ClassName | None] | pd.Series
+
+_VALIDATION = "The validation data"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,6 +132,7 @@ def read_dataset(
     seeds: Sequence[int] = (0,),
     fill: str | None = None,
     sequential: bool = False,
+    scale: bool = True,
 ) -> Dataset:
     """Checks the arguments of `sweep`. `taught` holds each teacher's classes, by its name.
 
@@ -135,7 +140,11 @@ def read_dataset(
     """
     if not count_rows(x):
         raise InputError("x has no rows.")
-    names, y = feature_names(x), _labels_for(x, y, "y")
+    if validation is not None and (
+        not isinstance(validation, tuple | list) or len(validation) != 2
+    ):
+        raise InputError("validation must be a pair, (x, y).")
+    y = _labels_for(x, y, "y")
     given, numbers = resolve(splits, seeds, ~pd.isna(y))
     used = np.unique(np.concatenate([part for split in given for part in split]))
     shown = np.concatenate([part for split in given for part in split[1:]])
@@ -143,11 +152,20 @@ def read_dataset(
     y[~np.isin(used, shown)] = None
 
     known = _classes(taught or {}, distinct(y), classes)
-    labels, rows = known.encode(y, "y"), as_rows(x, "x", used, fill)
+    encoder = Encoder((), feature_names(x), fill, scales=scale)
+    if not scale and not fill and holds_integers(x):
+        encoder = encoder._replace(scaling=Integers())
+    elif scale and not fill and isinstance(x, pd.DataFrame):
+        held_out = validation and by_name(validation[0], encoder.feature_names, _VALIDATION)
+        # A gap in a series is for `fill` to close.
+        if any(is_raw(rows, gaps=not sequential) for rows in (select(x, used), held_out)):
+            train = np.unique(np.concatenate([split.train for split in given]))
+            encoder = encoder._replace(table=Table.fit(x, train))
+    labels, rows = known.encode(y, "y"), encoder.read(x, "x", used)
     shape: tuple[int | None, ...] = rows.values.shape[1:]
     ragged, held, held_x = rows.lengths is not None, None, None
     if validation is not None:
-        held_x, held = _read_validation(validation, names, fill)
+        held_x, held = _read_validation(validation, encoder)
         found = held[0].values.shape[1:]
         ragged |= held[0].lengths is not None or (sequential and found[0] != shape[0])
         if found[1:] != shape[1:] or (found[0] != shape[0] and not ragged):
@@ -155,7 +173,9 @@ def read_dataset(
     if ragged:
         shape = (None, *shape[1:])
     renumbered = [Split(*(np.searchsorted(used, part) for part in split)) for split in given]
-    encoder = Encoder(shape, names, fill)
+    encoder = encoder._replace(
+        input_shape=(len(encoder.table.columns),) if encoder.table else shape
+    )
     return Dataset(x, used, rows, labels, known, renumbered, numbers, encoder, held, held_x)
 
 
@@ -172,16 +192,14 @@ def _classes(
 
 
 def _read_validation(
-    validation: tuple[RawRows, Labels], names: tuple[str, ...] | None, fill: str | None
+    validation: tuple[RawRows, Labels], encoder: Encoder
 ) -> tuple[RawRows, tuple[Rows, np.ndarray]]:
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise InputError("validation must be a pair, (x, y).")
-    name = "The validation data"
-    x = by_name(validation[0], names, name)
+    name = _VALIDATION
+    x = by_name(validation[0], encoder.feature_names, name)
     y = _labels_for(x, validation[1], "The validation y", name)
     if not len(labelled := np.flatnonzero(~pd.isna(y))):
         raise InputError(f"{name} has no labelled row.")
-    rows = as_rows(x, name, labelled, fill)
+    rows = encoder.read(x, name, labelled)
     return x if len(labelled) == len(y) else select(x, labelled), (rows, y[labelled])
 
 

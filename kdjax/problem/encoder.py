@@ -2,22 +2,33 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
+from kdjax.errors import InputError
+from kdjax.problem import scaling as scalings
+from kdjax.problem.columns import Table
 from kdjax.problem.rows import RawRows, Rows, as_rows, by_name
-from kdjax.problem.scaling import (
-    ClippedStandardisation,
-    Scaling,
-    Standardisation,
-    cells,
-    fit_scaling,
-    sample,
-)
+from kdjax.problem.scaling import IDENTITY, Integers, Scaling, TableScaling, cells, sample
 
 _COARSE = 2**-13  # Over this share of its size, float32 gives a feature a thousand values.
 _ROUNDING = 2**-38  # Under this share, its differences are taken for float64's rounding.
 _TRIAL_ROWS = 7
 _TRIAL_STEPS = 24
+
+
+class RawTableScaling(NamedTuple):
+    """Takes a raw table to a model's input, by both halves of its encoder."""
+
+    table: Table
+    scaling: TableScaling
+
+    def read(self, x: RawRows) -> np.ndarray:
+        """The first half alone, which gives what a StableHLO export takes."""
+        return self.table.read(x)
+
+    def __call__(self, x: RawRows) -> np.ndarray:
+        return np.asarray(self.scaling(self.read(x)))
 
 
 class Encoder(NamedTuple):
@@ -31,37 +42,85 @@ class Encoder(NamedTuple):
         feature_names: The columns that it takes from a DataFrame.
         fill: "interpolate" if it closes gaps (NaN) in sequences.
         origin: What it subtracts in float64, where float32 would lose a feature's differences.
+        table: The columns, if the rows are a table of more than finite numbers.
+        scales: False if `fit` is to leave the rows unchanged.
     """
 
     input_shape: tuple[int | None, ...]
     feature_names: tuple[str, ...] | None = None
     fill: str | None = None
     origin: np.ndarray | None = None
-    scaling: Scaling = Standardisation(np.zeros(1, np.float32), np.ones(1, np.float32))
+    scaling: Scaling = IDENTITY
+    table: Table | None = None
+    scales: bool = True
 
     @property
     def ragged(self) -> bool:
         return self.input_shape[0] is None
 
     @property
-    def raw_scaling(self) -> Scaling:
-        """`scaling` for rows that have not been `read`. With an origin, its mean is float64."""
-        if self.origin is None:
-            return self.scaling
-        return self.scaling._replace(mean=self.origin + self.scaling.mean)
+    def integers(self) -> bool:
+        """Whether the rows are read as integers, and reach the model so."""
+        return isinstance(self.scaling, Integers)
 
-    def with_raw_scaling(self, scaling: Scaling) -> Self:
-        if scaling.mean.dtype != np.float64:
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the model's input."""
+        return np.dtype(np.int32 if self.integers else np.float32)
+
+    @property
+    def numbers(self) -> int | None:
+        """How many features of the model's input are numbers, if flags and one-hots follow."""
+        return None if self.table is None else self.table.number_width
+
+    @property
+    def read_shape(self) -> tuple[int | None, ...]:
+        """A row's shape once it has been `read`."""
+        if self.table is None:
+            return self.input_shape
+        return (self.table.number_width + len(self.table.sizes),)
+
+    def model_shape(self, steps: int = 1) -> tuple[int, ...]:
+        """A row's shape as the model gets it, if ragged sequences are padded to `steps`."""
+        if self.table is None:
+            return tuple(size or steps for size in self.input_shape)
+        return (self.table.number_width + len(self.table.gaps) + sum(self.table.sizes),)
+
+    @property
+    def raw_scaling(self) -> Scaling | RawTableScaling:
+        """A copy of `scaling` for rows that have not been `read`. An origin makes it float64."""
+        scaling = jax.tree.map(np.array, self.scaling)
+        if self.table is not None:
+            return RawTableScaling(self.table, scaling)
+        return scaling if self.origin is None else scaling._replace(mean=self.origin + scaling.mean)
+
+    def with_raw_scaling(self, scaling: Scaling | RawTableScaling) -> Self:
+        if isinstance(scaling, RawTableScaling):
+            return self._replace(table=scaling.table, scaling=scaling.scaling)
+        if isinstance(scaling, Integers | TableScaling) or scaling.mean.dtype != np.float64:
             return self._replace(origin=None, scaling=scaling)
         zeros = np.zeros_like(scaling.mean, np.float32)
         return self._replace(origin=scaling.mean, scaling=scaling._replace(mean=zeros))
 
     def read(self, x: RawRows, name: str = "x", index: np.ndarray | None = None) -> Rows:
         """The rows `index` of `x`, by default all, as checked numbers."""
-        return as_rows(by_name(x, self.feature_names, name), name, index, self.fill, self.origin)
+        if self.table is not None:
+            return Rows(self.table.read(x, name, index))
+        x = by_name(x, self.feature_names, name)
+        return as_rows(x, name, index, self.fill, self.origin, integers=self.integers)
+
+    def check_shape(self, rows: Rows, *, any_length: bool) -> None:
+        """Refuses `rows` that were read from data of another shape than the training rows."""
+        shape, expected = rows.values.shape[1:], self.read_shape
+        if rows.lengths is not None and not any_length:
+            raise InputError(f"The student reads rows of shape {expected}, not of unequal length.")
+        if shape[1:] != expected[1:] or not (any_length or shape == expected):
+            raise InputError(f"The student reads rows of shape {expected}, not of shape {shape}.")
 
     def fit_origin(self, x: RawRows, index: np.ndarray, rows: Rows, *, per_feature: bool) -> Self:
         """With an origin, if `rows`, which were read from `x[index]`, lost too much."""
+        if self.table is not None or not self.scales:
+            return self
         width, some = (
             rows.values.shape[-1] if per_feature else 1,
             sample(rows, np.arange(len(index))),
@@ -82,19 +141,43 @@ class Encoder(NamedTuple):
         needed = coarse & lost & (exact.std(0) > np.where(whole, 0, _ROUNDING * abs(median)))
         return self._replace(origin=np.where(needed, median, 0)) if needed.any() else self
 
-    def fit(self, rows: Rows, index: np.ndarray, *, per_feature: bool, robust: bool = True) -> Self:
-        """With a scaling that suits the rows `index`."""
-        scaling = fit_scaling(rows, index, per_feature=per_feature, robust=robust)
+    def fit(
+        self,
+        rows: Rows,
+        index: np.ndarray,
+        *,
+        per_feature: bool,
+        robust: bool = True,
+        bins: int = 0,
+    ) -> Self:
+        """With a scaling that suits the rows `index`. With `bins`, it ranks the numbers."""
+        scaling = self.scaling
+        if table := self.table:
+            scaling = scalings.fit_table_scaling(rows.values[index], table.gaps, table.sizes, bins)
+        elif self.scales and bins:
+            scaling = scalings.fit_ranks(rows, index, bins)
+        elif self.scales:
+            scaling = scalings.fit_scaling(rows, index, per_feature=per_feature, robust=robust)
         return self._replace(scaling=scaling)
+
+    def with_floats(self) -> Self:
+        """For a model that computes with its input, and has no use for integers."""
+        return self._replace(scaling=IDENTITY) if self.integers else self
 
     def trial_rows(self) -> tuple[RawRows, dict[str, np.ndarray]]:
         """Random rows on the scale of the data, as a student and as an export take them.
 
-        They have gaps and unequal lengths if those are allowed.
+        They have gaps, unequal lengths and unseen categories if those are allowed.
         """
-        rng, (mean, deviation, *_) = np.random.default_rng(0), self.raw_scaling
-        shape = (_TRIAL_ROWS, *(size or _TRIAL_STEPS for size in self.input_shape))
-        x = (mean + deviation * rng.normal(size=shape)).astype(mean.dtype)
+        rng, scaling = np.random.default_rng(1), self.raw_scaling
+        if isinstance(scaling, RawTableScaling):
+            table, numbers = scaling.table, scaling.scaling.numbers
+            return table.trial_rows(scalings.typical(numbers, (_TRIAL_ROWS, table.number_width)))
+        shape = (_TRIAL_ROWS, *self.model_shape(_TRIAL_STEPS))
+        if isinstance(scaling, Integers | TableScaling):
+            x = rng.integers(2, size=shape, dtype=np.int32)  # ids that every vocabulary has
+        else:
+            x = scalings.typical(scaling, shape)
         lengths = np.full(_TRIAL_ROWS, shape[1], np.int32)
         if self.ragged:
             lengths = np.linspace(1, _TRIAL_STEPS, _TRIAL_ROWS).astype(np.int32)
@@ -106,24 +189,57 @@ class Encoder(NamedTuple):
             return x, {"x": x}
         return [row[:n] for row, n in zip(x, lengths, strict=True)], {"x": x, "lengths": lengths}
 
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether `scaling` fills the NaN that `read` leaves."""
+        return self.table is not None
+
+    @property
+    def traced_input_note(self) -> str:
+        """What a user must do to rows before a program of JAX can take them, if anything."""
+        if self.table is not None:
+            return (
+                "StableHLO takes no text, so this file takes the table as one array of numbers and "
+                'codes: student.scaling.read(table) makes it, from the "columns" in the file\'s '
+                "description. An ONNX file takes the raw columns."
+            )
+        if self.origin is not None:
+            return (
+                "StableHLO takes float32, which would lose a feature's differences. So this file "
+                'takes x minus the "origin" in its description, subtracted in float64.'
+            )
+        return ""
+
+    def traced_inputs(self, x: RawRows, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`trial_rows` as a program of JAX takes them."""
+        if self.table is not None:
+            return {"x": self.table.read(x)}
+        if self.origin is not None:
+            return inputs | {"x": (inputs["x"] - self.origin).astype(np.float32)}
+        return inputs
+
     def to_json(self) -> dict[str, object]:
-        return self._asdict() | {"scaling": self.scaling._asdict()}
+        return {
+            "input_shape": self.input_shape,
+            "feature_names": self.feature_names,
+            "fill": self.fill,
+            "origin": self.origin,
+            "columns": self.table and self.table.to_json(),
+            "scaling": scalings.to_json(self.scaling),
+        }
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         """Raises `ValueError`, `KeyError` or `TypeError` if the document is not one."""
         if (fill := document.get("fill")) not in (None, "interpolate"):
             raise ValueError(f"unknown fill {fill!r}")
-        names, origin, stored = (
-            document["feature_names"],
-            document.get("origin"),
-            document["scaling"],
-        )
-        kind = ClippedStandardisation if "limit" in stored else Standardisation
+        names, origin = document["feature_names"], document.get("origin")
+        columns = document.get("columns")
         return cls(
             tuple(document["input_shape"]),
             names and tuple(names),
             fill,
             None if origin is None else np.array(origin, np.float64),
-            kind(*(np.array(stored[name], np.float32) for name in kind._fields)),
+            scalings.from_json(document["scaling"]),
+            None if columns is None else Table.from_json(columns),
         )

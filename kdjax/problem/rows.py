@@ -16,6 +16,10 @@ MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
 
 _FEW_CHANNELS = 4
+_GAP_REMEDY = (
+    "Fill or drop it first. A student takes NaN only if it is trained on a DataFrame that has "
+    "missing values or categories, or on series with fill='interpolate'."
+)
 
 #: Rows as the user gives them: an array, a table, or sequences that may differ in length.
 RawRows: TypeAlias = np.ndarray | pd.DataFrame | Sequence[npt.ArrayLike]
@@ -100,24 +104,26 @@ def as_rows(
     index: np.ndarray | None = None,
     fill: str | None = None,
     origin: np.ndarray | None = None,
+    *,
+    integers: bool = False,
 ) -> Rows:
     """The rows `index` of `x` (all, by default) as finite float32, or as bytes if they are.
 
     `fill="interpolate"` closes the gaps (NaN) along each row's first axis. An `origin` is
-    subtracted along the last axis before any precision is lost.
+    subtracted along the last axis before any precision is lost. `integers` gives int32 instead.
     """
     if fill not in (None, "interpolate"):
         raise InputError(f"fill must be 'interpolate' or None, not {fill!r}.")
     some = index if index is not None and len(index) < count_rows(x, name) else None
     try:
         with np.errstate(over="ignore"):
-            rows = _convert(x, some, origin)
+            rows = _convert(x, some, origin, np.dtype(np.int32 if integers else np.float32))
     except InputError:
         raise
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             f"{name} must hold only numbers, in rows of one shape or sequences of one width: "
-            f"{error}. Encode text first, with scikit-learn for example."
+            f"{error}. Categories and dates need a DataFrame, without scale=False or fill=."
         ) from None
     if rows.values.ndim < 2 or 0 in rows.values.shape[1:]:
         raise InputError(f"{name} has shape {rows.values.shape}; it must be [rows, features, ...].")
@@ -125,7 +131,7 @@ def as_rows(
         raise InputError(f"{name} holds an empty sequence.")
     if fill:
         rows = _interpolated(rows._replace(values=np.asarray(rows.values)))
-    remedy = "Interpolating fills only NaN, in a series that has a value." if fill else None
+    remedy = "Interpolating fills only NaN, in a series that has a value."
     for block in lazy.blocks(np.arange(len(rows.values)), rows.values):
         if not (finite := np.isfinite(rows.values[block])).all():
             first, *place = np.argwhere(~finite)[0].tolist()
@@ -133,7 +139,7 @@ def as_rows(
             column = repr(x.columns[place[0]]) if isinstance(x, pd.DataFrame) else place
             raise InputError(
                 f"{name} holds NaN, infinity or a value too large for float32 in row {row}, at "
-                f"{column}. {remedy or 'Fill or drop it first.'}",
+                f"{column}. {remedy if fill else _GAP_REMEDY}",
                 row=row,
             )
     return rows
@@ -153,8 +159,40 @@ def _interpolated(rows: Rows) -> Rows:
     return rows._replace(values=values)
 
 
-def _convert(x: RawRows, index: np.ndarray | None, origin: np.ndarray | None) -> Rows:
+def holds_integers(x: RawRows) -> bool:
+    """Whether all of `x` has a type of integers, whatever container it is in."""
+    if isinstance(x, pd.DataFrame):
+        return all(map(pd.api.types.is_integer_dtype, x.dtypes))
+    if not _is_listed(x):
+        return np.asarray(x[:1]).dtype.kind in "iu"
+    try:
+        return all(np.asarray(row).dtype.kind in "iu" or not np.size(row) for row in x)
+    except ValueError:  # `as_rows` will say what is wrong.
+        return False
+
+
+def _is_listed(x: RawRows) -> bool:
+    return isinstance(x, list | tuple | pd.Series) or getattr(x, "dtype", None) == np.dtype(object)
+
+
+def _as_int32(values: npt.ArrayLike) -> np.ndarray:
+    given = np.asarray(values)
+    with np.errstate(invalid="ignore"):
+        whole = given.astype(np.int32)
+    if (changed := whole != given).any():
+        raise InputError(
+            f"With scale=False the model reads 32-bit integers, and {given[changed][0]} is not "
+            "one. Number the ids from 0, with pandas.factorize for example."
+        )
+    return whole
+
+
+def _convert(
+    x: RawRows, index: np.ndarray | None, origin: np.ndarray | None, narrow: np.dtype
+) -> Rows:
     def narrowed(values: npt.ArrayLike) -> np.ndarray:
+        if narrow == np.int32:
+            return _as_int32(values)
         # Rows of another width are left for the caller, which says what shape it needs.
         if origin is not None and (len(origin) == 1 or np.shape(values)[-1:] == origin.shape):
             values = np.asarray(values, np.float64) - origin
@@ -162,7 +200,7 @@ def _convert(x: RawRows, index: np.ndarray | None, origin: np.ndarray | None) ->
 
     is_bytes = getattr(x, "dtype", None) == np.uint8 and origin is None
     if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.nbytes > lazy.BLOCK_BYTES:
-        dtype, array = np.dtype(np.uint8 if is_bytes else np.float32), x
+        dtype, array = np.dtype(np.uint8) if is_bytes else narrow, x
         if index is not None or x.dtype != dtype or origin is not None:
             rows = np.arange(len(x)) if index is None else index
             convert = np.asarray if is_bytes else narrowed
@@ -174,11 +212,12 @@ def _convert(x: RawRows, index: np.ndarray | None, origin: np.ndarray | None) ->
         for column, dtype in x.dtypes.items():
             if not pd.api.types.is_numeric_dtype(dtype):
                 raise TypeError(f"column {column!r} is {dtype}")
-        return Rows(narrowed(x.to_numpy("f4" if origin is None else "f8", na_value=np.nan)))
-    if isinstance(x, list | tuple | pd.Series) or getattr(x, "dtype", None) == np.dtype(object):
+        is_exact = origin is not None or narrow == np.int32
+        return Rows(narrowed(x.to_numpy("f8" if is_exact else "f4", na_value=np.nan)))
+    if _is_listed(x):
         sequences = [narrowed(row) for row in x]
         ragged = len({row.shape for row in sequences}) > 1
-        return _pad(sequences) if ragged else Rows(np.asarray(sequences, np.float32))
+        return _pad(sequences) if ragged else Rows(np.asarray(sequences, narrow))
     values = np.asarray(x)
     if values.dtype.kind in "cUSMm":
         raise TypeError(f"it is {values.dtype}")
@@ -200,8 +239,9 @@ def _pad(sequences: list[np.ndarray]) -> Rows:
             f"Padded to the longest, the sequences have shape {shape}, over the limit of "
             f"{MOST_PADDED_VALUES:,} values. Cut the longest ones."
         )
-    values = np.zeros(shape, np.float32)
-    values[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
+    joined = np.concatenate(sequences)
+    values = np.zeros(shape, np.int32 if joined.dtype == np.int32 else np.float32)
+    values[np.arange(lengths.max()) < lengths[:, None]] = joined
     return Rows(values, lengths)
 
 

@@ -1,12 +1,16 @@
-"""Standardising rows, so that neither a few cells nor rounding decides a feature's scale."""
+"""The encoder's device half: pytrees that take rows, as they were read, to a model's input."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import numpy as np
+from flax import struct
 
 from kdjax.problem import lazy
 from kdjax.problem.rows import Rows
+
+#: Ranks run from minus this to plus this, so that evenly spread ones have a variance of 1.
+RANK_REACH = 3**0.5
 
 _SAMPLE_VALUES = 2**21
 _FEW = 0.05  # the largest share of a feature's cells that can be outliers
@@ -39,14 +43,152 @@ class ClippedStandardisation(NamedTuple):
             return Standardisation(self.mean, self.deviation)(x).clip(-limit, limit)
 
 
-Scaling = Standardisation | ClippedStandardisation
+class Ranks(NamedTuple):
+    """Where `x - mean` stands among each feature's `knots`, which mark bins of equal rank."""
+
+    mean: np.ndarray
+    knots: np.ndarray
+
+    @property
+    def widths(self) -> np.ndarray:
+        return (self.knots[:, 1:] - self.knots[:, :-1]).clip(_FLOAT32.tiny)
+
+    def __call__(self, x: chex.Array) -> chex.Array:
+        centred = (x.astype(self.mean.dtype) - _along_last(self.mean, x)).astype(np.float32)
+        axes = (None,) * (x.ndim - 1)
+        with np.errstate(over="ignore"):
+            passed = (centred[..., None] - self.knots[:, :-1][axes]) / self.widths[axes]
+        return (2 * passed.clip(0, 1).mean(-1) - 1) * RANK_REACH
+
+
+class Integers(NamedTuple):
+    """Leaves integers as they are, for a model that looks them up."""
+
+    def __call__(self, x: chex.Array) -> chex.Array:
+        return x.astype(np.int32)
+
+
+NumberScaling = Standardisation | ClippedStandardisation | Ranks
+
+
+class TableScaling(struct.PyTreeNode):
+    """Gives a table's scaled numbers, a flag for each of its `gaps`, and its categories, one-hot.
+
+    Attributes:
+        medians: What stands in for a missing number.
+        numbers: Scales the numbers once they are filled.
+        shares: How common each category is in training. They stand in for an unseen category.
+        gaps: The numbers for which the model is told whether they were missing.
+        sizes: How many categories each column has.
+    """
+
+    medians: np.ndarray
+    numbers: NumberScaling
+    shares: np.ndarray
+    gaps: tuple[int, ...] = struct.field(pytree_node=False)
+    sizes: tuple[int, ...] = struct.field(pytree_node=False)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each column's categories start among all."""
+        return np.cumsum([0, *self.sizes])[:-1]
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The column of each category."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def __call__(self, x: chex.Array) -> chex.Array:
+        xp, count = x.__array_namespace__(), len(self.medians)
+        missing = xp.isnan(x[:, :count])
+        parts = [missing[:, np.array(self.gaps, int)]]
+        if count:
+            parts.insert(0, self.numbers(xp.where(missing, self.medians[None], x[:, :count])))
+        if self.sizes:
+            shares, codes = xp.asarray(self.shares), x[:, count:].astype(np.int32)
+            category = codes + self.starts[None]
+            # A sweep knows the categories of all its splits, and this split may lack one.
+            seen = (codes >= 0) & (shares[category] > 0)
+            hot = category[:, self.owners] == np.arange(len(shares))[None]
+            parts.append(xp.where(seen[:, self.owners], hot, shares[None]))
+        return xp.concat([part.astype(np.float32) for part in parts], axis=1)
+
+
+Scaling = NumberScaling | Integers | TableScaling
+IDENTITY = Standardisation(np.zeros(1, np.float32), np.ones(1, np.float32))
+
+
+def to_json(scaling: Scaling) -> dict[str, object]:
+    if isinstance(scaling, TableScaling):
+        return vars(scaling) | {"numbers": to_json(scaling.numbers)}
+    return scaling._asdict()
+
+
+def from_json(document: dict[str, Any]) -> Scaling:
+    """Each kind is known by its fields."""
+    if "shares" in document:
+        medians, shares = (np.array(document[name], np.float32) for name in ("medians", "shares"))
+        numbers, gaps, sizes = (document[name] for name in ("numbers", "gaps", "sizes"))
+        return TableScaling(medians, _numbers_from_json(numbers), shares, (*gaps,), (*sizes,))
+    return Integers() if document == {} else _numbers_from_json(document)
+
+
+def _numbers_from_json(document: dict[str, Any]) -> NumberScaling:
+    kind = ClippedStandardisation if "limit" in document else Standardisation
+    chosen = Ranks if "knots" in document else kind
+    return chosen(*(np.array(document[name], np.float32) for name in chosen._fields))
+
+
+def typical(scaling: NumberScaling, shape: tuple[int, ...]) -> np.ndarray:
+    """Random values on the scale of the data."""
+    rng = np.random.default_rng(0)
+    if not isinstance(scaling, Ranks):
+        return (scaling.mean + scaling.deviation * rng.normal(size=shape)).astype(
+            scaling.mean.dtype
+        )
+    place = np.arange(len(scaling.knots)), rng.integers(scaling.widths.shape[1], size=shape)
+    within = scaling.knots[place] + rng.random(shape) * scaling.widths[place]
+    return (scaling.mean + within).astype(scaling.mean.dtype)
+
+
+def fit_table_scaling(
+    values: np.ndarray, gaps: tuple[int, ...], sizes: tuple[int, ...], bins: int
+) -> TableScaling:
+    """For a table's training rows as they were read. With `bins`, its numbers are ranked."""
+    numbers, codes = np.split(values, [values.shape[1] - len(sizes)], axis=1)
+    known = (column[~np.isnan(column)] for column in numbers.T)
+    medians = np.array([np.median(cells) if len(cells) else 0 for cells in known], np.float32)
+    rows, index = Rows(np.where(np.isnan(numbers), medians, numbers)), np.arange(len(values))
+    scaling: NumberScaling = IDENTITY
+    if len(medians):
+        scaling = fit_ranks(rows, index, bins) if bins else fit_scaling(rows, index)
+    pairs = zip(codes.T.astype(int), sizes, strict=True)
+    counts = [np.bincount(column, minlength=size) for column, size in pairs]
+    shares = (np.concatenate([[], *counts]) / len(values)).astype(np.float32)
+    return TableScaling(medians, scaling, shares, gaps, sizes)
+
+
+def fit_ranks(rows: Rows, index: np.ndarray, bins: int) -> Ranks:
+    """Cuts each feature of the rows `index` into `bins`.
+
+    A value counts by the square root of its frequency. By plain quantiles, one that fills most
+    rows, such as an income of 0, would take most bins and leave few for all the others.
+    """
+    knots = []
+    for feature in cells(rows, sample(rows, index), rows.values.shape[-1]).T:
+        values, counts = np.unique(feature, return_counts=True)
+        weights = np.sqrt(counts)
+        ranks = np.cumsum(weights) - weights / 2
+        knots.append(np.interp(np.linspace(ranks[0], ranks[-1], bins + 1), ranks, values))
+    return Ranks(np.zeros(len(knots), np.float32), np.array(knots, np.float32))
 
 
 def fit_scaling(
-    rows: Rows, index: np.ndarray, *, per_feature: bool, robust: bool = True
-) -> Scaling:
-    """Standardises the rows `index`, padding aside. A constant feature is only centred.
+    rows: Rows, index: np.ndarray, *, per_feature: bool = True, robust: bool = True
+) -> Standardisation | ClippedStandardisation:
+    """Standardises the rows `index`, so that neither a few cells nor rounding decides a scale.
 
+    Padding is left aside, and a constant feature is only centred.
     Without `robust`, every cell counts, as it did in the checkpoints of version 1.
     """
     width = rows.values.shape[-1] if per_feature else 1

@@ -30,6 +30,8 @@ def describe(plan: Plan) -> Identity:
         "x": _digest(dataset.rows),
         "the finer digits of x": None if exact is dataset else _digest(exact.rows),
         "the columns of x": dataset.encoder.feature_names,
+        "the categories of x": _digest(_as_bytes(dataset.encoder.to_json()["columns"])),
+        "scale": dataset.encoder.scales,
         "y": _digest(dataset.labels),
         "classes": dataset.classes.names,
         "the teachers' classes": [teacher.classes for teacher in plan.queries.teachers.values()],
@@ -54,7 +56,11 @@ def _portable(value: object) -> Any:
 
 
 def _as_numbers(rows: Rows, names: np.ndarray) -> tuple[Rows, np.ndarray]:
-    return rows, np.frombuffer(str(plain(names)).encode(), np.uint8)
+    return rows, _as_bytes(names)
+
+
+def _as_bytes(value: object) -> np.ndarray:
+    return np.frombuffer(str(plain(value)).encode(), np.uint8)
 
 
 def _columns(setting: Setting) -> dict[str, Any]:

@@ -10,9 +10,12 @@ import numpy as np
 from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError
 from kdjax.methods import TC, check_suits
-from kdjax.models.catalogue import check_reads
+from kdjax.models import Model
+from kdjax.models.catalogue import MODELS, check_reads
+from kdjax.models.tabular import Tabular
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Dataset, Labels
+from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import RawRows, select, warn_if_channels_first
 from kdjax.sweeping.grid import Setting, check_size
 from kdjax.teachers.answers import Answers
@@ -83,6 +86,7 @@ def make_plan(
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
     check_size(runs := len(settings) * len(dataset.split_numbers))
     options = options._replace(data_parallel=options.data_parallel and runs == 1)
+    settings = [s._replace(model=_suited(s.model, dataset.encoder)) for s in settings]
     for sequential in {setting.model.reads_lengths for setting in settings}:
         warn_if_channels_first(dataset.rows, sequential=sequential)
     fewest_labels = min(len(split.labelled) for split in dataset.splits)
@@ -143,12 +147,15 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
     validations = [dataset.validation_of(split) for split in dataset.splits]
 
     @functools.cache
-    def problem(number: int, per_feature: bool, sequential: bool) -> Problem:
+    def problem(
+        number: int, per_feature: bool, sequential: bool, bins: int, built_in: bool
+    ) -> Problem:
         split = dataset.splits[number]
+        encoder = dataset.encoder.with_floats() if built_in else dataset.encoder
         return Problem(
             labels=dataset.labels_of(split),
-            encoder=dataset.encoder.fit(
-                dataset.all_rows, split.train, per_feature=per_feature, robust=robust
+            encoder=encoder.fit(
+                dataset.all_rows, split.train, per_feature=per_feature, robust=robust, bins=bins
             ),
             sequential=sequential,
             augmented=plan.augment is not None,
@@ -161,6 +168,7 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
     for place, setting in enumerate(plan.settings):
         model = setting.model
         per_feature = model.has_feature_axis(dataset.rows.values.shape[1:])
+        bins = model.bins if isinstance(model, Tabular) else 0
         for (name, seed), number in dataset.split_numbers.items():
             run = Run(
                 number=len(runs),
@@ -170,7 +178,9 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
                 stages=setting.method.stages(),
                 model=model,
                 training=setting.training,
-                problem=problem(number, per_feature, model.reads_lengths),
+                problem=problem(
+                    number, per_feature, model.reads_lengths, bins, _is_built_in(model)
+                ),
                 validation=validations[number],
             )
             runs.append(run)
@@ -196,17 +206,26 @@ def augmenting(plan: Plan) -> Transform | None:
     return transform
 
 
+def _is_built_in(model: Model) -> bool:
+    return isinstance(model, tuple(MODELS.values()))
+
+
+def _suited(model: Model, encoder: Encoder) -> Model:
+    return model.reading(encoder) if isinstance(model, Tabular) else model
+
+
 def _check_model(setting: Setting, dataset: Dataset, teachers: int) -> None:
+    encoder = dataset.encoder.with_floats() if _is_built_in(setting.model) else dataset.encoder
     check_reads(
         setting.model,
-        dataset.rows.values.shape[1:],
-        ragged=dataset.encoder.ragged,
+        encoder.model_shape(steps=dataset.rows.values.shape[1]),
+        dtype=encoder.dtype,
+        ragged=encoder.ragged,
         classes=len(dataset.classes.names),
         trusted=teachers if isinstance(setting.method, TC) else 0,
     )
     if (fill := dataset.encoder.fill) and not setting.model.reads_lengths:
         raise InputError(
             f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', or "
-            "a module with a `lengths` argument. For other rows, impute first, with scikit-learn "
-            "for example."
+            "a module with a `lengths` argument. A DataFrame's missing values need no fill=."
         )

@@ -120,11 +120,13 @@ class Engine:
         first, options, (rows, _) = alike[0], self._options, self._data
         model = first.run.model.sized(first.examples.outputs)
         batch_size = min(first.run.batch_size, max(len(m.examples.rows) for m in alike))
+        encoder = first.run.problem.encoder
         layout = layouts.plan(
             model,
-            (batch_size, *rows.values.shape[1:]),
+            (batch_size, *encoder.model_shape(steps=rows.values.shape[1])),
             math.ceil(len(alike) / self._journal.hosts.count),
             options.devices,
+            dtype=encoder.dtype,
             data_parallel=options.data_parallel,
         )
         chunk = 1 if self._transform else _chunk(alike, layout.loop)

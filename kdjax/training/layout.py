@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from kdjax.models import Model
+from kdjax.models import Model, Outputs
 
 _AXIS = "devices"
 _CPU_CACHE_BYTES = 3 * 2**20
@@ -104,15 +105,16 @@ def plan(
     runs: int,
     devices: Sequence[jax.Device],
     *,
+    dtype: DTypeLike = np.float32,
     data_parallel: bool = False,
 ) -> Layout:
     """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to."""
-    activations, weights, loops_on_cpu = _profile(model, batch_shape)
+    activations, weights, loops_on_cpu = _profile(model, batch_shape, dtype)
     footprint = activations + 4 * weights  # weights, gradients and Adam's two moments
     room = int(_RUNS_SHARE * _memory(devices[0]))
     loop: Literal["fixed", "counted", "host"]
     if devices[0].platform != "cpu":
-        footprint = _peak_activations(model, batch_shape) + 4 * weights
+        footprint = _peak_activations(model, batch_shape, dtype) + 4 * weights
         widest, loop = min(_MOST_WIDTH, room // footprint), "fixed"
     elif not loops_on_cpu:
         widest, loop = 1, "host"
@@ -163,8 +165,17 @@ def _memory(device: jax.Device) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", 2**33)
 
 
+class _FromFloats(Model):
+    """A model of integers, in the form in which `loops_on_cpu` can trace it."""
+
+    model: Model
+
+    def __call__(self, x: jax.Array) -> Outputs:
+        return self.model(x.astype(np.int32))
+
+
 @functools.lru_cache
-def _profile(model: Model, batch_shape: tuple[int, ...]) -> tuple[int, int, bool]:
+def _profile(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLike) -> tuple[int, int, bool]:
     """The bytes that a step keeps for its gradient, those of the weights, and `loops_on_cpu`."""
     portable = model.portable()  # quicker to trace, and keeps more
 
@@ -172,15 +183,16 @@ def _profile(model: Model, batch_shape: tuple[int, ...]) -> tuple[int, int, bool
         variables = portable.init(jax.random.key(0), x)
         return jax.vjp(lambda variables: portable.apply(variables, x), variables)[1], variables
 
-    shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, np.float32))
+    shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, dtype))
     activations, weights = (4 * sum(x.size for x in jax.tree.leaves(part)) for part in shapes)
-    return activations, weights, model.loops_on_cpu(batch_shape[1:])
+    traced = model if dtype == np.float32 else _FromFloats(model)
+    return activations, weights, traced.loops_on_cpu(batch_shape[1:])
 
 
 @functools.lru_cache
-def _peak_activations(model: Model, batch_shape: tuple[int, ...]) -> int:
+def _peak_activations(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLike) -> int:
     """The most bytes that an accelerator holds for a step, the weights and their state aside."""
-    portable, rows = model.portable(), jax.ShapeDtypeStruct(batch_shape, np.float32)
+    portable, rows = model.portable(), jax.ShapeDtypeStruct(batch_shape, dtype)
     variables = jax.eval_shape(lambda x: portable.init(jax.random.key(0), x), rows)
 
     def size(value: Var) -> int:

@@ -150,7 +150,7 @@ def test_an_own_module_exports_but_not_to_onnx(tmp_path):
 
 
 def test_a_wrong_export_is_caught_and_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("kdjax.export.onnx_layers._GATES", [0, 1, 2, 3])
+    monkeypatch.setattr("kdjax.models.lstm._ONNX_GATES", [0, 1, 2, 3])
     (old := tmp_path / "old.onnx").write_text("earlier")
     for path in (old, tmp_path / "new" / "student.onnx"):
         with pytest.raises(kdjax.InputError, match="differ from the student's"):

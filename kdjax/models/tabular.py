@@ -1,0 +1,106 @@
+"""An MLP for tables, with embeddings of numbers and of categories."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdjax.errors import InputError
+from kdjax.models.base import Graph, Model, Outputs, Variables
+from kdjax.models.mlp import MLP
+from kdjax.problem.encoder import Encoder
+from kdjax.problem.scaling import RANK_REACH
+
+_MOST_NUMBERS = 100
+
+
+class Tabular(Model):
+    """`layers` SiLU layers of `hidden` units, on an embedding of each column.
+
+    Each number is cut into `bins` of equal rank, and is embedded by a piecewise-linear function
+    with `embedding` outputs (Gorishniy et al., 2022). That lets the network follow the steps of a
+    tree. As in TabM, the function starts as a straight line. A category's embedding is its row of
+    the first layer's kernel.
+
+    The model reads ranks, which the encoder computes. Only the first `numbers` features are ranks,
+    and the others are flags and one-hot categories; `fit` and `sweep` fill that count in.
+    """
+
+    hidden: int = 64
+    layers: int = 2
+    bins: int = 48
+    embedding: int = 8
+    numbers: int | None = None
+    outputs: int | None = None
+
+    default_learning_rate: ClassVar[float] = 5e-3
+
+    @nn.nowrap
+    def reading(self, encoder: Encoder) -> Self:
+        """This model for the rows that `encoder` gives."""
+        if not encoder.scales:
+            raise InputError(
+                "The tabular model reads the ranks of its numbers, so it cannot take scale=False. "
+                "Use the MLP or your own module."
+            )
+        return self.clone(numbers=encoder.numbers)
+
+    @nn.nowrap
+    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+        return True
+
+    @nn.compact
+    def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        x = x.reshape(x.shape[0], -1)
+        if count := x.shape[1] if self.numbers is None else self.numbers:
+            shape = (count, self.bins, self.embedding)
+            steps = self.param("steps", nn.initializers.zeros, shape)
+            slopes = self.param("slopes", nn.initializers.normal(0.5), (count, 1, self.embedding))
+            passed = jnp.clip(x[:, :count, None] * self._sharpness - self._middles, -0.5, 0.5)
+            embedded = jnp.einsum("rnb,nbe->rne", passed, self._kernel(steps, slopes))
+            x = jnp.hstack([embedded.reshape(x.shape[0], -1), x[:, count:]])
+        for layer in range(self.layers):
+            x = nn.silu(nn.Dense(self.hidden, name=f"dense{layer}")(x))
+        return self.head(x)
+
+    @property
+    def _sharpness(self) -> np.float32:
+        """Bins to a unit of rank."""
+        return np.float32(self.bins / (2 * RANK_REACH))
+
+    @property
+    def _middles(self) -> np.ndarray:
+        return np.arange(self.bins, dtype=np.float32)[None, None] - (self.bins - 1) / 2
+
+    @nn.nowrap
+    def _kernel(self, steps: Array, slopes: Array) -> Array:
+        """What passing each bin adds to the embedding. Equal amounts make a straight line."""
+        return steps + slopes / self._sharpness
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        x, params = graph("Flatten", x), variables["params"]
+        if "steps" in params:
+            count, end = len(params["steps"]), np.iinfo(np.int64).max
+            ranks = graph("Unsqueeze", graph("Slice", x, [0], [count], [1]), [2])
+            offsets = graph("Sub", graph("Mul", ranks, self._sharpness), self._middles)
+            passed = graph("Clip", offsets, *np.float32([-0.5, 0.5]))
+            kernel = self._kernel(params["steps"], params["slopes"])
+            embedded = graph("MatMul", graph("Transpose", passed, perm=[1, 0, 2]), kernel)
+            embedded = graph("Flatten", graph("Transpose", embedded, perm=[1, 0, 2]))
+            x = graph("Concat", embedded, graph("Slice", x, [count], [end], [1]), axis=1)
+        for layer in range(self.layers):
+            x = graph("Gemm", x, params[f"dense{layer}"]["kernel"], params[f"dense{layer}"]["bias"])
+            x = graph("Mul", x, graph("Sigmoid", x))
+        return x
+
+
+def auto_tabular(encoder: Encoder, rows: int) -> tuple[Model, Mapping[str, float]]:
+    """A model for `rows` training rows of one axis, and its defaults for `sweep`."""
+    numbers = np.prod(encoder.model_shape()) if encoder.numbers is None else encoder.numbers
+    if numbers > _MOST_NUMBERS or not encoder.scales:
+        return MLP(), {}
+    return Tabular(), {}

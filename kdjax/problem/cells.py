@@ -1,0 +1,212 @@
+"""What the cells of one column hold: numbers, dates or categories.
+
+Text is examined once for each distinct value, so long columns cost little.
+"""
+
+import datetime
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from kdjax.errors import InputError
+
+#: Names the place of the cell at a position, for a message.
+Where = Callable[[int], str]
+Kind = Literal["number", "date", "category"]
+
+GAPS = ("nan", "na", "n/a", "#n/a", "null", "?")
+TRUTH_VALUES = {"true": "1", "false": "0"}  # As `pandas.get_dummies` writes them.
+NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+DATE = re.compile(
+    r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d{4}[-/]\d\d?[-/]\d"
+    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[- ]\d",
+    re.IGNORECASE,
+)
+TIME = re.compile(r"\d\d?:\d\d")
+AS_CATEGORY = "If the column holds categories, convert it with .astype('category')."
+
+_AMOUNT = re.compile(
+    r"[-+−(]{0,2}([$€£¥₹]|usd|eur|gbp|chf)?\s?[-−]?\d[\d.,'\u2019\s]*"
+    r"(?!(st|nd|rd|th)$)([%$€£¥₹]|[a-z°µ/]+\.?)?[-)]?",
+    re.IGNORECASE,
+)
+_ISO = "ISO8601"
+_DAYS = [
+    mark.join(parts)
+    for mark in "/.-"
+    for year in ("%Y", "%y")
+    for parts in (("%d", "%m", year), ("%m", "%d", year), ("%d", "%b", year))
+] + ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]
+_DATE_FORMATS = [
+    day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+]
+_FEW_VALUES = 12
+_MANY_VALUES = 20
+_SENTENCE_WORDS = 5
+
+
+def kind_of(cells: pd.Series) -> Kind:
+    """A column that is mostly numbers, or dates, is one of those, and its other cells are typos."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return "category"
+    if types.is_datetime64_any_dtype(cells) or isinstance(cells.dtype, pd.PeriodDtype):
+        return "date"
+    if types.is_numeric_dtype(cells) or types.is_timedelta64_dtype(cells):
+        return "number"
+    text, counts = _filled(cells)
+
+    def most(matches: np.ndarray) -> bool:
+        return bool(2 * counts[matches].sum() >= counts.sum() or matches.mean() > 0.5)
+
+    if not len(text):
+        return "number"
+    if most(_matching(DATE.match, text)):
+        return "date"
+    plain = _matching(NUMERIC.fullmatch, text) | ~np.isnan(_parsed(text))
+    measured = plain | _matching(_AMOUNT.fullmatch, text) | _matching(TIME.match, text)
+    # A few values that recur, such as "36 months" and "60 months", lose nothing as categories.
+    recur = len(text) <= min(_FEW_VALUES, counts.sum() / 4)
+    return "number" if most(plain if recur else measured) else "category"
+
+
+def check_categories(cells: pd.Series, where: Where) -> None:
+    """Refuses text that hardly ever repeats, from which categories would teach nothing."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return
+    text, counts = _filled(cells)
+    share, first = len(text) / max(1, counts.sum()), int(cells.notna().to_numpy().argmax())
+    if len(text) < _MANY_VALUES or share < 0.5:
+        return
+    distinct = f"{len(text):,} different values in {counts.sum():,} rows"
+    if np.mean([len(value.split()) for value in text]) >= _SENTENCE_WORDS:
+        raise InputError(
+            f"{where(first)}: the column is free text, with {distinct}. Replace it with sentence "
+            f"embeddings, as docs/tables.md shows, or leave it out with .drop(). {AS_CATEGORY}"
+        )
+    if share > 0.8:
+        raise InputError(
+            f"{where(first)}: the column looks like ids or names, with {distinct}. Make it the "
+            f"index with .set_index(), or leave it out with .drop(). {AS_CATEGORY}"
+        )
+
+
+def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """For each cell, its place in a list of the distinct values as text. A null has the last."""
+    try:
+        places, values = pd.factorize(cells)
+    except TypeError:
+        raise InputError(
+            f"The column {cells.name!r} holds lists or other containers. Give each of their values "
+            "a column of its own."
+        ) from None
+    return np.where(places < 0, len(values), places), [*map(_text, values), ""]
+
+
+def tidy(text: str) -> str:
+    """Without the blanks around it, and empty if it stands for a missing value."""
+    text = unicodedata.normalize("NFC", text.strip())
+    return "" if text.lower() in GAPS else text
+
+
+def as_numbers(cells: pd.Series, where: Where) -> np.ndarray:
+    """In float64, with NaN for a missing value. A duration counts its seconds."""
+    if types.is_timedelta64_dtype(cells):
+        cells = cells.dt.total_seconds()
+    if types.is_numeric_dtype(cells) and not types.is_complex_dtype(cells):
+        numbers = cells.to_numpy(np.float64, na_value=np.nan)
+    else:
+        places, text = _tidied(cells)
+        remedy = "Write numbers as 1234.5, with no units or thousands marks"
+        numbers = _checked(_parsed(text), places, text, where, f"a number. {remedy}")
+    if (huge := abs(numbers) > np.finfo(np.float32).max / 2).any():
+        raise InputError(
+            f"{where(int(huge.argmax()))}: the value is infinite or too large. Put a number there, "
+            "or leave it missing."
+        )
+    return numbers
+
+
+def as_seconds(cells: pd.Series, where: Where, format: str | None) -> np.ndarray:
+    """Since 1970 in UTC, with NaN for a missing date. Text is in ISO 8601, or in `format`."""
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        cells = cells.dt.to_timestamp()
+    if types.is_datetime64_any_dtype(cells):
+        return _seconds(cells)
+    places, text = _tidied(cells)
+    seconds = _seconds(text, _ISO)
+    if np.isnan(seconds[text != ""]).any() and (format := format or date_format(cells, where)):
+        seconds = np.where(np.isnan(seconds), _seconds(text, format), seconds)
+    return _checked(seconds, places, text, where, "a date. Write dates as 2024-01-31")
+
+
+def date_format(cells: pd.Series, where: Where) -> str | None:
+    """How the dates that are not in ISO 8601 are written, if the column leaves no doubt."""
+    if not types.is_string_dtype(cells.dtype):
+        return None
+    places, text = _tidied(cells)
+    others = np.flatnonzero(np.isnan(_seconds(text, _ISO)) & (text != ""))
+    if not len(others):
+        return None
+    fitting = [f for f in _DATE_FORMATS if np.isfinite(_seconds(text[others[:3]], f)).any()]
+    readings = {format: _seconds(text[others], format) for format in fitting}
+    best = min(fitting, key=lambda format: np.isnan(readings[format]).sum(), default=None)
+    for reading in readings.values():
+        assert best is not None
+        if np.isfinite(reading).all() and (differ := reading != readings[best]).any():
+            doubtful = others[differ.argmax()]
+            raise InputError(
+                f"{where(int((places == doubtful).argmax()))}: {text[doubtful]!r} may have the day "
+                "or the month first. Write dates as 2024-01-31."
+            )
+    return best
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    # A gap among integers turns them all into floats.
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return str(int(value) if is_whole else value)  # type: ignore[call-overload]
+
+
+def _tidied(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    places, text = distinct(cells)
+    return places, np.array([tidy(value) for value in text], object)
+
+
+def _filled(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values that are not missing, and how often each occurs."""
+    places, text = _tidied(cells)
+    return text[text != ""], np.bincount(places, minlength=len(text))[text != ""]
+
+
+def _matching(match: Callable[[str], object], text: np.ndarray) -> np.ndarray:
+    return np.array([bool(match(value)) for value in text], bool)
+
+
+def _parsed(text: np.ndarray) -> np.ndarray:
+    plain = [TRUTH_VALUES.get(value.lower(), value).replace("−", "-") for value in text]
+    return pd.to_numeric(pd.Series(plain, dtype=object), errors="coerce").to_numpy(np.float64)
+
+
+def _seconds(dates: pd.Series | np.ndarray, format: str | None = None) -> np.ndarray:
+    times = pd.to_datetime(pd.Series(dates), format=format, utc=True, errors="coerce")
+    naive = times.dt.tz_localize(None).to_numpy("datetime64[us]")
+    return (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
+def _checked(
+    values: np.ndarray, places: np.ndarray, text: np.ndarray, where: Where, wanted: str
+) -> np.ndarray:
+    """The value of each cell, unless some text has none."""
+    if (unread := (np.isnan(values) & (text != ""))[places]).any():
+        row = int(unread.argmax())
+        raise InputError(f"{where(row)}: {text[places[row]][:40]!r} is not {wanted}. {AS_CATEGORY}")
+    return values[places]

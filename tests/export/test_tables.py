@@ -1,0 +1,104 @@
+"""Exports of students that read raw tables, and of the tabular model."""
+
+import json
+
+import jax
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax.export.description import Description
+from kdjax.models import LSTM, MLP, Tabular
+from kdjax.student import described_student
+from tests.plans import planned
+from tests.tables import shops
+
+SMALL = Tabular(hidden=4, bins=5, embedding=2)
+pytestmark = pytest.mark.filterwarnings("ignore:x has (unseen|missing)")
+
+
+def make_student(x, model):
+    """Random weights, behind an encoder that was fitted on `x`."""
+    run, rng = planned(x, np.arange(len(x)) % 2, model=model).runs[0], np.random.default_rng(0)
+    model, encoder = run.model.sized(2), run.problem.encoder
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, *encoder.model_shape())))
+    variables = jax.tree.map(lambda a: rng.uniform(-0.7, 0.7, a.shape).astype("f4"), shapes)
+    return described_student(Description(model, ("bad", "good"), encoder), variables)
+
+
+def new_shops():
+    x = shops(40, seed=1).astype({"chain": object, "size": object})
+    x.iloc[:3, 0], x.iloc[2, 3], x.iloc[3:5, 4] = ["Rome", "?", "Malmö"], None, [7, None]
+    return x
+
+
+def onnx_inputs(x):
+    def column(cells):
+        if cells.name in ("town", "size"):
+            return cells.fillna("").astype(str).to_numpy(object)
+        if cells.name == "opened":
+            cells = (cells - pd.Timestamp(0)).dt.total_seconds()
+        return cells.to_numpy(float, na_value=np.nan)
+
+    return {name: column(cells) for name, cells in x.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "columns"),
+    [
+        (SMALL, slice(None)),
+        (MLP(hidden=4), slice(None)),
+        (LSTM(hidden=2), slice(None)),
+        (SMALL, ["town", "size"]),
+        (SMALL, ["floor area", "opened"]),
+    ],
+    ids=["tabular", "mlp", "lstm", "only categories", "no categories"],
+)
+def test_onnx_predicts_from_raw_columns(model, columns, tmp_path):
+    student, x = make_student(shops(60).loc[:, columns], model), new_shops().loc[:, columns]
+    student.export(tmp_path / "s", "onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "s")
+    assert [value.name for value in session.get_inputs()] == list(x)
+    (probs,) = session.run(["probabilities"], onnx_inputs(x))
+    np.testing.assert_allclose(probs, student.predict_proba(x), atol=1e-5)
+    assert np.ptp(probs, axis=0).max() > 1e-3, "the rows must matter"
+    if "floor area" in x:
+        x.iloc[0, list(x).index("floor area")] = np.inf
+        (spoiled,) = session.run(["probabilities"], onnx_inputs(x))
+        assert np.isnan(spoiled).any(1).tolist() == [True] + [False] * 39
+
+
+def test_safetensors_holds_the_encoder_and_stablehlo_says_what_it_takes(tmp_path):
+    student, x = make_student(shops(60), SMALL), new_shops()
+    expected = student.predict_proba(x)
+    student.export(tmp_path / "s", "safetensors")
+    np.testing.assert_array_equal(kdjax.load(tmp_path / "s").predict_proba(x), expected)
+
+    with pytest.warns(UserWarning, match=r"student\.scaling\.read\(table\)"):
+        student.export(tmp_path / "h", "stablehlo")
+    out = jax.export.deserialize(bytearray((tmp_path / "h").read_bytes())).call(
+        student.scaling.read(x)
+    )
+    np.testing.assert_allclose(out["probabilities"], expected, atol=1e-5)
+    kinds = [column["kind"] for column in json.loads(out["description"].tobytes())["columns"]]
+    assert kinds == ["category", "number", "date", "number", "category"]
+
+
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+def test_the_tabular_model_of_an_array_exports_with_one_input(offset, tmp_path):
+    x = offset + np.random.default_rng(0).normal(size=(50, 3))
+    student = make_student(x, SMALL)
+    student.export(tmp_path / "s", "safetensors")
+    student.export(tmp_path / "o", "onnx")
+    inputs = {"x": x if offset else x.astype("f4")}
+    (probs,) = onnxruntime.InferenceSession(tmp_path / "o").run(None, inputs)
+    np.testing.assert_allclose(probs, student.predict_proba(x), atol=1e-5)
+    assert len(np.unique(probs[:, 0])) == 50
+
+
+def test_a_column_cannot_take_the_name_of_the_output(tmp_path):
+    student = make_student(pd.DataFrame({"probabilities": list("abab")}), SMALL)
+    with pytest.raises(kdjax.InputError, match="cannot be named 'probabilities'"):
+        student.export(tmp_path / "s", "onnx")
