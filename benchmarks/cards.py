@@ -97,6 +97,7 @@ def compile_for(name: str, function: Callable[..., object], *args: object) -> Co
 def planned_bytes(program: Compiled) -> int:
     """What one card holds while the program runs: arguments, results and temporaries."""
     memory = program.memory_analysis()
+    assert memory is not None
     return (
         memory.argument_size_in_bytes
         + memory.output_size_in_bytes

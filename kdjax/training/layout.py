@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import chex
 import jax
@@ -196,7 +196,8 @@ def _peak_activations(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLi
     variables = jax.eval_shape(lambda x: portable.init(jax.random.key(0), x), rows)
 
     def size(value: Var) -> int:
-        return value.aval.size * value.aval.dtype.itemsize
+        array = cast(jax.core.ShapedArray, value.aval)
+        return array.size * array.dtype.itemsize
 
     def kept(form: Model) -> int:
         def pull_back(variables: chex.ArrayTree, x: jax.Array) -> chex.ArrayTree:
