@@ -45,8 +45,9 @@ def build(
         raise FileNotFoundError("jaxlib, which has the headers, is not installed")
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *flags]
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    units = {"ffi": ["-isystem", Path(jaxlib.origin).with_name("include"), FOLDER / "ffi.cc"]} | {
-        f"{name}-{kernel}": [f"-DINSTRUCTIONS={name}", *options, FOLDER / kernel]
+    headers = Path(jaxlib.origin).with_name("include")
+    units = {"ffi": ["-isystem", str(headers), str(FOLDER / "ffi.cc")]} | {
+        f"{name}-{kernel}": [f"-DINSTRUCTIONS={name}", *options, str(FOLDER / kernel)]
         for name, options in instructions.items()
         for kernel in _KERNELS
         if on_x86 or name == "portable"
