@@ -50,6 +50,10 @@ def fit(
     label_column: options.LabelColumn = None,
     id_column: options.IdColumn = None,
     group_column: options.GroupColumn = None,
+    columns: options.ColumnNames = None,
+    ignored_columns: options.IgnoredColumns = None,
+    category_columns: options.CategoryColumns = None,
+    no_scale: options.NoScale = False,
     fill: options.Fill = None,
     image_size: options.ImageSize = None,
     validation: options.Validation = None,
@@ -83,6 +87,10 @@ def fit(
         label_column=label_column,
         id_column=id_column,
         group_column=group_column,
+        columns=columns,
+        ignored_columns=ignored_columns,
+        category_columns=category_columns,
+        scale=not no_scale,
         fill=fill,
         image_size=image_size,
     )
@@ -130,6 +138,10 @@ def sweep(
     label_column: options.LabelColumn = None,
     id_column: options.IdColumn = None,
     group_column: options.GroupColumn = None,
+    columns: options.ColumnNames = None,
+    ignored_columns: options.IgnoredColumns = None,
+    category_columns: options.CategoryColumns = None,
+    no_scale: options.NoScale = False,
     fill: options.Fill = None,
     image_size: options.ImageSize = None,
     validation: options.Validation = None,
@@ -170,6 +182,10 @@ def sweep(
         label_column=label_column,
         id_column=id_column,
         group_column=group_column,
+        columns=columns,
+        ignored_columns=ignored_columns,
+        category_columns=category_columns,
+        scale=not no_scale,
         fill=fill,
         image_size=image_size,
     )
@@ -204,21 +220,16 @@ def predict(
     id_column: Annotated[
         str | None, Option(metavar="NAME", help="A column of DATA to print before each row.")
     ] = None,
+    columns: options.ColumnNames = None,
 ) -> None:
     """Print each row's class and probabilities, as CSV."""
     from kdjax import load, runtime
+    from kdjax.cli.inputs import read_rows_for
     from kdjax.cli.results import print_predictions
-    from kdjax.data.files import read_data_file
 
     runtime.cache_compilations()
     student = load(find_student(folder))
-    rows = read_data_file(
-        data,
-        student.feature_names,
-        student.input_shape,
-        id_column=id_column,
-        keep_gaps=student.fill is not None,
-    )
+    rows = read_rows_for(student, data, id_column=id_column, columns=columns)
     print_predictions(student.predict_proba(rows.x), student.classes, rows.ids)
 
 

@@ -5,6 +5,13 @@ from collections.abc import Iterable, Sequence
 
 # The library and the readers name a remedy as an argument in Python.
 _FLAGS = {
+    "category_columns=": "--category-column",
+    "column_names=": "--columns",
+    "ignored_columns=": "--ignore-column",
+    "scale=False": "--no-scale",
+    "convert it with .astype('category')": "name it with --category-column",
+    "Make it the index with .set_index()": "Name it with --id-column",
+    "out with .drop()": "out with --ignore-column",
     "class_map=": "--class-map",
     "fill='interpolate'": "--fill interpolate",
     "group_column=": "--group-column",

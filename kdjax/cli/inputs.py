@@ -2,23 +2,31 @@
 
 import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 import kdjax
 from kdjax import runtime
 from kdjax.cli.console import listing, say
 from kdjax.cli.launch import describe_devices
-from kdjax.cli.options import Value, parse_class_map
+from kdjax.cli.options import Value, parse_class_map, parse_columns
 from kdjax.cli.teachers import Source, read_teacher
 from kdjax.data.datafile import DataFile, place
 from kdjax.data.files import read_data_file
+from kdjax.data.tables import RawTable
 from kdjax.errors import InputError
-from kdjax.problem.classes import ClassName, fold, rename_classes
+from kdjax.problem.cells import count_missing, is_named_as_id
+from kdjax.problem.classes import ClassName, Spellings, rename_classes
+from kdjax.problem.columns import Category, Date
+from kdjax.problem.encoder import RawTableScaling
 
+_WORDS = {Category: "categories", Date: "dates"}
 _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled", "unlabeled"}
 
 
@@ -31,6 +39,7 @@ class Files:
     validation: DataFile | None
     classes: Mapping[str, ClassName]
     fill: str | None
+    scale: bool
 
     def train(
         self, settings: Mapping[str, Value], *, model: str | None, **options: object
@@ -54,6 +63,7 @@ class Files:
                 validation=None if held is None else (held.x, held.y(self.classes)),
                 groups=None if data.groups is None else data.groups.to_numpy(object),
                 fill=self.fill,
+                scale=self.scale,
                 model=model or ("lstm" if data.is_series else None),
                 **options,
                 **settings,
@@ -75,7 +85,7 @@ class Files:
                 stacklevel=1,
             )
         for name in features:
-            if fold(name) == "id" or name.lower().endswith(("_id", " id")):
+            if is_named_as_id(name):
                 warnings.warn(
                     f"{self.data.path}: the column {name!r} is a feature. If it is an identifier, "
                     "name it with --id-column or --group-column.",
@@ -122,6 +132,10 @@ def read_files(
     label_column: str | None,
     id_column: str | None,
     group_column: str | None,
+    columns: str | None,
+    ignored_columns: Sequence[str] | None,
+    category_columns: Sequence[str] | None,
+    scale: bool,
     fill: str | None,
     image_size: int | None,
 ) -> Files:
@@ -129,9 +143,23 @@ def read_files(
     renames = parse_class_map(class_map or [])
     if validation_labels and not validation:
         raise InputError("--validation-labels needs --validation.")
-    read = partial(read_data_file, label_column=label_column, keep_gaps=fill is not None)
+    raw = RawTable(category_columns or ()) if scale and not fill else None
+    if category_columns and not raw:
+        raise InputError("--category-column does not go with --fill or --no-scale.")
+    read = partial(
+        read_data_file,
+        label_column=label_column,
+        keep_gaps=fill is not None,
+        column_names=parse_columns(columns),
+    )
     rows = read(
-        data, labels=labels, id_column=id_column, group_column=group_column, image_size=image_size
+        data,
+        labels=labels,
+        id_column=id_column,
+        group_column=group_column,
+        image_size=image_size,
+        ignored_columns=ignored_columns or (),
+        raw=raw,
     )
     if not teachers and rows.labels.isna().all():
         raise InputError(
@@ -141,23 +169,54 @@ def read_files(
     sources = [read_teacher(option, rows, id_column) for option in teachers or []]
     spellings = [rows.spellings, *(source.spellings for source in sources)]
     if validation is None:
-        return Files(rows, sources, None, rename_classes(spellings, renames), fill)
+        return Files(rows, sources, None, _matched(spellings, renames), fill, scale)
 
-    held = read(validation, rows.feature_names, rows.shape, labels=validation_labels)
+    raw = None if rows.columns is None else RawTable(trained=rows.columns)
+    held = read(validation, rows.feature_names, rows.shape, labels=validation_labels, raw=raw)
     if not held.spellings:
         raise InputError(
             f"{validation} has no labels, which validation needs. "
             "Add them, or give --validation-labels for an array."
         )
-    classes = rename_classes([*spellings, held.spellings], renames)
+    classes = _matched([*spellings, held.spellings], renames)
     learnable = {classes[name] for names in spellings for name in names}
     for name, where in held.spellings.items():
         if classes[name] not in learnable:
             raise InputError(
                 f"{where}: neither {data} nor a teacher has the class {name!r}. "
-                "Correct it, or remove its rows."
+                "Correct it, rename it with --class-map, or remove its rows."
             )
-    return Files(rows, sources, held, classes, fill)
+    return Files(rows, sources, held, classes, fill, scale)
+
+
+def read_rows_for(
+    student: kdjax.Student, path: Path, *, id_column: str | None, columns: str | None
+) -> DataFile:
+    """Reads rows to predict, as the student's training rows were read."""
+    raw = None
+    if isinstance(student.scaling, RawTableScaling):
+        raw = RawTable(trained={column.name: column for column in student.scaling.table.columns})
+    return read_data_file(
+        path,
+        student.feature_names,
+        student.input_shape,
+        id_column=id_column,
+        keep_gaps=student.fill is not None,
+        column_names=parse_columns(columns),
+        raw=raw,
+    )
+
+
+def _matched(files: Sequence[Spellings], renames: Mapping[str, str]) -> dict[str, ClassName]:
+    """The class of each name. Some files end each line with a full stop, and so each label."""
+    renames = dict(renames)
+    for file in files:
+        others = {name for other in files if other is not file for name in other}
+        stops = all(name.endswith(".") and name[:-1] in others for name in file)
+        if file and stops and file.keys().isdisjoint(others | renames.keys()):
+            say(f"{next(iter(file.values()))}: the labels' full stops are left out")
+            renames |= {name: renames.get(name[:-1], name[:-1]) for name in file}
+    return rename_classes(files, renames)
 
 
 def _kind(rows: DataFile) -> str:
@@ -165,7 +224,21 @@ def _kind(rows: DataFile) -> str:
     if rows.is_series:
         length = "unequal length" if steps is None else f"length {steps:,}"
         return f"series of {length}" + (f", {rest[0]} channels" if rest else "")
-    return f"rows of shape {rows.shape}" if rest else f"rows, {steps:,} features"
+    return f"rows of shape {rows.shape}" if rest else f"rows, {steps:,} features{_contents(rows)}"
+
+
+def _contents(rows: DataFile) -> str:
+    """What a raw table holds beside numbers, so that a misread column shows."""
+    if rows.columns is None:
+        return ""
+    table, kinds = pd.DataFrame(rows.x), defaultdict(list)
+    for name, column in rows.columns.items():
+        kinds[type(column)].append(name)
+    parts = [f"{word}: {listing(kinds[kind])}" for kind, word in _WORDS.items() if kinds[kind]]
+    missing = table.drop(columns=list(rows.columns)).isna().to_numpy().sum()
+    missing += sum(count_missing(table[name]) for name in rows.columns)
+    parts += [f"missing values: {missing:,}"] if missing else []
+    return f" ({'; '.join(parts)})" if parts else ""
 
 
 def _question_placeholders(untaught: Mapping[ClassName, str]) -> None:

@@ -1,5 +1,6 @@
 """The arguments and flags that several commands share, and how their text is read."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -70,6 +71,23 @@ GroupColumn = Annotated[
     str | None,
     Option(metavar="NAME", help="Rows with one value in this column are held out together."),
 ]
+ColumnNames = Annotated[
+    str | None,
+    Option("--columns", metavar="A,B,C", help="Names the columns of a table that has no header."),
+]
+IgnoredColumns = Annotated[
+    list[str] | None,
+    Option("--ignore-column", metavar="NAME", help="A column that is no feature. Repeatable."),
+]
+CategoryColumns = Annotated[
+    list[str] | None,
+    Option(
+        "--category-column",
+        metavar="NAME",
+        help="A column of categories that look like numbers, dates or ids. Repeatable.",
+    ),
+]
+NoScale = Annotated[bool, Option("--no-scale", help="Hands the model its rows unchanged.")]
 Fill = Annotated[
     Literal["interpolate"] | None, Option(help="Closes gaps in series with straight lines.")
 ]
@@ -96,8 +114,8 @@ Model = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The student: mlp, cnn, resnet or lstm.",
-        show_default="lstm for series, cnn for images, else mlp",
+        help="The student: auto, mlp, tabular, conv1d, lstm, cnn or resnet.",
+        show_default="lstm for series, cnn for images, auto for raw tables, else mlp",
     ),
 ]
 Method = Annotated[
@@ -174,14 +192,25 @@ def parse_grid(options: Iterable[str]) -> dict[str, list[Value]]:
     return dict(_assignments("--grid", options))
 
 
+def parse_columns(option: str | None) -> list[str] | None:
+    if option is None:
+        return None
+    if not all(names := [name.strip() for name in option.split(",")]):
+        raise InputError(f"--columns {option} has an empty name. Name every column, in order.")
+    return names
+
+
 def parse_class_map(options: Iterable[str]) -> dict[str, str]:
     """
-    >>> parse_class_map(["Walking=walk", "<=50K=low"])
-    {'Walking': 'walk', '<=50K': 'low'}
+    >>> parse_class_map(["Walking=walk", "<=50K=low", "small=<=50K"])
+    {'Walking': 'walk', '<=50K': 'low', 'small': '<=50K'}
     """
     renames: dict[str, str] = {}
     for option in options:
-        old, _, new = map(str.strip, unicodedata.normalize("NFC", option).rpartition("="))
+        text = unicodedata.normalize("NFC", option)
+        # The sign in <= or >= is part of a name, if there is another.
+        parts = re.fullmatch(r"(.*[^<>])=(.*)", text) or re.fullmatch(r"(.*?)=?([^=]*)", text)
+        old, new = map(str.strip, parts.groups() if parts else ("", ""))
         if not old or not new:
             raise InputError(f"Cannot read --class-map {option!r}. Write each as OLD=NEW.")
         if renames.setdefault(old, new) != new:

@@ -12,7 +12,9 @@ import pandas as pd
 
 from kdjax.errors import InputError
 from kdjax.problem import lazy
+from kdjax.problem.cells import value_text
 from kdjax.problem.classes import ClassName, Spellings, check_class_count
+from kdjax.problem.columns import Column
 
 MAX_BYTES = 2**32
 FILL_REMEDY = "Put a number there, or close the gaps in series with fill='interpolate'"
@@ -23,8 +25,8 @@ class DataFile:
     """The rows of a data file. Labels stay text until the other files' class names are known."""
 
     path: Path
-    values: np.ndarray | list[np.ndarray]
-    """An array, or a list of series of unequal length."""
+    values: np.ndarray | list[np.ndarray] | pd.DataFrame
+    """An array, a list of series of unequal length, or a table that has more than numbers."""
     labels: pd.Series
     """Each row's label as written, or a missing value, indexed by the row's place in the file."""
     feature_names: tuple[str, ...] | None = None
@@ -35,17 +37,21 @@ class DataFile:
     """The index that pandas saved beside the rows, as text."""
     outside_spellings: Spellings | None = None
     """Where the labels came from another file, their places in that one."""
+    columns: Mapping[str, Column] | None = None
+    """If it was read as a raw table, what each of its features holds that is text."""
 
     @property
     def x(self) -> np.ndarray | list[np.ndarray] | pd.DataFrame:
         """The features, as a DataFrame where they have names."""
-        if self.feature_names is None:
+        if self.feature_names is None or isinstance(self.values, pd.DataFrame):
             return self.values
         return pd.DataFrame(self.values, columns=list(self.feature_names))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """A row's shape. Its first size is None if the series differ in length."""
+        if isinstance(self.values, pd.DataFrame):
+            return (len(self.values.columns),)
         shape = self.values[0].shape
         return (None, *shape[1:]) if isinstance(self.values, list) else shape
 
@@ -87,14 +93,7 @@ def as_text(column: pd.Series) -> pd.Series:
     >>> as_text(pd.Series([1.0, None, 2.5])).tolist()
     ['1', <NA>, '2.5']
     """
-
-    def text(value: object) -> str:
-        if isinstance(value, bytes):
-            return value.decode(errors="backslashreplace")
-        # A gap among integers turns them all into floats.
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-    cells = [None if gap else text(v) for v, gap in zip(column, column.isna(), strict=True)]
+    cells = [None if gap else value_text(v) for v, gap in zip(column, column.isna(), strict=True)]
     return pd.Series(cells, column.index, "string").str.strip().replace("", pd.NA)
 
 

@@ -14,11 +14,13 @@ from kdjax.data import tfds
 from kdjax.data.arrays import array_labels, from_array, map_npy, read_idx, read_npy, read_npz
 from kdjax.data.datafile import DataFile, clean_labels, label_spellings
 from kdjax.data.images import read_images
+from kdjax.data.numbers import is_word
 from kdjax.data.series import from_ucr, read_ts
 from kdjax.data.sheet import BLANKS, Sheet, is_unnamed, open_sheet, share_of_numbers
 from kdjax.data.tables import (
     LABEL_COLUMN,
     ParquetTable,
+    RawTable,
     TextTable,
     column_key,
     find_columns,
@@ -60,6 +62,9 @@ def read_data_file(
     group_column: str | None = None,
     keep_gaps: bool = False,
     image_size: int | None = None,
+    column_names: Sequence[str] | None = None,
+    ignored_columns: Sequence[str] = (),
+    raw: RawTable | None = None,
 ) -> DataFile:
     """Reads rows to train on or, given a student's `features` and `shape`, more rows for it.
 
@@ -73,6 +78,9 @@ def read_data_file(
         group_column: The column that says which rows belong together.
         keep_gaps: Whether a missing value becomes NaN rather than an error.
         image_size: The height and width to give every image.
+        column_names: The header of a text table that has none.
+        ignored_columns: Columns that are no features.
+        raw: Lets a table hold more than finite numbers.
     """
     path = Path(path)
     form = form_of(path)
@@ -80,6 +88,8 @@ def read_data_file(
         raise InputError(f"A file of labels is for .npy, .npz and IDX data. {path} holds its own.")
     if image_size and form != "images":
         raise InputError(f"image_size= is for a folder of images, and {path} is none.")
+    if column_names and form != "text":
+        raise InputError(f"column_names= is for a text table with no header, and {path} is none.")
     read_table = partial(
         from_table,
         features=features,
@@ -87,11 +97,14 @@ def read_data_file(
         id_column=id_column,
         group_column=group_column,
         keep_gaps=keep_gaps,
+        ignored=ignored_columns,
+        raw=raw,
     )
     match form:
         case "text":
-            sheet = open_sheet(path)
-            if _has_header(sheet, [label_column or LABEL_COLUMN, id_column, *(features or ())]):
+            sheet = open_sheet(path, column_names)
+            expected = [label_column or LABEL_COLUMN, id_column, group_column, *(features or ())]
+            if column_names or _has_header(sheet, [*expected, *ignored_columns]):
                 data = read_table(TextTable(sheet))
             else:
                 length = None if shape is None or None in shape else math.prod(_sizes(shape))
@@ -115,6 +128,8 @@ def read_data_file(
         ("label_column=", label_column and not (data.feature_names or labels)),
         ("id_column=", id_column and data.ids is None),
         ("group_column=", group_column and data.groups is None),
+        ("ignored_columns=", ignored_columns and not data.feature_names),
+        ("category_columns=", raw and raw.categories and not data.feature_names),
     ]:
         if is_unused:
             raise InputError(f"{argument} needs a table with a header, and {path} is none.")
@@ -127,7 +142,7 @@ def _has_header(sheet: Sheet, expected: Sequence[str | None]) -> bool:
     """Whether the first row holds names. Numbers pass if they are `expected`, or count from 0."""
     cells = [cell for cell in sheet.first_row if cell]
     return (
-        share_of_numbers(cells) < 0.5
+        (share_of_numbers(cells) < 0.5 and not sheet.starts_with_data)
         or cells == [str(number) for number in range(len(cells))]
         or not {column_key(name) for name in expected if name}.isdisjoint(map(column_key, cells))
     )
@@ -136,11 +151,17 @@ def _has_header(sheet: Sheet, expected: Sequence[str | None]) -> bool:
 def _check_needs_no_header(sheet: Sheet, length: int | None, *, named: bool) -> None:
     # Outside the UCR archive, a file with no header may as well have its labels last, or none.
     is_ucr = sheet.path.name.lower().removesuffix(".gz").endswith(_UCR_SUFFIXES)
+    if sheet.starts_with_data and sum(map(is_word, sheet.first_row)) > 1:
+        raise InputError(
+            f"{sheet.path}, line {sheet.first_line}: values stand where the column names should. "
+            f"Add a header, or name the {len(sheet.first_row)} columns in order with "
+            f"column_names=, such as age,town,{LABEL_COLUMN}."
+        )
     if named or not (is_ucr or len(sheet.first_row) == length):
         raise InputError(
             f"{sheet.path}, line {sheet.first_line}: numbers stand where the column names should. "
-            "Add a header that names every column. If this line is one, name a column of it with "
-            "label_column= or id_column=."
+            "Add a header that names every column, or give column_names=. If this line is one, "
+            "name a column of it with label_column= or id_column=."
         )
 
 

@@ -11,16 +11,10 @@ import pandas as pd
 from kdjax.data.datafile import FILL_REMEDY, place
 from kdjax.data.sheet import Sheet, is_unnamed, share_of_numbers
 from kdjax.errors import InputError
+from kdjax.problem.cells import AS_CATEGORY, DATE, GAPS, TIME, TRUTH_VALUES, kind_of
 
 _DECIMAL_COMMA = r"[-+−]?\d*,\d+(?:[eE][-+]?\d+)?"
 _THOUSANDS = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
-_DATE = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d{4}-\d\d?-\d|\d\d?:\d\d"
-    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[- ]\d",
-    re.IGNORECASE,
-)
-_GAPS = ("nan", "na", "n/a", "null", "?")
-_TRUTH_VALUES = {"true": "1", "false": "0"}  # As `pandas.get_dummies` writes them.
 _TO_PLAIN = {
     ".": str.maketrans({"−": "-"}),
     ",": str.maketrans({"−": "-", ",": ".", ".": ","}),
@@ -37,8 +31,25 @@ class Cells(NamedTuple):
     blank_lines: Sequence[int] = ()
 
 
+class Raw(NamedTuple):
+    """Lets features be missing, or be text.
+
+    Attributes:
+        text: The features that are text even if they look like numbers.
+        is_sample: Whether the rows may be so few that a feature has no value at all.
+    """
+
+    text: Collection[int] = ()
+    is_sample: bool = False
+
+
 def read_numbers(
-    sheet: Sheet, columns: Mapping[int, str], *, header: bool, keep_gaps: bool
+    sheet: Sheet,
+    columns: Mapping[int, str],
+    *,
+    header: bool,
+    keep_gaps: bool,
+    raw: Raw | None = None,
 ) -> Cells:
     """The numbers in some columns, and the text in the others, for the rows that are not blank.
 
@@ -47,22 +58,31 @@ def read_numbers(
         columns: The positions to read, in the order wanted, each with its name for messages.
         header: Whether the first row holds names.
         keep_gaps: Whether a missing value becomes NaN rather than an error.
+        raw: If it is given, those of `columns` that hold no numbers are returned as text.
     """
     start = sheet.second_line if header else sheet.first_line
-    others = [column for column in range(len(sheet.first_row)) if column not in columns]
-    all_rows = sheet.cells(start, others)
+    features, positions = columns, range(len(sheet.first_row))
+    columns = {at: name for at, name in features.items() if not (raw and at in raw.text)}
+    all_rows = sheet.cells(start, [column for column in positions if column not in columns])
+    if raw:
+        unparsed = all_rows[list(columns)].select_dtypes(exclude="number")
+        words = {column for column, text in unparsed.items() if kind_of(text) != "number"}
+        columns = {column: name for column, name in columns.items() if column not in words}
+    others = [column for column in positions if column not in columns]
     decimal = "," if _has_decimal_commas(sheet, all_rows, columns) else "."
     if decimal == ",":
         all_rows = sheet.cells(start, others, decimal)
     cells = all_rows.dropna(how="all")
     if cells.empty:
         raise InputError(f"{sheet.path} has a header but no rows.")
-    _check_stray_cells(sheet, cells, columns, header=header, keep_gaps=keep_gaps)
+    _check_stray_cells(sheet, cells, features, header=header, keep_gaps=keep_gaps)
+    if header and not (keep_gaps or (raw and raw.is_sample)):
+        _check_filled(sheet, cells, features)
     check_summary_rows(sheet.path, cells, columns)
 
     numbers = cells[list(columns)]
     parsed = {
-        column: _parse(sheet.path, text, columns[column], decimal)
+        column: _parse(sheet.path, text, columns[column], decimal, raw=bool(raw))
         for column, text in numbers.select_dtypes(exclude="number").items()
     }
     if parsed:
@@ -79,7 +99,7 @@ def read_numbers(
             raise InputError(f"{where}: {problem}{count}. {remedy}.")
 
     remedy = "Put a number there, or remove the row"
-    if not keep_gaps:
+    if not (keep_gaps or raw):
         refuse(np.isnan(values), "the value is missing or NaN", remedy if header else FILL_REMEDY)
     refuse(np.abs(values) > np.finfo(np.float32).max, "the value is infinite or too large", remedy)
     last_line = sheet.content.rstrip(b"\n").count(b"\n") + 1  # Editors leave empty lines after it.
@@ -89,7 +109,7 @@ def read_numbers(
 
 def is_word(cell: str) -> bool:
     """Whether a cell holds something that is neither a number, a truth value nor a gap."""
-    return cell.lower() not in ("", *_GAPS, *_TRUTH_VALUES) and not share_of_numbers([cell])
+    return cell.lower() not in ("", *GAPS, *TRUTH_VALUES) and not share_of_numbers([cell])
 
 
 def _place(path: Path, line: int, column: str) -> str:
@@ -111,12 +131,6 @@ def _check_stray_cells(
                     f"has a value, but no name on line {sheet.first_line}. Name the column, or "
                     "look for a stray cell or separator."
                 )
-        empty = [column for column in columns if not counts[column]]
-        if empty and len(cells) > 1 and not keep_gaps:
-            raise InputError(
-                f"{_place(sheet.path, sheet.first_line, columns[empty[0]])}: there is no value "
-                "under this name. Fill the column, or remove the name."
-            )
     elif not keep_gaps and last and counts[last] == 1 and counts[last - 1] == len(cells) > 2:
         raise InputError(
             f"{sheet.path}, line {cells[last].first_valid_index()}: no other line has a value in "
@@ -125,11 +139,22 @@ def _check_stray_cells(
     final = cells.iloc[-1].dropna()
     if len(final) == 1 and min(cells.shape) > 1:
         text, is_feature = str(final.iloc[0]), final.index[0] in columns
-        if (is_feature and is_word(text)) or not (is_feature or keep_gaps):
+        # A word that other rows have too is a category.
+        is_note = is_word(text) and (cells[final.index[0]] == text).sum() == 1
+        if (is_feature and is_note) or not (is_feature or keep_gaps):
             raise InputError(
                 f"{sheet.path}, line {cells.index[-1]}: {text[:40]!r} stands alone in the last "
                 "row. Remove what is below the table, or complete the row."
             )
+
+
+def _check_filled(sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str]) -> None:
+    filled = cells.notna().to_numpy().any(axis=0)
+    if len(cells) > 1 and (empty := [column for column in columns if not filled[column]]):
+        raise InputError(
+            f"{_place(sheet.path, sheet.first_line, columns[empty[0]])}: there is no value "
+            "under this name. Fill the column, or remove the name."
+        )
 
 
 def check_summary_rows(path: Path, cells: pd.DataFrame, features: Collection[int]) -> None:
@@ -155,10 +180,12 @@ def check_summary_rows(path: Path, cells: pd.DataFrame, features: Collection[int
 
 def _sums_up(row: np.ndarray, above: np.ndarray, *, is_named: bool) -> bool:
     """Whether a row holds the sums of those above or, if it is named as a summary, their means."""
+    row, above = row[~np.isnan(row)], above[:, ~np.isnan(row)]
+    counts, above = (~np.isnan(above)).sum(axis=0), np.where(np.isnan(above), 0, above)
     with np.errstate(invalid="ignore", over="ignore"):
         sums = above.sum(axis=0)
         if is_named:
-            return bool(len(row)) and np.allclose(row, sums / len(above), rtol=0.02, atol=0.01)
+            return bool(len(row)) and np.allclose(row, sums / counts, rtol=0.02, atol=0.01)
         if not np.allclose(row, sums, rtol=1e-6, atol=0):
             return False
     # A few small numbers can add up by chance, and so can those of both signs.
@@ -216,22 +243,23 @@ def _check_points(sheet: Sheet, text: pd.DataFrame, columns: Mapping[int, str]) 
         raise doubt
 
 
-def _parse(path: Path, text: pd.Series, column: str, decimal: str) -> pd.Series:
-    plain = text.str.lower().str.translate(_TO_PLAIN[decimal]).replace(_TRUTH_VALUES)
+def _parse(path: Path, text: pd.Series, column: str, decimal: str, *, raw: bool) -> pd.Series:
+    plain = text.str.lower().str.translate(_TO_PLAIN[decimal]).replace(TRUTH_VALUES)
     numbers = pd.to_numeric(plain, errors="coerce")
-    bad = text[numbers.isna() & text.notna() & ~plain.isin(_GAPS)]
+    bad = text[numbers.isna() & text.notna() & ~plain.isin(GAPS)]
     if bad.empty:
         return numbers
     where, cell = _place(path, bad.index[0], column), bad.iloc[0][:40]
-    if _DATE.match(cell):
+    if not raw and (DATE.match(cell) or TIME.match(cell)):
         raise not_a_number(where, repr(cell), is_date=True)
-    if numbers.isna().all() and not cell[0].isdigit():
+    if not raw and numbers.isna().all() and not cell[0].isdigit():
         raise not_a_number(where, repr(cell), is_date=False)
     if decimal == ",":
         remedy = "This file has decimal commas: write 1234,5, with no units or thousands marks"
     else:
         remedy = "Write 1234.5, with no units or thousands marks, under one row of column names"
-    raise InputError(f"{where}: {cell!r} is not a number. {remedy}.")
+    message = f"{where}: {cell!r} is not a number. {remedy}."
+    raise InputError(f"{message} {AS_CATEGORY}" if raw else message)
 
 
 def not_a_number(where: str, cell: str, *, is_date: bool) -> InputError:

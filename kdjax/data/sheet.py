@@ -14,6 +14,8 @@ import numpy as np
 import pandas as pd
 
 from kdjax.errors import InputError
+from kdjax.problem.cells import NUMERIC, tidy
+from kdjax.problem.classes import fold
 
 MAX_BYTES = 2**30
 MAX_COLUMNS = 100_000
@@ -25,7 +27,6 @@ _SEPARATORS = ("\t", ";", ",", "|")
 _HEAD_ROWS = 100
 _HEAD_CHARACTERS = 2**23
 
-_NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 # What pandas calls its index, or an empty column, once the file has been read and saved again.
 _UNNAMED = re.compile(r"(Unnamed: [\d.]+)?")
 
@@ -59,6 +60,8 @@ class Sheet:
     """The cells of that row, padded to the table's width."""
     second_line: int
     """The line after that row, which a quoted cell can spread over several."""
+    starts_with_data: bool = False
+    """Whether the first row is so like those below it that it cannot be their header."""
 
     def cells(self, start: int, text: Collection[int], decimal: str = ".") -> pd.DataFrame:
         """The rows from line `start` on, indexed by line, with columns by position.
@@ -138,8 +141,11 @@ def _not_text(path: Path, fault: str) -> InputError:
     return InputError(f"{fault}. Save it as 'CSV UTF-8'.")
 
 
-def open_sheet(path: Path) -> Sheet:
-    """Reads a text file, and finds its layout from the first lines."""
+def open_sheet(path: Path, names: Sequence[str] | None = None) -> Sheet:
+    """Reads a text file, and finds its layout from the first lines.
+
+    `names` stand in for a header that it lacks.
+    """
     text = read_text(path)
     if _JSON.match(text) or re.search(r"\.(nd)?jsonl?(\.gz)?$", path.name, re.IGNORECASE):
         raise InputError(
@@ -151,11 +157,16 @@ def open_sheet(path: Path) -> Sheet:
         raise InputError(f"{path} holds no table.")
     if separator == BLANKS:
         head = _with_savetxt_header(head)
-    first = _first_line(head)
+    first = _first_line(head) if names is None else _first_full_line(path, head, len(names))
     width = max(len(row) for line, row in head.items() if line >= first)
     check_table_size(path, width, text.count("\n"))
-    first_row = head[first] + [""] * (width - len(head[first]))
-    return Sheet(path, text.encode(), separator, first, first_row, ends[first] + 1)
+    top, second = head[first], ends[first] + 1
+    if names is not None:
+        has_header = list(map(fold, names)) == list(map(fold, top[: len(names)]))
+        top, second = list(names), second if has_header else first
+    is_data = _resembles(top, [row for line, row in head.items() if line > first])
+    first_row = top + [""] * (width - len(top))
+    return Sheet(path, text.encode(), separator, first, first_row, second, is_data)
 
 
 def check_table_size(path: Path, columns: int, rows: int) -> None:
@@ -168,7 +179,7 @@ def check_table_size(path: Path, columns: int, rows: int) -> None:
 def share_of_numbers(row: Sequence[str]) -> float:
     """How much of a row looks like numbers, not counting its empty cells."""
     filled = [cell for cell in row if cell]
-    return sum(bool(_NUMERIC.fullmatch(cell)) for cell in filled) / len(filled)
+    return sum(bool(NUMERIC.fullmatch(cell)) for cell in filled) / len(filled)
 
 
 def is_unnamed(name: str) -> bool:
@@ -237,3 +248,25 @@ def _first_line(head: _Head) -> int:
     if header is not None and (numbers is None or 2 * span(header) >= span(numbers)):
         return header
     return numbers or min(head)
+
+
+def _first_full_line(path: Path, head: _Head, columns: int) -> int:
+    """Skips titles above a table that has no header, and so many `columns`."""
+    width = Counter(map(len, head.values())).most_common(1)[0][0]
+    full = {line: row for line, row in head.items() if len(row) == width}
+    if width < columns or all(any(row[columns:]) for row in full.values()):
+        raise InputError(f"{path} has {width} columns, but column_names= names {columns}.")
+    return next((line for line, row in full.items() if any(row[1:])), min(full))
+
+
+def _resembles(top: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether `top` has its numbers where the `rows` have theirs or, with none, has their words."""
+    numbers, recurring = [], []
+    for column, cell in enumerate(top):
+        below = [row[column] for row in rows if column < len(row) and tidy(row[column])]
+        if tidy(cell) and below:
+            numbers.append((bool(NUMERIC.fullmatch(cell)), share_of_numbers(below) > 0.5))
+            recurring.append(cell in below)
+    if any(is_number for _, is_number in numbers):
+        return all(own == theirs for own, theirs in numbers)
+    return 2 * sum(recurring) > len(recurring)

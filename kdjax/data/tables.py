@@ -4,9 +4,10 @@ import datetime
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,12 +23,29 @@ from kdjax.data.datafile import (
     row_numbers,
     unit,
 )
-from kdjax.data.numbers import Cells, check_summary_rows, not_a_number, read_numbers
+from kdjax.data.numbers import Cells, Raw, check_summary_rows, not_a_number, read_numbers
 from kdjax.data.sheet import Sheet, check_table_size, is_unnamed
 from kdjax.errors import InputError
+from kdjax.problem.cells import Where, as_numbers, tidy
 from kdjax.problem.classes import fold, some
+from kdjax.problem.columns import Category, Column, Number, fit_column
 
 LABEL_COLUMN = "label"
+
+_WHOLE = r"-?(0|[1-9]\d{0,14})(\.0)?"
+
+
+class RawTable(NamedTuple):
+    """Lets a table's features be categories, dates and missing values too.
+
+    Attributes:
+        categories: The features that are categories, whatever they look like.
+        trained: For more rows of a table that was trained on, what its columns hold. Any feature
+            that is not among them holds numbers.
+    """
+
+    categories: Sequence[str] = ()
+    trained: Mapping[str, Column] | None = None
 
 
 class Table(ABC):
@@ -49,9 +67,17 @@ class Table(ABC):
 
     @abstractmethod
     def read(
-        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+        self,
+        numbers: Sequence[int],
+        text: Sequence[int],
+        *,
+        keep_gaps: bool,
+        raw: Raw | None = None,
     ) -> tuple[Cells, pd.Series | None]:
-        """Some columns as numbers and others as text, and the saved index if there is one."""
+        """Some columns as numbers and others as text, and the saved index if there is one.
+
+        With `raw`, those of `numbers` that hold something else are returned with the text.
+        """
 
     def find(self, wanted: Sequence[str]) -> list[int | None]:
         return find_columns(self._findable, wanted, self.header)
@@ -75,10 +101,15 @@ class TextTable(Table):
         self._sheet = sheet
 
     def read(
-        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+        self,
+        numbers: Sequence[int],
+        text: Sequence[int],
+        *,
+        keep_gaps: bool,
+        raw: Raw | None = None,
     ) -> tuple[Cells, pd.Series | None]:
         columns = {column: repr(self.names[column]) for column in numbers}
-        cells = read_numbers(self._sheet, columns, header=True, keep_gaps=keep_gaps)
+        cells = read_numbers(self._sheet, columns, header=True, keep_gaps=keep_gaps, raw=raw)
         # A file saved twice has two indices, and the one beside the names is the original.
         unnamed = cells.text[list(range(min(self.names)))].dropna(axis="columns", how="all")
         return cells, None if unnamed.empty else unnamed.iloc[:, -1]
@@ -99,26 +130,39 @@ class ParquetTable(Table):
         self._frame.index = row_numbers(len(frame))
 
     def read(
-        self, numbers: Sequence[int], text: Sequence[int], *, keep_gaps: bool
+        self,
+        numbers: Sequence[int],
+        text: Sequence[int],
+        *,
+        keep_gaps: bool,
+        raw: Raw | None = None,
     ) -> tuple[Cells, pd.Series | None]:
         check_summary_rows(self.path, self._frame, numbers)
-        values = np.column_stack([self._numbers(column) for column in numbers])
+        typed = {c: self._frame[c] for c in numbers if raw and (c in raw.text or self._other(c))}
+        numbers, keep_gaps = [c for c in numbers if c not in typed], keep_gaps or bool(raw)
+        values = np.column_stack([np.empty((len(self._frame), 0)), *map(self._numbers, numbers)])
         check_values(values, lambda at: self._place(at[0], numbers[at[1]]), keep_gaps=keep_gaps)
-        strings = {column: as_text(self._frame[column]) for column in text}
+        strings = {column: as_text(self._frame[column]) for column in text} | typed
         index = as_text(self._frame.iloc[:, -1]) if self._has_index else None
         return Cells(values, pd.DataFrame(strings, self._frame.index)), index
 
     def _place(self, row: int, column: int) -> str:
         return f"{self.path}, row {row}, column {self._findable[column]!r}"
 
+    def _other(self, column: int) -> tuple[int, object] | None:
+        """The first row that holds something other than a number, and what it holds."""
+        if pd.api.types.is_numeric_dtype(cells := self._frame[column]):
+            return None
+        filled = cells.dropna().items()
+        return next(((r, v) for r, v in filled if not isinstance(v, int | float | Decimal)), None)
+
     def _numbers(self, column: int) -> np.ndarray:
+        if other := self._other(column):
+            row, value = other
+            is_date = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
+            raise not_a_number(self._place(row, column), f"{value!r:.40}", is_date=is_date)
         cells = self._frame[column]
-        if not pd.api.types.is_numeric_dtype(cells):
-            for row, value in cells.dropna().items():
-                if not isinstance(value, int | float | Decimal):
-                    is_date = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
-                    raise not_a_number(self._place(row, column), f"{value!r:.40}", is_date=is_date)
-            cells = cells.astype(object)
+        cells = cells if pd.api.types.is_numeric_dtype(cells) else cells.astype(object)
         return cells.to_numpy(np.float64, na_value=np.nan)
 
 
@@ -149,8 +193,10 @@ def from_table(
     id_column: str | None,
     group_column: str | None,
     keep_gaps: bool,
+    ignored: Sequence[str] = (),
+    raw: RawTable | None = None,
 ) -> DataFile:
-    """Reads the named `features`, or else every column but the labels, ids and groups."""
+    """Reads the named `features`, or else all but the labels, ids, groups and `ignored`."""
     path, label = table.path, table.require(label_column, "label_column=")
     if label is None:
         [label] = table.find([LABEL_COLUMN])
@@ -158,7 +204,8 @@ def from_table(
     group = table.require(group_column, "group_column=")
     others = [column for column in dict.fromkeys((label, id_, group)) if column is not None]
     if features is None:
-        features = [name for column, name in table.names.items() if column not in others]
+        left_out = [*others, *(table.require(name, "ignored_columns=") for name in ignored)]
+        features = [name for column, name in table.names.items() if column not in left_out]
     if not features:
         raise InputError(f"{path} has no column of features.")
 
@@ -169,7 +216,11 @@ def from_table(
     if id_ in matched:
         raise InputError(f"The student reads {matched[id_]!r} as a feature, so it is no id.")
     others = [column for column in others if column not in matched]
-    (values, text, _), index = table.read(list(matched), others, keep_gaps=keep_gaps)
+    reading = raw and Raw(_text_columns(table, matched, raw), is_sample=raw.trained is not None)
+    cells, index = table.read(list(matched), others, keep_gaps=keep_gaps, raw=reading)
+    values, text, columns = cells.numbers, cells.text, None
+    if raw and reading:
+        values, columns = _with_text(path, cells, matched, reading.text, raw.trained)
     return DataFile(
         path,
         values,
@@ -178,7 +229,64 @@ def from_table(
         ids=None if id_ is None else unique_ids(path, text[id_].rename(id_column)),
         groups=None if group is None else _filled(path, text[group], "group"),
         index=index,
+        columns=columns,
     )
+
+
+def _text_columns(table: Table, features: Mapping[int, str], raw: RawTable) -> list[int]:
+    """The features that are no numbers, however they look."""
+    if raw.trained is not None:
+        known = {name for name, column in raw.trained.items() if not isinstance(column, Number)}
+        return [column for column, name in features.items() if name in known]
+    named = {table.require(name, "category_columns="): name for name in raw.categories}
+    if unused := [name for column, name in named.items() if column not in features]:
+        raise InputError(f"category_columns= names {unused[0]!r}, which is no feature.")
+    return [column for column in features if column in named]
+
+
+def _with_text(
+    path: Path,
+    cells: Cells,
+    features: Mapping[int, str],
+    declared: Collection[int],
+    trained: Mapping[str, Column] | None,
+) -> tuple[np.ndarray | pd.DataFrame, dict[str, Column]]:
+    """All features, and what each holds that is text. Only here can an error name its line."""
+    text, columns = cells.text, {}
+    if features.keys().isdisjoint(text):
+        return cells.numbers, {}
+    values = dict(zip([at for at in features if at not in text], cells.numbers.T, strict=True))
+    for at in sorted(features.keys() - values.keys()):
+        name, where = features[at], _places(path, text.index, features[at])
+        column = None if trained is None else trained.get(name, Number(name, 0, True))
+        is_category = isinstance(column, Category) if column else at in declared
+        values[at] = _as_given(text[at], is_category=is_category).rename(name)
+        if column is None and is_category:
+            values[at] = values[at].astype("category")
+        columns[name] = column or fit_column(name, values[at], where)
+        columns[name].read(values[at], where)
+        is_lined = unit(text.index) == "line"
+        if is_lined and (broken := text[at].str.contains("\n", na=False, regex=False)).any():
+            raise InputError(
+                f"{where(broken.argmax())}: the value runs over a line break. Look for a "
+                "quotation mark that is not closed."
+            )
+    return pd.DataFrame({name: values[at] for at, name in features.items()}), columns
+
+
+def _places(path: Path, places: pd.Index, column: str) -> Where:
+    return lambda row: f"{place(path, places, row)}, column {column!r}"
+
+
+def _as_given(cells: pd.Series, *, is_category: bool) -> pd.Series:
+    """As `pandas.read_csv` would hand them to a teacher: NaN for no text, and codes as numbers."""
+    cells = cells.reset_index(drop=True)
+    if cells.dtype != pd.StringDtype():
+        return cells
+    filled = pd.Series([value for value in cells.dropna().unique() if tidy(value)], dtype="string")
+    if is_category and len(filled) and filled.str.fullmatch(_WHOLE).all():
+        return pd.Series(as_numbers(cells, str))
+    return pd.Series(cells.to_numpy(object, na_value=np.nan))
 
 
 def column_key(name: str) -> str:

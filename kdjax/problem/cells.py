@@ -95,6 +95,22 @@ def check_categories(cells: pd.Series, where: Where) -> None:
         )
 
 
+def count_missing(cells: pd.Series) -> int:
+    return len(cells) - int(_filled(cells)[1].sum())
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(.*[_ ])?id", name.strip(), re.IGNORECASE))
+
+
+def numbers_the_rows(name: str, cells: pd.Series) -> bool:
+    """Whether each row has a number of its own, and they count the rows or are named as ids."""
+    if len(cells) < _MANY_VALUES or not types.is_numeric_dtype(cells) or not cells.is_unique:
+        return False
+    values = cells.to_numpy(np.float64, na_value=np.nan)
+    return is_named_as_id(name) or bool((np.diff(np.sort(values)) == 1).all())
+
+
 def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """For each cell, its place in a list of the distinct values as text. A null has the last."""
     try:
@@ -104,7 +120,7 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
             f"The column {cells.name!r} holds lists or other containers. Give each of their values "
             "a column of its own."
         ) from None
-    return np.where(places < 0, len(values), places), [*map(_text, values), ""]
+    return np.where(places < 0, len(values), places), [*map(value_text, values), ""]
 
 
 def tidy(text: str) -> str:
@@ -166,7 +182,8 @@ def date_format(cells: pd.Series, where: Where) -> str | None:
     return best
 
 
-def _text(value: object) -> str:
+def value_text(value: object) -> str:
+    """A typed value, as a text file would hold it."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime.timedelta):

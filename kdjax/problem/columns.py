@@ -135,6 +135,15 @@ class Table(NamedTuple):
             fit_column(name, rows.iloc[:, at], _where("x", name, index))
             for at, name in enumerate(names)
         ]
+        for at, column in enumerate(columns):
+            if isinstance(column, Number) and reading.numbers_the_rows(
+                column.name, rows.iloc[:, at]
+            ):
+                warnings.warn(
+                    f"The column {column.name!r} is a feature, but looks like ids. If it is, "
+                    "leave it out with .drop().",
+                    stacklevel=5,
+                )
         return cls(tuple(columns))
 
     @property

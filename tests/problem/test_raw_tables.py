@@ -200,3 +200,8 @@ def test_a_checkpoint_knows_its_categories(tmp_path):
     with pytest.raises(kdjax.InputError, match="change in the categories of x"):
         for rows in (x, x.replace("b", "c")):
             kdjax.fit(rows, [0, 1] * 2, model="mlp", steps=1, checkpoint_dir=tmp_path)
+
+
+def test_numbers_that_count_the_rows_get_a_warning():
+    with pytest.warns(UserWarning, match="'row' is a feature, but looks like ids"):
+        problem_of(pd.DataFrame({"row": range(30), "ward": "a"}))
