@@ -17,7 +17,12 @@ IMPLEMENTATIONS = ("native", "auto", "scan", "fused")
 
 
 def lstm(
-    layers: Layers, x: Array, lengths: Array | None = None, *, implementation: str = "auto"
+    layers: Layers,
+    x: Array,
+    lengths: Array | None = None,
+    *,
+    implementation: str = "auto",
+    every_step: bool = False,
 ) -> Array:
     """Runs a stacked, optionally bidirectional LSTM from a zero state.
 
@@ -32,9 +37,11 @@ def lstm(
         lengths: Each row's number of steps, `[B]`. What follows them, even NaN, is ignored.
         implementation: `"scan"`, `"native"` (C++ on a CPU), `"fused"` (the GPU kernel,
             interpreted where there is no GPU), or `"auto"`, which is the fastest that applies.
+        every_step: Whether to return the state of each step, and not only the final one.
 
     Returns:
-        The last layer's final hidden state (PyTorch's `h_n`), `[B, H * directions]`.
+        The last layer's final hidden state (PyTorch's `h_n`), `[B, H * directions]`. With
+        `every_step`, all its hidden states, `[B, T, H * directions]`, which are zero on padding.
     """
     if implementation not in IMPLEMENTATIONS:
         raise ValueError(f"implementation is one of {IMPLEMENTATIONS}, not {implementation!r}")
@@ -44,7 +51,7 @@ def lstm(
     # A hand-written gradient is one device's. Transposing this cast sums it over the devices.
     operands = vary_like((layers, x, lengths), (layers, x, lengths))
 
-    with_scan = functools.partial(_run, scan.layer)
+    with_scan = functools.partial(_run, scan.layer, every_step)
     if implementation == "auto" and not gpu.runs_kernel():
         implementation = "native" if library.chosen() and not native.obstacle(layers, x) else "scan"
     if implementation == "scan":
@@ -52,7 +59,7 @@ def lstm(
     if implementation == "native":
         if obstacle := native.obstacle(layers, x):
             raise ValueError(f"the native LSTM {obstacle}; use implementation='scan'")
-        return native.run(with_scan, *operands)
+        return native.run(with_scan, *operands, every_step=every_step)
     if obstacle := gpu.obstacle(layers, x):
         if implementation == "fused":
             raise ValueError(f"the fused LSTM {obstacle}; use implementation='scan'")
@@ -60,14 +67,16 @@ def lstm(
 
     from kdjax.kernels import fused
 
-    with_kernel = functools.partial(_run, fused.layer)
+    with_kernel = functools.partial(_run, fused.layer, every_step)
     if implementation == "fused":
         return with_kernel(*operands)
     # A machine with a GPU can still compile for its CPU, which is known only at lowering.
     return lax.platform_dependent(*operands, cuda=with_kernel, default=with_scan)
 
 
-def _run(layer: Callable[..., Array], layers: Layers, x: Array, lengths: Array | None) -> Array:
+def _run(
+    layer: Callable[..., Array], every_step: bool, layers: Layers, x: Array, lengths: Array | None
+) -> Array:
     steps = x.shape[1]
     x = x.swapaxes(0, 1)
     if lengths is not None:
@@ -75,6 +84,8 @@ def _run(layer: Callable[..., Array], layers: Layers, x: Array, lengths: Array |
         x = jnp.where(jnp.arange(steps)[:, None, None] < lengths[None, :, None], x, 0)
     for cells in layers:
         x = layer(cells, x, lengths)
+    if every_step:
+        return x.swapaxes(0, 1)
 
     hidden = layers[-1][0].recurrent_kernel.shape[0]
     if lengths is None:

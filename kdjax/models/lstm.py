@@ -15,13 +15,15 @@ from kdjax.models.base import Graph, Model, Outputs, Variables
 
 # Our gates are input, forget, cell and output; ONNX's are input, output, forget and cell.
 _ONNX_GATES = [0, 3, 1, 2]
+_POOLINGS = ("last", "mean", "max")
 
 
 class LSTM(Model):
-    """Classifies a sequence by the last layer's final hidden state.
+    """Classifies a sequence by the last layer's hidden states.
 
     Takes `[N, steps]` or `[N, steps, features]`. `implementation` is "auto", "scan", "native" or
-    "fused"; all use the same parameters.
+    "fused"; all use the same parameters. `pooling` is "last" for the final state, or "mean" or
+    "max" over the steps.
     """
 
     hidden: int = 16
@@ -29,6 +31,7 @@ class LSTM(Model):
     bidirectional: bool = False
     implementation: str = "auto"
     outputs: int | None = None
+    pooling: str = "last"
 
     default_learning_rate: ClassVar[float] = 2e-2
     reads_lengths: ClassVar[bool] = True
@@ -51,6 +54,8 @@ class LSTM(Model):
             raise InputError(
                 f"implementation must be native, auto, scan or fused: {self.implementation!r}."
             )
+        if self.pooling not in _POOLINGS:
+            raise InputError(f"pooling must be last, mean or max, not {self.pooling!r}.")
         x = x[..., None] if x.ndim == 2 else x
         directions = ("forward", "backward") if self.bidirectional else ("forward",)
         widths = [x.shape[-1]] + [self.hidden * len(directions)] * (self.layers - 1)
@@ -65,7 +70,17 @@ class LSTM(Model):
         # Initialising needs only shapes, and the GPU's kernel is slow to trace.
         if self.is_initializing() and (implementation == "fused" or jax.default_backend() != "cpu"):
             implementation = "scan"
-        return self.head(kernels.lstm(cells, x, lengths, implementation=implementation))
+        pools = self.pooling != "last"
+        states = kernels.lstm(cells, x, lengths, implementation=implementation, every_step=pools)
+        return self.head(self._pool(states, lengths) if pools else states)
+
+    @nn.nowrap
+    def _pool(self, states: Array, lengths: Array | None) -> Array:
+        step = jnp.arange(states.shape[1])[None, :, None]
+        live = None if lengths is None else step < lengths[:, None, None]
+        if self.pooling == "mean":
+            return states.mean(1, where=live)
+        return states.max(1, where=live, initial=-1)  # No state is under -1.
 
     @nn.nowrap
     def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
@@ -90,12 +105,31 @@ class LSTM(Model):
                 direction="bidirectional" if self.bidirectional else "forward",
             )
 
+        def every_state(x: str, layer: int) -> str:
+            states = recur(x, layer, output=0)  # [steps, directions, rows, hidden]
+            return graph("Reshape", graph("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, -1])
+
         x = graph("Transpose", x, perm=[1, 0, 2])
         for layer in range(self.layers - 1):
-            states = recur(x, layer, output=0)  # [steps, directions, rows, hidden]
-            x = graph("Reshape", graph("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, -1])
+            x = every_state(x, layer)
+        if self.pooling != "last":
+            return self._onnx_pool(graph, every_state(x, self.layers - 1), lengths)
         final = recur(x, self.layers - 1, output=1)  # [directions, rows, hidden]
         return graph("Flatten", graph("Transpose", final, perm=[1, 0, 2]))
+
+    @nn.nowrap
+    def _onnx_pool(self, graph: Graph, states: str, lengths: str) -> str:
+        """As `_pool`, but of `[steps, rows, features]`."""
+        if lengths:
+            ends = graph("Unsqueeze", graph("CastLike", lengths, np.float32(0)), [1])
+            steps = graph("Squeeze", graph("Shape", states, end=1))
+            step = graph("CastLike", graph("Unsqueeze", graph("Range", 0, steps, 1), [1, 2]), ends)
+            neutral = np.float32(0 if self.pooling == "mean" else -1)
+            states = graph("Where", graph("Less", step, ends), states, neutral)
+            if self.pooling == "mean":
+                return graph("Div", graph("ReduceSum", states, [0], keepdims=0), ends)
+        operator = "ReduceMean" if self.pooling == "mean" else "ReduceMax"
+        return graph(operator, states, axes=[0], keepdims=0)
 
 
 def _init_cell(key: Array, features: int, hidden: int) -> dict[str, Array]:

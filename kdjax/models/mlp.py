@@ -5,15 +5,20 @@ from typing import ClassVar
 import flax.linen as nn
 from jax import Array
 
+from kdjax.errors import InputError
 from kdjax.models.base import Graph, Model, Outputs, Variables
 
 
 class MLP(Model):
-    """`layers` ReLU layers of `hidden` units on the flattened row. With no layers it is linear."""
+    """`layers` ReLU layers of `hidden` units on the flattened row. With no layers it is linear.
+
+    In training, each layer drops the share `dropout` of its units.
+    """
 
     hidden: int = 128
     layers: int = 1
     outputs: int | None = None
+    dropout: float = 0.0
 
     default_learning_rate: ClassVar[float] = 3e-3
 
@@ -23,9 +28,14 @@ class MLP(Model):
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        if not 0 <= self.dropout < 1:
+            raise InputError(f"dropout must be at least 0 and under 1, not {self.dropout!r}.")
+        if self.dropout and not self.layers:
+            raise InputError("dropout acts on hidden layers, and this MLP has none.")
         x = x.reshape(x.shape[0], -1)
         for layer in range(self.layers):
             x = nn.relu(nn.Dense(self.hidden, name=f"dense{layer}")(x))
+            x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return self.head(x)
 
     @nn.nowrap

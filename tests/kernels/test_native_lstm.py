@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -33,6 +34,25 @@ def test_values_and_gradients(instructions, name):
     assert_matches_float64(jax.device_get((output, *pull_back(np.cos(output)))), *inputs)
     # Prediction saves nothing, and so lays out its memory differently.
     np.testing.assert_array_equal(forward(*inputs[:2]), output)
+
+
+def test_every_steps_state_and_its_gradients_equal_the_scans(instructions):
+    layers, x, lengths = problem(SHAPES["padded, stacked, both ways, masked"])
+    actual = every_state("native", layers, x, lengths)
+    chex.assert_trees_all_close(actual, every_state_by_scan(), rtol=1e-4, atol=1e-5)
+
+
+def every_state(implementation, layers, x, lengths):
+    states = functools.partial(
+        lstm, lengths=lengths, implementation=implementation, every_step=True
+    )
+    output, pull_back = jax.vjp(jax.jit(states), layers, x)
+    return output, pull_back(np.cos(output))
+
+
+@functools.cache
+def every_state_by_scan():
+    return every_state("scan", *problem(SHAPES["padded, stacked, both ways, masked"]))
 
 
 def test_layers_of_different_sizes_and_lengths_out_of_range(instructions):

@@ -51,6 +51,7 @@ def test_a_module_trains_from_its_own_weights_saves_and_comes_back_plain(blobs, 
         np.testing.assert_allclose(kdjax.load(tmp_path, again).predict_proba(x), probs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_class_is_sized_for_each_stage_and_initialised_for_each_seed(blobs, blob_teacher):
     options = {"method": "tc", "trust_steps": 2, "trust_epochs": 1, "steps": 1, "devices": 1}
     teachers = [blob_teacher([0, 1]), blob_teacher([2, 3])]

@@ -79,6 +79,7 @@ def test_checkpoint_matches_scipy(tmp_path, weights):
 
 
 @pytest.mark.parametrize("layer_type", ["bottleneck", "basic"])
+@pytest.mark.slow
 def test_matches_pytorch_in_evaluation_and_training(tmp_path, layer_type):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import expit, softmax
 
 import kdjax
 from kdjax.data import read_ucr
-from kdjax.models import CNN, LSTM
+from kdjax.models import CNN, LSTM, MLP
+from tests.export.test_formats import make_student, raw_rows, run
 
 
 def from_torch(weights):
@@ -47,6 +49,7 @@ def test_the_cnn_and_its_gradient_equal_stock_flax_layers():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), ours, stock)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_prediction():
     rng = np.random.default_rng(0)
     x = [rng.normal(size=(n, 2)) for n in (3, 8, 5, 6)]
@@ -54,6 +57,52 @@ def test_padding_changes_no_prediction():
     np.testing.assert_allclose(
         student.predict_proba(x)[0], student.predict_proba(x[:1])[0], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max"])
+@pytest.mark.parametrize("shape", [(None, 2), (5, 2)])
+def test_a_pooled_lstm_pools_the_states_of_real_steps_in_onnx_too(pooling, shape, tmp_path):
+    student = make_student(LSTM(hidden=3, pooling=pooling), shape)
+    rows, inputs = raw_rows(student, 3)
+    cell, head = (student.variables["params"][name] for name in ("forward0", "head"))
+
+    def probabilities(row):
+        h, c, states = np.zeros(3), np.zeros(3), []
+        for step in student.scaling(row).astype(float):
+            gates = step @ cell["input_kernel"] + h @ cell["recurrent_kernel"] + cell["bias"]
+            i, f, g, o = np.split(gates, 4)
+            c = expit(f) * c + expit(i) * np.tanh(g)
+            states.append(h := expit(o) * np.tanh(c))
+        return softmax(getattr(np, pooling)(states, axis=0) @ head["kernel"] + head["bias"])
+
+    expected = list(map(probabilities, rows))
+    np.testing.assert_allclose(student.predict_proba(rows), expected, atol=1e-5)
+    student.export(tmp_path / "s", "onnx")
+    np.testing.assert_allclose(run(tmp_path / "s", "onnx", rows, inputs)[0], expected, atol=1e-5)
+
+
+def test_the_mlp_drops_units_only_in_training():
+    x, model = np.ones((50, 1), "f4"), MLP(hidden=40, outputs=2, dropout=0.25)
+    dense = {"kernel": np.ones((1, 40), "f4"), "bias": np.zeros(40, "f4")}
+    head = {"kernel": np.ones((40, 2), "f4"), "bias": np.zeros(2, "f4")}
+    variables = {"params": {"dense0": dense, "head": head}}
+    features = np.asarray(model.apply(variables, x, train=True, rngs=jax.random.key(0)).features)
+    np.testing.assert_allclose(np.unique(features), [0, 4 / 3])
+    assert np.mean(features == 0) == pytest.approx(0.25, abs=0.03)
+    np.testing.assert_array_equal(model.apply(variables, x).features, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "mlp", "dropout": 1}, "dropout must be"),
+        ({"model": "mlp", "dropout": 0.1, "layers": 0}, "has none"),
+        ({"model": "lstm", "pooling": "sum"}, "last, mean or max"),
+    ],
+)
+def test_a_bad_dropout_or_pooling_is_refused(blobs, settings, message):
+    with pytest.raises(kdjax.InputError, match=message):
+        kdjax.fit(*blobs, **settings)
 
 
 class Own(nn.Module):

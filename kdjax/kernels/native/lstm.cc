@@ -1,7 +1,8 @@
 // A stack of LSTM layers. A block of rows goes through the whole stack while it is in cache.
 //
-// `sizes` is steps, features, layers, and then each layer's hidden units and directions. The
-// weights are each cell's input kernel, recurrent kernel and bias, one cell after another.
+// `sizes` is steps, features, whether to return every step's state, layers, and then each layer's
+// hidden units and directions. The weights are each cell's input kernel, recurrent kernel and bias,
+// one cell after another.
 #include "vectors.h"
 
 namespace kdjax::INSTRUCTIONS {
@@ -63,17 +64,17 @@ struct Layer {
 constexpr Index kRecord = 6;
 
 struct Stack {
-  Index steps, features, depth, weights = 0, saved, widest, most_weights = 0;
+  Index steps, features, every_step, depth, weights = 0, saved, widest, most_weights = 0;
   Scratch<Layer> layers;
 
   // Without `keep`, the steps of a cell share one record.
   Stack(const Index* sizes, bool keep)
-      : steps(sizes[0]), features(sizes[1]), depth(sizes[2]), layers(depth) {
+      : steps(sizes[0]), features(sizes[1]), every_step(sizes[2]), depth(sizes[3]), layers(depth) {
     saved = padded(steps * features);
     widest = padded(features);
     for (Index index = 0, input = 0, width = features; index < depth; index++) {
       Layer& layer = layers[index];
-      layer = {width, sizes[3 + 2 * index], sizes[4 + 2 * index], weights, input};
+      layer = {width, sizes[4 + 2 * index], sizes[5 + 2 * index], weights, input};
       width = layer.width();
       input = layer.output = saved + width;  // with a step of zeros on either side
       layer.records = saved + (steps + 2) * width;
@@ -84,6 +85,7 @@ struct Stack {
     }
   }
   const Layer& last() const { return layers[depth - 1]; }
+  Index y_floats() const { return (every_step ? steps : 1) * last().width(); }
 };
 
 // One direction of one layer, on one block.
@@ -261,12 +263,17 @@ void backward_cell(const Cell& cell, const float* transposed, float* dh, float* 
   }
 }
 
-// Calls `visit` with the offsets of each final state: in `y`, and in the last layer's output.
-template <class Visit> void final_states(const Block& block, const Layer& layer, Visit visit) {
+// Calls `visit` with the offsets of each state that is returned: in `y`, and in the last layer's output.
+template <class Visit> void returned_states(const Block& block, const Stack& stack, Visit visit) {
+  const Layer& layer = stack.last();
   for (Index row = 0; row < block.rows; row++)
     for (Index direction = 0; direction < layer.directions && block.lengths[row]; direction++) {
       const Index at = row * layer.width() + direction * layer.hidden;
-      visit(at, at + (direction ? 0 : block.lengths[row] - 1) * block.rows * layer.width());
+      const Index step = block.rows * layer.width(), in_y = row * stack.y_floats() + direction * layer.hidden;
+      if (stack.every_step)
+        for (Index t = 0; t < block.lengths[row]; t++) visit(in_y + t * layer.width(), at + t * step);
+      else
+        visit(in_y, at + (direction ? 0 : block.lengths[row] - 1) * step);
     }
 }
 
@@ -276,7 +283,7 @@ void forward(const Rows& all) {
   const Layer& last = stack.last();
   const Index T = stack.steps, F = stack.features;
   Scratch<> unsaved(keep ? 0 : kBlockRows * stack.saved);
-  clear(all.y, all.count * last.width());
+  clear(all.y, all.count * stack.y_floats());
   for (Index first = 0; first < all.count; first += kBlockRows) {
     const Block block(all, first);
     float* saved = keep ? all.saved + first * stack.saved : unsaved;
@@ -295,8 +302,8 @@ void forward(const Rows& all) {
                     [&](const Cell& cell) { forward_cell(cell, all.weights); });
     }
     const float* output = saved + block.rows * last.output;
-    final_states(block, last, [&](Index in_y, Index in_output) {
-      copy(all.y + first * last.width() + in_y, output + in_output, last.hidden);
+    returned_states(block, stack, [&](Index in_y, Index in_output) {
+      copy(all.y + first * stack.y_floats() + in_y, output + in_output, last.hidden);
     });
   }
 }
@@ -311,8 +318,8 @@ void backward(const Rows& all) {
     const Block block(all, first);
     float *dh = gradients, *dx = gradients + sequence;
     clear(dh, block.steps * block.rows * last.width());
-    final_states(block, last, [&](Index in_y, Index in_output) {
-      copy(dh + in_output, all.y + first * last.width() + in_y, last.hidden);
+    returned_states(block, stack, [&](Index in_y, Index in_output) {
+      copy(dh + in_output, all.y + first * stack.y_floats() + in_y, last.hidden);
     });
     for (Index index = stack.depth - 1; index >= 0; index--) {
       const Layer& layer = stack.layers[index];

@@ -24,7 +24,9 @@ def obstacle(layers: Layers, x: Array) -> str | None:
     return library.obstacle([x, *jax.tree.leaves(layers)])
 
 
-def run(with_scan: Implementation, layers: Layers, x: Array, lengths: Array | None) -> Array:
+def run(
+    with_scan: Implementation, layers: Layers, x: Array, lengths: Array | None, *, every_step: bool
+) -> Array:
     """The same function as `with_scan`, which stands in wherever native code cannot go."""
     padded, groups = [], None
     for cells in layers:
@@ -32,8 +34,10 @@ def run(with_scan: Implementation, layers: Layers, x: Array, lengths: Array | No
         groups = len(cells)
     sizes = tuple((_hidden(cells), len(cells)) for cells in padded)
     weights = jnp.concatenate([array.ravel() for array in jax.tree.leaves(padded)])
-    final = primitives.call(_Stack(x.shape[1], x.shape[2], sizes, with_scan), weights, x, lengths)
-    return final.reshape(len(x), groups, -1)[..., : _hidden(layers[-1])].reshape(len(x), -1)
+    stack = _Stack(x.shape[1], x.shape[2], sizes, every_step, with_scan)
+    states = primitives.call(stack, weights, x, lengths)
+    leading = states.shape[:-1]
+    return states.reshape(*leading, groups, -1)[..., : _hidden(layers[-1])].reshape(*leading, -1)
 
 
 def _hidden(cells: Sequence[Cell]) -> int:
@@ -65,16 +69,18 @@ class _Stack:
     steps: int
     features: int
     layers: tuple[tuple[int, int], ...]  # each one's hidden units and directions
+    every_step: bool
     with_scan: Implementation = dataclasses.field(compare=False, repr=False)
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.steps, self.features, len(self.layers), *np.ravel(self.layers).tolist()
+        layers = np.ravel(self.layers).tolist()
+        return self.steps, self.features, self.every_step, len(self.layers), *layers
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         hidden, directions = self.layers[-1]
-        return (hidden * directions,)
+        return (self.steps, hidden * directions) if self.every_step else (hidden * directions,)
 
     def plain(self, weights: Array, x: Array, lengths: Array | None = None) -> Array:
         layers, features = [], self.features
