@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from kdjax.errors import InputError
 from kdjax.models.base import Model
 from kdjax.models.cnn import CNN
+from kdjax.models.conv1d import Conv1D
 from kdjax.models.custom import RESIZING, Custom
 from kdjax.models.lstm import LSTM
 from kdjax.models.mlp import MLP
@@ -28,6 +29,7 @@ MOST_WEIGHTS = 2**31
 MODELS: dict[str, type[Model]] = {
     "mlp": MLP,
     "cnn": CNN,
+    "conv1d": Conv1D,
     "lstm": LSTM,
     "resnet": ResNet,
     "tabular": Tabular,
@@ -92,8 +94,8 @@ def check_reads(
     """
     if ragged and not model.reads_lengths:
         raise InputError(
-            "The rows differ in length, which only the LSTM, or a module with a `lengths` "
-            "argument, can take."
+            "The rows differ in length, which only conv1d, the LSTM, or a module with a "
+            "`lengths` argument, can take."
         )
     if isinstance(model, Custom):
         _check_custom(model, row_shape, dtype, ragged, classes, trusted)

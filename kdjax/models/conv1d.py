@@ -1,0 +1,177 @@
+"""A small convolutional network for series.
+
+From LITE (Ismail-Fawaz et al., 2023) it takes a fixed filter for a series' rises and falls, and
+from InceptionTime (Ismail Fawaz et al., 2020) a bottleneck, residual layers, batch normalisation
+and a mean over time. Where they see further with long filters, it halves the series, which is
+cheaper.
+"""
+
+from typing import ClassVar, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kdjax.errors import InputError
+from kdjax.kernels import convolutions
+from kdjax.models.base import Graph, Model, Outputs, Variables
+
+_FIRST_TAPS = 5
+_TAPS = 3
+_BOTTLENECK = 16  # More channels are mixed down to these, which keeps the first layer small.
+_MOST_HALVINGS = 6
+_SMALL_CHANGE = 0.01  # In deviations. Larger changes are read on a logarithmic scale.
+_MOMENTUM = 0.9
+_EPSILON = 1e-4  # A channel that is constant in training is amplified at most 100 times.
+
+
+class Conv1D(Model):
+    """Classifies `[N, steps]` or `[N, steps, channels]` by the patterns that occur in it.
+
+    A first convolution reads the series and its changes from step to step. Each later layer halves
+    the length and adds a convolution of three taps. The features are every such layer's mean over
+    time, so the head sees short patterns beside long ones.
+
+    Attributes:
+        hidden: The channels of every layer.
+        layers: The layers after the first. No more than six of them halve the length.
+        stride: How many steps are read as one, side by side. More makes a long series cheaper.
+        outputs: The number of logits.
+        implementation: "auto", "native" or "xla"; all use the same parameters.
+    """
+
+    hidden: int = 32
+    layers: int = 4
+    stride: int = 1
+    outputs: int | None = None
+    implementation: str = "auto"
+
+    default_learning_rate: ClassVar[float] = 1e-2
+    reads_lengths: ClassVar[bool] = True
+
+    @nn.nowrap
+    def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
+        return len(row_shape) == 2
+
+    @nn.nowrap
+    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+        return convolutions.is_native(self.implementation)
+
+    @nn.nowrap
+    def portable(self) -> Self:
+        return self.clone(implementation="xla")
+
+    @nn.compact
+    def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
+        if x.ndim not in (2, 3):
+            raise InputError(
+                f"conv1d takes rows of shape (steps,) or (steps, channels), not {x.shape[1:]}."
+            )
+        if self.implementation not in convolutions.IMPLEMENTATIONS:
+            raise InputError(
+                f"implementation must be auto, native or xla: {self.implementation!r}."
+            )
+
+        def normalise(x: Array, live: Array, name: str, *, learned: bool = True) -> Array:
+            norm = nn.BatchNorm(
+                use_running_average=not train,
+                momentum=_MOMENTUM,
+                epsilon=_EPSILON,
+                use_bias=learned,
+                use_scale=learned,
+                name=name,
+            )
+            # Padding stays zero, which is also what a convolution reads past the end of a row.
+            return jnp.where(live, norm(x, mask=live), 0)
+
+        def layer(x: Array, live: Array, taps: int, number: int) -> Array:
+            shape = (taps, x.shape[2], self.hidden)
+            kernel = self.param(f"kernel{number}", nn.initializers.lecun_normal(), shape, "float32")
+            x = convolutions.conv1d(x, kernel, implementation=self.implementation)
+            return nn.relu(normalise(x, live, f"norm{number}"))
+
+        x, live = _padded(x[..., None] if x.ndim == 2 else x, lengths, self._span)
+        live = _grouped(live, self.stride)[:, :, 0]
+        x = x.reshape(*live.shape[:2], self.stride * x.shape[2])
+        if x.shape[2] > _BOTTLENECK:
+            x = nn.Dense(_BOTTLENECK, use_bias=False, name="bottleneck")(x)
+        changes = jnp.arcsinh(jnp.diff(x, axis=1, prepend=x[:, :1]) / _SMALL_CHANGE)
+        x = normalise(jnp.concatenate([x, changes], axis=2), live, "input_norm", learned=False)
+
+        x, means = layer(x, live, _FIRST_TAPS, 0), []
+        for number in range(1, self.layers + 1):
+            if number <= _MOST_HALVINGS:
+                x, live = _grouped(x, 2).mean(2), _grouped(live, 2)[:, :, 0]
+            found = layer(x, live, _TAPS, number)
+            means.append(found.sum(1) / live.sum(1, dtype=found.dtype))
+            x += found
+        return self.head(jnp.concatenate(means, axis=1))
+
+    @property
+    def _span(self) -> int:
+        """The steps of the input that make one step of the last layer."""
+        return int(self.stride) * 2 ** min(int(self.layers), _MOST_HALVINGS)
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        params, statistics = variables["params"], variables["batch_stats"]
+
+        def normalise(x: str, live: str, name: str) -> str:
+            mean, variance = statistics[name]["mean"], statistics[name]["var"]
+            own = params.get(name, {"scale": np.ones_like(mean), "bias": np.zeros_like(mean)})
+            inputs = (x, own["scale"], own["bias"], mean, variance)
+            return graph("Mul", graph("BatchNormalization", *inputs, epsilon=_EPSILON), live)
+
+        def layer(x: str, live: str, number: int) -> str:
+            kernel = params[f"kernel{number}"]
+            x = graph("Conv", x, kernel.T, pads=[len(kernel) // 2] * 2)
+            return graph("Relu", normalise(x, live, f"norm{number}"))
+
+        def pool(operator: str, x: str, size: int) -> str:
+            return graph(operator, x, kernel_shape=[size], strides=[size])
+
+        x, live = _onnx_padded(graph, x, lengths, self._span)
+        live = pool("MaxPool", live, int(self.stride))
+        x = graph("Reshape", x, graph("Concat", [0], graph("Shape", live, start=2), [-1], axis=0))
+        if "bottleneck" in params:
+            x = graph("MatMul", x, params["bottleneck"]["kernel"])
+        x = graph("Transpose", x, perm=[0, 2, 1])  # ONNX has the channels first
+        before = graph("Slice", graph("Pad", x, [0, 0, 1, 0, 0, 0], mode="edge"), [0], [-1], [2])
+        changes = graph("Asinh", graph("Div", graph("Sub", x, before), np.float32(_SMALL_CHANGE)))
+        x = normalise(graph("Concat", x, changes, axis=1), live, "input_norm")
+
+        x, means = layer(x, live, 0), []
+        for number in range(1, self.layers + 1):
+            if number <= _MOST_HALVINGS:
+                x, live = pool("AveragePool", x, 2), pool("MaxPool", live, 2)
+            found = layer(x, live, number)
+            means.append(graph("Div", *(graph("ReduceSum", part, [2]) for part in (found, live))))
+            x = graph("Add", x, found)
+        return graph("Flatten", graph("Concat", *means, axis=1))
+
+
+def _padded(x: Array, lengths: Array | None, span: int) -> tuple[Array, Array]:
+    """`x`, with zeros from each row's end to a multiple of `span`, and a mask of the real steps."""
+    rows, steps, _ = x.shape
+    lengths = jnp.full(rows, steps) if lengths is None else jnp.minimum(lengths, steps)
+    total = (steps + span - 1) // span * span
+    live = jnp.arange(total)[None, :, None] < lengths[:, None, None]
+    return jnp.where(live, jnp.pad(x, [(0, 0), (0, total - steps), (0, 0)]), 0.0), live
+
+
+def _grouped(x: Array, size: int) -> Array:
+    """From `[N, steps, channels]` to `[N, steps / size, size, channels]`."""
+    return x.reshape(x.shape[0], x.shape[1] // size, size, x.shape[2])
+
+
+def _onnx_padded(graph: Graph, x: str, lengths: str, span: int) -> tuple[str, str]:
+    """As `_padded`, but the mask is of floats, and is `[N, 1, steps]` or `[1, 1, steps]`."""
+    steps = graph("Shape", x, start=1, end=2)
+    ends = graph("Min", graph("CastLike", lengths, steps), steps) if lengths else steps
+    extra = graph("Mod", graph("Sub", 0, steps), span)
+    x = graph("Pad", x, graph("Concat", [0, 0, 0, 0], extra, [0], axis=0))
+    step = graph("Range", 0, graph("Squeeze", graph("Add", steps, extra)), 1)
+    live = graph("Less", step, graph("Unsqueeze", ends, [1]))
+    x = graph("Where", graph("Unsqueeze", live, [2]), x, np.float32(0))
+    return x, graph("Where", graph("Unsqueeze", live, [1]), np.float32(1), np.float32(0))
