@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import jax
@@ -15,13 +15,23 @@ from kdjax import runtime
 CHECKOUT = Path(__file__).parent.parent
 
 
-def parser(description: str | None, *, full: str | None = None) -> argparse.ArgumentParser:
-    """`full` describes the flag `--full`, for an experiment that has it."""
+def parser(
+    description: str | None, *, full: str | None = None, methods: Collection[str] = ()
+) -> argparse.ArgumentParser:
+    """`full` describes the flag `--full`, and `methods` are the choices of `--methods`, if any."""
     parser = argparse.ArgumentParser(description=description)
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", action="store_true", help="a small version of everything")
     if full:
         size.add_argument("--full", action="store_true", help=full)
+    if methods:
+        parser.add_argument(
+            "--methods",
+            nargs="+",
+            choices=list(methods),
+            default=list(methods),
+            help="run only these, and keep the others' results",
+        )
     parser.add_argument(
         "--devices", type=int, help="how many to use (default: all, or a core each)"
     )

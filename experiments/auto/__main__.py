@@ -1,6 +1,7 @@
 """Two trials of `auto`: with a useless teacher added, and on data that it was not developed on."""
 
 import argparse
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from kdjax.problem.rows import select
 UNSEEN = {"JapaneseVowels": ("load_japanese_vowels", 5, 4), "OSULeaf": ("load_osuleaf", 4, 3)}
 _UNSEEN_SEEDS = range(5)
 _UNSEEN_LABELS = 0.05
+_VERSION = cells.version(kdjax.methods.Auto())
 
 
 def _useless(first: kdjax.Student, x: np.ndarray) -> dict[str, list[kdjax.Teacher]]:
@@ -44,7 +46,7 @@ def with_useless_teachers(cell: design.Cell, options: argparse.Namespace) -> pd.
         )
 
     return pd.concat(
-        _cell(f"auto on {cell}, {kind}", budget, score, added).assign(method=kind)
+        _cell(f"auto on {cell}, {kind}", (budget, _VERSION), score, added).assign(method=kind)
         for kind, added in _useless(trained[0], data.x).items()
     ).assign(table="useless", dataset=cell.dataset, setting=cell.setting)
 
@@ -91,7 +93,7 @@ def on_unseen_data(name: str, options: argparse.Namespace) -> pd.DataFrame:
             for seed, predicted in zip(cuts, by_seed, strict=True)
         )
 
-    table = cells.cell(f"all methods on {name}", training["steps"], compute)
+    table = cells.cell(f"all methods on {name}", (training["steps"], _VERSION), compute)
     return table.assign(table="unseen", dataset=name, setting=f"labels={_UNSEEN_LABELS:.0%}")
 
 
@@ -102,6 +104,7 @@ def _cell(name: str, recipe: object, compute: Callable[..., pd.DataFrame], *args
 def main() -> None:
     parser = command_line.parser(__doc__)
     parser.add_argument("trial", choices=["useless", "unseen", "page"], help="`unseen` needs aeon")
+    warnings.filterwarnings("ignore", "Method 'auto' set aside")  # as it is meant to
     with command_line.running(parser) as options:
         if options.trial == "page":
             return page.write(options.results, options.docs)

@@ -11,7 +11,7 @@ from experiments import mmnist
 from experiments import options as command_line
 from experiments.dkdhtl.page import publish
 from experiments.dkdhtl.task import Task, accuracy, compare
-from kdjax.methods import DKDHTL, SKDHTL, Auto, Supervised
+from kdjax.methods import DKDHTL, SKDHTL, Auto, Hinton, Supervised
 from kdjax.models import CNN, MLP, Model
 
 METHODS = {
@@ -57,7 +57,11 @@ def table_1(options: argparse.Namespace) -> pd.DataFrame:
     for omitted, model, epochs in (((3,), MLP(), 30), ((3, 7), MLP(), 30), ((3, 7), cnn, 12)):
         setting = f"omit={'+'.join(map(str, omitted))} student={type(model).__name__.lower()}"
         keys = {"table": 1, "setting": setting, "variant": _variant(model)}
-        tables.append(compare(task(omitted, model, epochs, range(3), options), METHODS, **keys))
+        tables.append(
+            compare(
+                task(omitted, model, epochs, range(3), options), METHODS, options.methods, **keys
+            )
+        )
     return pd.concat(tables)
 
 
@@ -68,10 +72,15 @@ def few_labels(options: argparse.Namespace) -> pd.DataFrame:
     training = all_labelled.training | {"epochs": None, "steps": 10 if options.quick else 2580}
     recipe = (all_labelled.recipe, training["steps"])
     scarce = dataclasses.replace(all_labelled, labelled=0.05, training=training, recipe=recipe)
-    methods = {name: METHODS[name] for name in ("TD", "dkdHTL", "auto")}
-    return compare(
-        scarce, methods, table=1, setting="omit=3+7 student=mlp labels=5%", variant="MLP 128"
-    )
+    keys = {"table": 1, "setting": "omit=3+7 student=mlp labels=5%", "variant": "MLP 128"}
+    # Unlike dkdHTL, Hinton's loss also distils the unlabelled rows.
+    grid = {"temperature": (1.0, 4.0), "weight": (0.003, 0.03, 0.3)}
+    more = {
+        "Hinton": scarce.train(Hinton(), grid),
+        "auto, no teachers": scarce.train(Auto(), taught=False),
+    }
+    papers = compare(scarce, METHODS, ("TD", "dkdHTL", "auto"), **keys)
+    return pd.concat([papers, *(runs.assign(method=name, **keys) for name, runs in more.items())])
 
 
 def table_2(options: argparse.Namespace) -> pd.DataFrame:
@@ -87,9 +96,12 @@ def table_2(options: argparse.Namespace) -> pd.DataFrame:
 
 
 def main() -> None:
-    parser = command_line.parser(__doc__, full="the teacher's CNN as the student, and three seeds")
+    parts = {"1": table_1, "few-labels": few_labels, "2": table_2}
+    full = "the teacher's CNN as the student, and three seeds"
+    parser = command_line.parser(__doc__, full=full, methods=METHODS)
+    parser.add_argument("--tables", nargs="+", choices=parts, default=parts, help="run only these")
     with command_line.running(parser) as options:
-        tables = [table_1(options), few_labels(options), table_2(options)]
+        tables = [parts[name](options) for name in options.tables]
         publish(pd.concat(tables).assign(dataset="m-MNIST"), options)
 
 

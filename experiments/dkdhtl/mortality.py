@@ -68,7 +68,7 @@ def task(stays: Stays, dataset: str, seeds: range, options: argparse.Namespace) 
 
 
 def main() -> None:
-    parser = command_line.parser(__doc__)
+    parser = command_line.parser(__doc__, methods=METHODS)
     parser.add_argument("--mimic", help="a MIMIC-III benchmark folder, in place of PhysioNet 2012")
     with command_line.running(parser) as options:
         if options.mimic:
@@ -78,7 +78,7 @@ def main() -> None:
             dataset, setting = "PhysioNet-2012", "cardiac surgery recovery"
         stays_task = task(stays, dataset, range(2 if options.quick else 5), options)
         tables = {"SH": stays_task.teacher_alone()}
-        tables |= {name: stays_task.train(*entry) for name, entry in METHODS.items()}
+        tables |= {name: stays_task.train(*METHODS[name]) for name in options.methods}
         keys = {"table": 5, "dataset": dataset, "setting": setting, "variant": "BiLSTM 16"}
         publish(pd.concat(t.assign(method=name, **keys) for name, t in tables.items()), options)
 

@@ -125,6 +125,7 @@ def tables(mode: Mode, options: argparse.Namespace) -> pd.DataFrame:
         compare(
             task(source, target, table, mode, seeds, options.devices),
             METHODS,
+            options.methods,
             table=table,
             dataset="Office-31",
             setting=f"{source[0]}->{target[0]}".upper(),
@@ -136,7 +137,9 @@ def tables(mode: Mode, options: argparse.Namespace) -> pd.DataFrame:
 
 
 def main() -> None:
-    parser = command_line.parser(__doc__, full="fine-tune ResNet-50 whole: needs an accelerator")
+    parser = command_line.parser(
+        __doc__, full="fine-tune ResNet-50 whole: needs an accelerator", methods=METHODS
+    )
     parser.add_argument("--weights", default="microsoft/resnet-50", help="a hub name or a folder")
     with command_line.running(parser) as options:
         modes = [] if options.full else [frozen(quick=options.quick)]

@@ -14,8 +14,8 @@ _MISPRINT = "table == 3 and setting == 'D->A' and method == 'dkdHTL2'"
 
 
 def publish(runs: pd.DataFrame, options: argparse.Namespace) -> None:
-    """`runs` has a row for each cell, method, metric and seed. Other variants' results are kept."""
-    results, keys = options.results, ["table", "dataset", "variant"]
+    """`runs` has a row for each cell, method, metric and seed. Other results are kept."""
+    results, keys = options.results, ["table", "dataset", "setting", "variant", "method"]
     records.update(records.summarise(runs, "dkdhtl", ["variant"]), results / "dkdhtl.csv", keys)
     by_seed = runs[[*records.KEYS, "variant", "seed", "value"]]
     records.update(by_seed, results / "dkdhtl_seeds.csv", keys)

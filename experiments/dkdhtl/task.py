@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,14 +62,25 @@ class Task:
         return cells.cell(f"SH on {self.name}", (self.recipe, list(self.cuts)), compute)
 
     def train(
-        self, method: Method, grid: Mapping[str, Any] | None = None, *, choose: bool = True
+        self,
+        method: Method,
+        grid: Mapping[str, Any] | None = None,
+        *,
+        choose: bool = True,
+        taught: bool = True,
     ) -> pd.DataFrame:
-        """Test scores of each seed's best point of `grid` on validation, or of every point."""
-        recipe = (self.recipe, list(self.cuts), self.labelled, method, grid, choose)
-        compute = functools.partial(self._train, method, grid or {}, choose)
+        """Test scores of each seed's best point of `grid` on validation, or of every point.
+
+        Unless it is `taught`, the method gets no teacher.
+        """
+        options = (method, grid or {}, choose, taught)
+        recipe = (self.recipe, list(self.cuts), self.labelled, options, cells.version(method))
+        compute = functools.partial(self._train, *options)
         return cells.cell(f"{method.name} on {self.name}", recipe, compute)
 
-    def _train(self, method: Method, grid: Mapping[str, Any], choose: bool) -> pd.DataFrame:
+    def _train(
+        self, method: Method, grid: Mapping[str, Any], choose: bool, taught: bool
+    ) -> pd.DataFrame:
         teacher = (
             kdjax.Teacher(self._teacher.predict_proba, self._teacher.classes)
             if "augment" in self.training
@@ -79,7 +90,7 @@ class Task:
             warnings.filterwarnings("ignore", r"Skipped \d+ of")
             result = kdjax.sweep(
                 *self.data,
-                teachers=[teacher],
+                teachers=[teacher] if taught else [],
                 method=method,
                 grid=grid,
                 seeds=self.cuts,
@@ -111,7 +122,11 @@ def _probabilities(classifier: Any, x: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(classifier.predict_proba(x), columns=list(classifier.classes))
 
 
-def compare(task: Task, methods: Mapping[str, Method], **keys: Any) -> pd.DataFrame:
-    """The teacher alone and each method, a row for each seed and metric, labelled with `keys`."""
-    tables = {"SH": task.teacher_alone()} | {name: task.train(m) for name, m in methods.items()}
+def compare(
+    task: Task, methods: Mapping[str, Method], only: Collection[str], **keys: Any
+) -> pd.DataFrame:
+    """The teacher and the methods named in `only`: a row a seed and metric, with `keys`."""
+    tables = {"SH": task.teacher_alone()} | {
+        name: task.train(m) for name, m in methods.items() if name in only
+    }
     return pd.concat(table.assign(method=name, **keys) for name, table in tables.items())

@@ -43,6 +43,7 @@ CONTENDERS = {
     "TC (hard)": Contender(methods.TC(hard_targets=True), _TRUST_STEPS),
     # These see no validation label.
     "auto": Contender(methods.Auto(), {}, tunes=False),
+    "auto, no teachers": Contender(methods.Auto(), {}, reads_teachers=False, tunes=False),
     "perfect trust": Contender(PerfectTrust(), {}, reads_labels=False, tunes=False),
     "all labels": Contender(AllLabels(), {}, reads_teachers=False, reads_labels=False, tunes=False),
 }
@@ -78,7 +79,7 @@ def scores(
             data, ratios, budget, grid, method=method, teachers=boxes, devices=devices
         )
 
-    recipe = (contender.method, grid, ratios, budget)
+    recipe = (contender.method, grid, ratios, budget, cells.version(contender.method))
     table = cells.cell(f"{name} on {cell.dataset} {spans or ''}".strip(), recipe, compute)
     table["sweep"] = f"{name} {cell.dataset} {spans}"
     return table[table["ratio"] == (cell.ratio if contender.reads_labels else RATIOS[0])]

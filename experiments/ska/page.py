@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from experiments import pages
 
 BASELINES = ["SupLSTM", "SelfTrain", "KD", "CFL", "UHC", "SupKD", "SupUHC"]
-_OURS = ["auto", "labels alone", "perfect trust", "all labels"]
+_OURS = ["auto", "auto, no teachers", "labels alone", "perfect trust", "all labels"]
 
 
 def write(results: Path, docs: Path, name: str) -> None:
@@ -17,6 +17,7 @@ def write(results: Path, docs: Path, name: str) -> None:
     rows = rows.sort_values("table", kind="stable")
     paper = rows[~rows["method"].isin([*_OURS, "TC (hard)"])]
     ours, theirs = (pages.wide(rows, ["table", "cell"], "method", v) for v in ("mean", "published"))
+    ours, theirs = distinct(ours), distinct(theirs)
     figures = pd.read_csv(results / f"{name}_figures.csv")
     times = pd.read_csv(results / f"{name}_time.csv")
     tables = {f"table_{number}": _table(paper[paper["table"] == number]) for number in range(1, 5)}
@@ -40,6 +41,11 @@ def write(results: Path, docs: Path, name: str) -> None:
             times.assign(minutes=(times.pop("cpu_seconds") / 60).round(1)), index=False
         ),
     )
+
+
+def distinct(cells: pd.DataFrame) -> pd.DataFrame:
+    """Without Table 2's overlapping cells, which are Table 1's at 2%."""
+    return cells[~cells.index.get_level_values("cell").str.endswith("overlapping")]
 
 
 def _table(rows: pd.DataFrame) -> str:
