@@ -81,6 +81,13 @@ def test_corrections_do_not_discredit_a_good_teacher():
         assert score(largest, some(largest(X), wrong[:10]), teacher) >= 0.975
 
 
+def test_labels_on_the_most_doubtful_rows_do_not_discredit_a_teacher(prepare):
+    noisy = X[:, :3] + 0.15 * FRESH[:, :3]
+    doubtful = np.argsort(np.diff(np.sort(noisy, axis=1))[:, -1])[:20]
+    found = prepare(Auto(), X, some(largest(X), doubtful), [np.eye(3)[noisy.argmax(1)]])
+    assert accuracy(found, largest(X)) >= np.mean(noisy.argmax(1) == largest(X)) - 0.02
+
+
 @pytest.mark.parametrize("wrong", [0, 2])
 def test_a_few_labels_do_not_spoil_a_perfect_teacher_of_xor(wrong):
     y = xor(X)

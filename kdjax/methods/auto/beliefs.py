@@ -67,7 +67,7 @@ def infer(
         expected = softmax(suggested, axis=1)
         unaided = committee.judged(expected, labels, evidence=0) or committee
         corrections = unaided.chance_of_corrections(expected, labels)
-        evidence = 1 - corrections
+        evidence = (1 - corrections) * _typicality(expected, labelled)
         committee = committee.judged(expected, labels, evidence) if labelled.any() else unaided
     if not committee:
         found = learners.taught_by_labels(structure, labels, classes)
@@ -98,6 +98,18 @@ def infer(
     probs = (share * smoothed + (1 - share) * plain).astype(np.float32)
     where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
     return Beliefs(probs, where, committee, say, corrections)
+
+
+def _typicality(probs: np.ndarray, labelled: np.ndarray) -> float:
+    """Under 1 if the labelled rows are more in doubt than chance explains, as suggested ones are.
+
+    A teacher's errors on those say less about its answers elsewhere.
+    """
+    doubt = 1 - probs.max(1) + 1e-6
+    if not labelled.any():
+        return 1.0
+    usual = doubt.mean() + 2 * doubt.std() / np.sqrt(labelled.sum())
+    return float(min(1, usual / doubt[labelled].mean()))
 
 
 def _pooled(committee: Committee, has_label: np.ndarray) -> np.ndarray:
