@@ -8,6 +8,7 @@ import kdjax
 from experiments import options as command_line
 from experiments import records
 from experiments.field import contenders, results, tasks
+from experiments.hardware import describe
 
 PARTS = {"development": tasks.DEVELOPMENT, "set aside": tasks.SET_ASIDE}
 _QUICK_TASK, _QUICK_ROWS = "Letter, partial forests", 300
@@ -42,7 +43,7 @@ def main() -> None:
             runs.append(scores.assign(part=part, task=name))
         if not runs:
             raise kdjax.InputError("No task was run.")
-        summary = results.summarise(pd.concat(runs))
+        summary = results.summarise(pd.concat(runs)).assign(hardware=describe())
         records.update(summary, options.results / "field.csv", ["task"])
 
         table = results.leads(summary)
