@@ -136,6 +136,10 @@ Epochs = Annotated[
 Steps = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Optimiser steps.")]
 BatchSize = Annotated[int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Rows a step.")]
 LearningRate = Annotated[float | None, Option(metavar="RATE", help="The first step's rate.")]
+WeightDecay = Annotated[float | None, Option(metavar="RATE", help="As in AdamW.")]
+Warmup = Annotated[
+    float | None, Option(metavar="SHARE", help="The share of the steps over which the rate rises.")
+]
 Precision = Annotated[
     Literal["float32", "tf32", "bfloat16"] | None,
     Option(help="The precision of matrix products in training.", show_default="JAX's"),
