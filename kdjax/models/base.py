@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 
@@ -47,12 +48,12 @@ class Model(nn.Module):
         return True
 
     @nn.nowrap
-    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+    def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
         """Whether a CPU trains it well in a compiled loop and under `vmap`.
 
         XLA's own convolutions do not: their gradient is several times slower in either.
         """
-        row = jax.ShapeDtypeStruct((1, *row_shape), np.float32)
+        row = jax.ShapeDtypeStruct((1, *row_shape), dtype)
         return not _convolves(jax.make_jaxpr(lambda x: self.init(jax.random.key(0), x))(row).jaxpr)
 
     @nn.nowrap

@@ -4,7 +4,9 @@ from typing import ClassVar, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 from kdjax.kernels import convolutions
@@ -29,7 +31,7 @@ class CNN(Model):
         return len(row_shape) == 3
 
     @nn.nowrap
-    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+    def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
         return convolutions.is_native(self.implementation)
 
     @nn.nowrap

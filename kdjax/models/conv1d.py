@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 from kdjax.kernels import convolutions
@@ -55,7 +56,7 @@ class Conv1D(Model):
         return len(row_shape) == 2
 
     @nn.nowrap
-    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+    def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
         return convolutions.is_native(self.implementation)
 
     @nn.nowrap

@@ -3,7 +3,9 @@
 from typing import ClassVar
 
 import flax.linen as nn
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 from kdjax.models.base import Graph, Model, Outputs, Variables
@@ -23,7 +25,7 @@ class MLP(Model):
     default_learning_rate: ClassVar[float] = 3e-3
 
     @nn.nowrap
-    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+    def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
         return True
 
     @nn.compact

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
 from kdjax.models.base import Graph, Model, Outputs, Variables
@@ -51,7 +52,7 @@ class Tabular(Model):
         return self.clone(numbers=encoder.numbers)
 
     @nn.nowrap
-    def loops_on_cpu(self, row_shape: tuple[int, ...]) -> bool:
+    def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
         return True
 
     @nn.compact

@@ -12,7 +12,7 @@ from jax.extend.core import Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from kdjax.models import Model, Outputs
+from kdjax.models import Model
 
 _AXIS = "devices"
 _CPU_CACHE_BYTES = 3 * 2**20
@@ -165,15 +165,6 @@ def _memory(device: jax.Device) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", 2**33)
 
 
-class _FromFloats(Model):
-    """A model of integers, in the form in which `loops_on_cpu` can trace it."""
-
-    model: Model
-
-    def __call__(self, x: jax.Array) -> Outputs:
-        return self.model(x.astype(np.int32))
-
-
 @functools.lru_cache
 def _profile(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLike) -> tuple[int, int, bool]:
     """The bytes that a step keeps for its gradient, those of the weights, and `loops_on_cpu`."""
@@ -185,8 +176,7 @@ def _profile(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLike) -> tu
 
     shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, dtype))
     activations, weights = (4 * sum(x.size for x in jax.tree.leaves(part)) for part in shapes)
-    traced = model if dtype == np.float32 else _FromFloats(model)
-    return activations, weights, traced.loops_on_cpu(batch_shape[1:])
+    return activations, weights, model.loops_on_cpu(batch_shape[1:], dtype)
 
 
 @functools.lru_cache
