@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
 Predict = Callable[[Any], np.ndarray]
+Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 _METHODS = {"probabilities": "predict_proba", "logits": "decision_function", "labels": "predict"}
 # Where searches, stacks, bags and feature selectors keep the model that gives their scores.
@@ -75,7 +77,7 @@ def torch_predictor(module: "torch.nn.Module | torch.export.ExportedProgram") ->
     examples, takes_ids = _example_inputs(module), _takes_ids(module)
     sizes = (size for example in examples for size in example.shape[:1])
     fixed_batch = next((size for size in sizes if isinstance(size, int)), None)
-    constants = _frozen_weights(module)
+    constants, evaluating = _frozen_weights(module), _shared(lambda: _evaluating(module))
 
     def as_tensor(rows: "ArrayLike | torch.Tensor") -> torch.Tensor:
         weights = itertools.chain(module.parameters(), module.buffers(), constants, examples)
@@ -91,7 +93,7 @@ def torch_predictor(module: "torch.nn.Module | torch.export.ExportedProgram") ->
     def predict(rows: Any) -> np.ndarray:
         named = {k: as_tensor(v) for k, v in rows.items()} if isinstance(rows, Mapping) else {}
         unnamed = [] if named else list(map(as_tensor, rows if isinstance(rows, tuple) else [rows]))
-        with _evaluating(module), torch.no_grad():
+        with evaluating(), torch.no_grad():
             if fixed_batch is None:
                 return _scores(module(*unnamed, **named))
             count = len([*unnamed, *named.values()][0])
@@ -177,3 +179,25 @@ def _evaluating(module: "torch.nn.Module") -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _shared(context: Context) -> Context:
+    """One `context` for calls that overlap: the first enters it, and the last leaves it."""
+    lock, entered, inside = threading.Lock(), contextlib.ExitStack(), 0
+
+    @contextlib.contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal inside
+        with lock:
+            if not inside:
+                entered.enter_context(context())
+            inside += 1
+        try:
+            yield
+        finally:
+            with lock:
+                inside -= 1
+                if not inside:
+                    entered.close()
+
+    return shared

@@ -1,5 +1,7 @@
 """A black box that gives probabilities over its own classes."""
 
+import math
+import numbers
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +16,8 @@ from kdjax.teachers import adapters, onnx_file
 from kdjax.teachers.outputs import DECODERS, class_columns, has_named_columns, names_by_column
 
 OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
+
+_MOST_CONCURRENCY = 1024
 
 
 class Teacher:
@@ -37,6 +41,10 @@ class Teacher:
         cache: A folder that keeps the answers, by `name` and the content of each row. Change
             the name when the teacher or its `preprocess` changes.
         check_repeatable: Whether to ask again about a few rows, and warn if the answers differ.
+        concurrency: The most calls under way at once. Above 1, they come from several threads.
+        retries: How often a call is tried again if `predict` raises. Each try counts as sent.
+        backoff: The longest wait before a call's first retry, in seconds. It doubles with each
+            retry, up to a minute, and the wait is a random part of it.
     """
 
     def __init__(
@@ -52,6 +60,9 @@ class Teacher:
         batch_size: int = 1024,
         cache: str | os.PathLike[str] | None = None,
         check_repeatable: bool = True,
+        concurrency: int = 1,
+        retries: int = 0,
+        backoff: float = 1.0,
     ):
         if not callable(predict):
             raise InputError(
@@ -68,6 +79,7 @@ class Teacher:
             raise InputError(f"A teacher's batch_size must be at least 1, not {batch_size!r}.")
         if cache is not None and not (name and isinstance(cache, str | os.PathLike)):
             raise InputError("cache= takes a folder, and needs a name= to file the answers under.")
+        _check_calling(concurrency, retries, backoff)
         self.classes = None if classes is None else class_names(classes)
         self.name = name
         self.predict, self.preprocess, self.outputs = predict, preprocess, outputs
@@ -75,6 +87,8 @@ class Teacher:
         self.skips_missing, self.batch_size = missing == "skip", batch_size
         self.cache = None if cache is None else storage.local_path(cache).expanduser()
         self.check_repeatable = check_repeatable
+        self.concurrency, self.retries = int(concurrency), int(retries)
+        self.backoff = float(backoff)
         self.saved: Any = None
         # What its answers call the classes, where `classes` renames them.
         self.own_names: tuple[ClassName, ...] | None = None
@@ -100,6 +114,8 @@ class Teacher:
             raise InputError(f"Saved answers must be an array or a DataFrame, not {probs!r}.")
         if options.get("preprocess") or options.get("cache"):
             raise InputError("Saved answers take neither preprocess= nor cache=.")
+        if options.get("retries") or options.get("concurrency", 1) != 1:
+            raise InputError("Saved answers take neither retries= nor concurrency=.")
         if has_named_columns(probs):
             probs = class_columns(probs)
             classes = probs.columns if classes is None else classes
@@ -175,3 +191,15 @@ class Teacher:
         own = student.classes
         names = own if classes is None else names_by_column(own, class_names(classes))
         return cls(student.predict_proba, names, **options)
+
+
+def _check_calling(concurrency: int, retries: int, backoff: float) -> None:
+    if not hasattr(concurrency, "__index__") or not 1 <= concurrency <= _MOST_CONCURRENCY:
+        raise InputError(
+            f"concurrency must be a whole number from 1 to {_MOST_CONCURRENCY:,}, not "
+            f"{concurrency!r}."
+        )
+    if not hasattr(retries, "__index__") or retries < 0:
+        raise InputError(f"retries must be a whole number, 0 or more, not {retries!r}.")
+    if not isinstance(backoff, numbers.Real) or not 0 <= float(backoff) < math.inf:
+        raise InputError(f"backoff must be a number of seconds, 0 or more, not {backoff!r}.")
