@@ -1,16 +1,18 @@
 """`fit` and `sweep`."""
 
-import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy.typing as npt
 
 from kdjax import runtime
 from kdjax.checkpoint.journal import Journal
+from kdjax.checkpoint.store import version_in
 from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models.base import Variables
-from kdjax.models.catalogue import ModelLike, as_model
+from kdjax.models.catalogue import ModelLike
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels, read_dataset
 from kdjax.problem.rows import RawRows
@@ -18,11 +20,14 @@ from kdjax.problem.splits import Splits
 from kdjax.progress import Progress
 from kdjax.result import SweepResult
 from kdjax.student import Student
-from kdjax.sweeping import identity
-from kdjax.sweeping.grid import as_seeds, expand, has_field
-from kdjax.sweeping.plan import Augment, augmenting, make_plan, with_answers, with_runs
+from kdjax.sweeping import identity, pruning
+from kdjax.sweeping.grid import Grid, GridLike, as_seeds
+from kdjax.sweeping.plan import Augment, augmenting, make_plan, reporting, with_answers, with_runs
+from kdjax.sweeping.selection import Selection
+from kdjax.sweeping.testing import TestRows
 from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.engine import Engine
+from kdjax.training.metrics import ScoreFunction
 from kdjax.training.optimizer import Optimizer, clipped_adam
 from kdjax.training.options import Devices, Options
 
@@ -36,8 +41,10 @@ def fit(
     method: str | Method = "auto",
     seed: int = 0,
     classes: Iterable[ClassName] | None = None,
-    validation: tuple[RawRows, Labels] | None = None,
-    metric: str = "accuracy",
+    validation: tuple[RawRows, Labels | None] | None = None,
+    metric: str | ScoreFunction = "accuracy",
+    sample_weight: npt.ArrayLike | None = None,
+    patience: int | None = None,
     fill: str | None = None,
     scale: bool | None = None,
     epochs: int | None = None,
@@ -53,11 +60,12 @@ def fit(
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> Student:
     """Trains one student. It is a `sweep` of one run, whose help describes every argument.
 
-    Without `validation`, nothing is held out and the student is that of the last step.
+    Without `validation` or `patience`, nothing is held out and the last step's weights are kept.
 
     Raises:
         InputError: For data, a teacher or a setting that cannot be used.
@@ -66,7 +74,9 @@ def fit(
     options = {name: value for name, value in locals().items() if name not in ("seed", "settings")}
     if axes := settings.keys() & {"grid", "seeds", "splits"}:
         raise InputError(f"fit trains one run. For {min(axes)}=, use sweep.")
-    if settings.get("groups") is not None:
+    if Grid(None, options).unless_field("test", settings.get("test")) is not None:
+        raise InputError("fit has no table for test= to add to. Use the student's evaluate.")
+    if settings.get("groups") is not None and patience is None:
         raise InputError(
             "fit holds no rows out, so it has no use for groups=. Pass validation= with whole "
             "groups, or use sweep."
@@ -81,13 +91,17 @@ def sweep(
     teachers: Teachers = (),
     model: ModelLike | None = None,
     method: str | Method = "auto",
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: GridLike | None = None,
     seeds: Iterable[int] | int = 1,
     splits: Splits | None = None,
     classes: Iterable[ClassName] | None = None,
-    validation: tuple[RawRows, Labels] | None = None,
-    metric: str = "accuracy",
+    validation: tuple[RawRows, Labels | None] | None = None,
+    test: tuple[RawRows, Labels] | None = None,
+    metric: str | ScoreFunction = "accuracy",
     groups: Labels | None = None,
+    sample_weight: npt.ArrayLike | None = None,
+    prune: int | None = None,
+    patience: int | None = None,
     fill: str | None = None,
     scale: bool | None = None,
     epochs: int | None = None,
@@ -103,6 +117,7 @@ def sweep(
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> SweepResult:
     """Trains a student for every setting, split and seed, together.
@@ -121,13 +136,21 @@ def sweep(
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
         grid: Values to try for settings of the method or model, or for `learning_rate`,
             `weight_decay`, `warmup`, `epochs`, `steps`, `batch_size`, `model` or `method`.
+            A list of such grids gives each method or model its own settings.
         seeds: The seeds, or how many.
         splits: Names, each with a `Split` or a function from a seed to one.
         classes: The student's classes; by default the teachers' and the labels', sorted.
         validation: `(x, y)`, to choose epochs and settings on. Without it, a sweep of several
             settings holds out a stratified fifth of the labels.
-        metric: What chooses: "accuracy", "log_loss", "auroc" or "auprc".
+        test: `(x, y)`, on which each run is scored at the end. It chooses nothing.
+        metric: What chooses: "accuracy", "log_loss", "auroc", "auprc", "macro_f1",
+            "balanced_accuracy", "agreement" with the teachers, or `metric(labels, probs)`, where
+            labels are indices into the classes. With no labels at all, agreement chooses.
         groups: A name for each row. Rows of one group are held out together.
+        sample_weight: A number for each row, by which its loss is multiplied.
+        prune: Successive halving: at each rung, only one setting in this many goes on.
+        patience: Stops a run after this many checks, which are usually epochs, without a better
+            validation score. It holds out rows if it must.
         fill: "interpolate" closes gaps (NaN) in sequences with straight lines, and the student
             does the same when it predicts. Only for a model of sequences.
         scale: False hands the model its rows unchanged, and integers such as token ids as int32.
@@ -149,8 +172,11 @@ def sweep(
         devices: This host's devices to spread runs over, or how many; by default all. A lone run
             divides its batches among them if it is big, or if they are given.
         checkpoint_dir: A folder in which the work is saved as it goes. The same call carries on
-            from there, on any devices or hosts.
+            from there, on any devices or hosts, and one with more seeds or grid points trains only
+            the new runs.
         progress: Whether to draw a bar on standard error; by default, on a terminal.
+        callback: Gets a dict at each check of each run: `run`, `step`, `train_loss`, the validation
+            scores, and the run's settings and seed.
         **settings: Fixed settings of the method or the model, such as `lam=0.1` or `hidden=8`.
 
     Raises:
@@ -160,13 +186,11 @@ def sweep(
     settings |= {"method": method, "model": model, "learning_rate": learning_rate}
     settings |= {"weight_decay": weight_decay, "warmup": warmup}
     settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
-    if precision is not None and has_field("precision", grid or {}, settings):
-        settings["precision"], precision = precision, None
-    if scale is not None and has_field("scale", grid or {}, settings):
-        settings["scale"], scale = scale, None
-    if scale not in (None, True, False):
-        raise InputError(f"scale must be True or False, not {scale!r}.")
-    options = Options.of(optimizer, metric, precision, devices, initial_variables)
+    space = Grid(grid, settings)
+    ours = space.unless_field
+    precision, scale, test = ours("precision", precision), ours("scale", scale), ours("test", test)
+    stopping = ours("prune", prune), ours("patience", patience)
+    options = Options.of(optimizer, metric, precision, devices, initial_variables, *stopping)
     queries = Queries(teachers, x, progress=progress)
     dataset = read_dataset(
         x,
@@ -177,22 +201,25 @@ def sweep(
         splits=splits,
         seeds=as_seeds(seeds),
         fill=fill,
-        sequential=model not in (None, "auto") and as_model(model).reads_lengths,
-        scale=scale is None or bool(scale),
+        scale=scale,
+        sample_weight=ours("sample_weight", sample_weight),
+        sequential=space.reads_lengths,
+        by_labels=not options.metric.asks_teachers,
     )
-    if model is None and dataset.encoder.table:
-        settings["model"] = "auto"
-    points = expand(grid or {}, settings, dataset, ready_optimizer=options.has_own_rate)
-    plan = make_plan(dataset, queries, points, options, augment, groups)
+    callback = ours("callback", callback)
+    points = space.expand(dataset, ready_optimizer=options.has_own_rate)
+    # The runs in a checkpoint of version 1 held out no rows for agreement.
+    by_teachers = bool(queries.teachers) and version_in(checkpoint_dir) != 1
+    plan = make_plan(Selection(dataset, options, groups, by_teachers), queries, points, augment)
+    test_rows, on_check = TestRows.checked(test, plan), reporting(plan, callback)
 
-    describe = functools.partial(identity.describe, plan)
-    with Journal.open(checkpoint_dir, describe, one_run=plan.size == 1) as journal:
+    with Journal.open(checkpoint_dir, identity.Sweep(plan)) as journal:
         plan = with_runs(with_answers(plan, journal), robust=journal.version > 1)
         with Progress(progress if journal.hosts.leads else False) as bar:
             rows, transform = plan.dataset.all_rows, augmenting(plan)
-            engine = Engine(rows, plan.answers, plan.options, journal, bar, transform)
-            engine.advance(plan.runs)
+            engine = Engine(rows, plan.answers, plan.options, journal, bar, transform, on_check)
+            pruning.train(engine, plan.runs, plan.options)
         outcomes = [engine.outcome(run) for run in plan.runs]
         if all(outcome.diverged for outcome in outcomes):
             journal.discard()  # The remedy is another setting, which the folder would refuse.
-    return SweepResult(plan, outcomes)
+    return SweepResult(plan, outcomes, test_rows)

@@ -17,7 +17,8 @@ from kdjax.report import folder as folders
 from kdjax.report.record import Record
 from kdjax.student import Student, described_student
 from kdjax.sweeping.plan import Plan
-from kdjax.training import metrics
+from kdjax.sweeping.selection import TOO_FEW
+from kdjax.sweeping.testing import TestRows
 from kdjax.training.runs import Outcome, Run
 
 #: A row of the table, or its index.
@@ -30,26 +31,30 @@ class SweepResult:
     Attributes:
         table: A row a run: its settings, `split`, `seed`, the `steps` it took, the `best_step`
             whose weights it kept, its last `train_loss`, the kept weights' `val_accuracy` and
-            other scores, and whether it `diverged`.
+            other scores, and whether it `diverged`. With `prune=` it says whether it was `pruned`,
+            and with `patience=` whether it `stopped` early. `test=` adds the `test_*` scores.
     """
 
-    def __init__(self, plan: Plan, outcomes: Sequence[Outcome]):
-        self._plan, self._outcomes = plan, outcomes
+    def __init__(self, plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None = None):
+        self._plan, self._outcomes, self._test = plan, outcomes, test
         self._runs = pd.DataFrame(map(self._row, plan.runs, outcomes))
+        self._runs = self._runs.assign(**test.scores(plan, outcomes) if test else {})
         self.table = self._runs.copy()  # The user may sort or cut it.
 
     def _row(self, run: Run, outcome: Outcome) -> dict[str, object]:
-        scores = (f"val_{name}" for name in metrics.reported(self._plan.options.metric))
-        history, kept = outcome.history, outcome.best_check
+        options, history, kept = self._plan.options, outcome.history, outcome.best_check
+        scores = (metric.column for metric in options.metric.reported)
+        short = history["step"][-1] < outcome.planned_steps
+        stopped = short and not (outcome.pruned or outcome.diverged)
         return {
-            **{name: _cell(value) for name, value in self._plan.point(run).items()},
-            **({} if run.split is None else {"split": run.split}),
-            "seed": run.seed,
+            **{name: _cell(value) for name, value in self._plan.label(run).items()},
             "steps": history["step"][-1],
             "best_step": history["step"][kept],
             "train_loss": history["train_loss"][-1],
             **{name: np.nan if outcome.diverged else history[name][kept] for name in scores},
             "diverged": outcome.diverged,
+            **({"pruned": outcome.pruned} if options.prune else {}),
+            **({"stopped": bool(stopped)} if options.patience else {}),
         }
 
     @functools.cached_property
@@ -69,25 +74,25 @@ class SweepResult:
     def best_row(self) -> int:
         """The first run of the setting with the best mean validation score over splits and seeds.
 
-        A setting with a diverged run is chosen only if every setting has one.
+        A setting with a pruned or diverged run is chosen only if every setting has one.
         """
         runs = self._runs.assign(setting=[run.setting for run in self._plan.runs])
         if runs["diverged"].all():
             raise DivergedError("Every run diverged. Try a lower learning rate.")
-        unstable = runs.groupby("setting")["diverged"].transform("any")
+        runs["short"] = [outcome.diverged or outcome.pruned for outcome in self._outcomes]
+        unstable, metric = (
+            runs.groupby("setting")["short"].transform("any"),
+            self._plan.options.metric,
+        )
         runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
         if runs["setting"].nunique() > 1:
-            means = runs.groupby("setting")[f"val_{self._plan.options.metric}"].mean()
+            means = runs.groupby("setting")[metric.column].mean()
             if means.isna().all():
                 raise InputError(
-                    "There are too few labels to hold some out and choose a setting: that takes "
-                    "five a class, in five or more groups. Give validation data, or choose a run "
-                    "from the table yourself."
+                    f"There are too few labels to hold some out and choose a setting. {TOO_FEW} "
+                    "Or choose a run from the table yourself."
                 )
-            runs = runs[
-                runs["setting"]
-                == (metrics.METRICS[self._plan.options.metric].sign * means).idxmax()
-            ]
+            runs = runs[runs["setting"] == (metric.sign * means).idxmax()]
         return int(runs.index[0])
 
     def student(self, row: Row) -> Student:

@@ -2,7 +2,8 @@
 
 import json
 import textwrap
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +15,26 @@ DIGEST = "sha256"
 MEASURED = "measured"
 
 _MOST_SHOWN = 3
+
+
+class Places(NamedTuple):
+    """Why an earlier sweep is no part of this one, or else the number here of each of its runs.
+
+    A run has None if this sweep holds out rows that it trained on.
+    """
+
+    difference: str
+    runs: Sequence[int | None]
+
+
+class Sweep(Protocol):
+    """What a checkpoint asks of the sweep that opens it."""
+
+    runs: int
+
+    def identity(self) -> Identity: ...
+
+    def places(self, earlier: Identity) -> Places: ...
 
 
 def differences(theirs: Identity, ours: Identity) -> str:

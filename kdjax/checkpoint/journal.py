@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from kdjax import storage
-from kdjax.checkpoint.differences import Identity, differences
+from kdjax.checkpoint.differences import Identity, Sweep, differences
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.signals import Signals
-from kdjax.checkpoint.snapshots import Key, Snapshot, pack, unpack
+from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.checkpoint.spill import Spill
 from kdjax.checkpoint.store import VERSION, Checkpoint, locked
 from kdjax.errors import InputError
@@ -61,24 +61,17 @@ class Journal:
 
     @classmethod
     @contextlib.contextmanager
-    def open(
-        cls,
-        folder: str | os.PathLike[str] | None,
-        describe: Callable[[], Identity],
-        *,
-        one_run: bool,
-    ) -> Iterator["Journal"]:
+    def open(cls, folder: str | os.PathLike[str] | None, sweep: Sweep) -> Iterator["Journal"]:
         """A journal that is kept in `folder`, if given, and saved however the sweep ends.
 
         Raises:
             InputError: If `folder` is in use, or it or another host has another sweep.
         """
         out = None if folder is None else storage.local_path(folder)
-        identity = describe() if out is not None or jax.process_count() > 1 else {}
+        identity = sweep.identity() if out is not None or jax.process_count() > 1 else {}
         # One run is one host's work anyway, so it need not wait long for the others.
-        hosts = (
-            Hosts.meet([identity.get(n) for n in ("x", "y", "seeds")]) if one_run else Hosts.all()
-        )
+        work = [identity.get(name) for name in ("x", "y", "seeds")]
+        hosts = Hosts.meet(work) if sweep.runs == 1 else Hosts.all()
         journal = cls(hosts, saves=out is not None)
         with contextlib.ExitStack() as stack:
             if out is not None:
@@ -88,7 +81,7 @@ class Journal:
                 if out is not None and hosts.leads:
                     stack.enter_context(locked(out))
                 if out is not None or hosts.count > 1:
-                    journal._begin(out, identity)
+                    journal._begin(out, sweep, identity)
                 yield journal
                 journal._end()
             except BaseException as error:
@@ -96,21 +89,30 @@ class Journal:
                 raise
 
     def answers(
-        self, ask: Callable[[], list[np.ndarray]], change: Callable[[list[np.ndarray]], str]
+        self,
+        rows: np.ndarray,
+        ask: Callable[[np.ndarray], list[np.ndarray]],
+        change: Callable[[np.ndarray, list[np.ndarray]], str],
     ) -> list[np.ndarray]:
-        """The teachers' answers, asked for once by one host and kept in the checkpoint.
+        """The teachers' answers about `rows`, which one host asks for and the checkpoint keeps.
 
-        `change(kept)` says how the teachers differ from those that gave them, if they do.
+        `change(rows, kept)` says how the teachers differ from those that gave them, if they do.
         """
-        checkpoint = self._checkpoint
-        named = checkpoint.read_answers() if checkpoint else None
-        if checkpoint and named and (reason := change(_in_order(named))):
+        if not self.hosts.leads:
+            return _in_order(self.hosts.broadcast(None))
+        checkpoint, saves = self._checkpoint, list[Arrays]()
+        for save in checkpoint.read_answers() if checkpoint else ():
+            # Version 1 does not say which rows it has, so it serves only a sweep of the same.
+            if "rows" in save or len(save["0"]) == len(rows):
+                saves.append({"rows": rows} | save)
+        kept = np.intersect1d(rows, np.concatenate([rows[:0], *(save["rows"] for save in saves)]))
+        if checkpoint and len(kept) and (reason := change(kept, _about(kept, saves))):
             raise checkpoint.refusal(reason)
-        if self.hosts.leads and not named:
-            named = {str(number): probs for number, probs in enumerate(ask())}
+        if len(new := np.setdiff1d(rows, kept)):
+            saves.append({"rows": new} | _named(ask(new)))
             if checkpoint:
-                checkpoint.write_answers(named)
-        return _in_order(self.hosts.broadcast(named))
+                checkpoint.write_answers(saves[-1])
+        return _in_order(self.hosts.broadcast(_named(_about(rows, saves))))
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, a signal waits for the next `pause`."""
@@ -123,7 +125,9 @@ class Journal:
 
     def record(self, snapshots: Iterable[Snapshot], *, saved: bool = False) -> None:
         for snapshot in snapshots:
-            if (known := self.snapshots.get(snapshot.key)) and known.finished:
+            # A run may move to another host at a rung, and its news may arrive out of order.
+            known = self.snapshots.get(snapshot.key)
+            if known and (known.finished or _progress(known) > _progress(snapshot)):
                 continue
             if snapshot.finished:
                 log, best = jax.tree.map(self.spill.put, (snapshot.log, snapshot.best))
@@ -178,12 +182,12 @@ class Journal:
         self._first_pause = self._first_pause or time.monotonic()
         return time.monotonic() - self._first_pause
 
-    def _begin(self, out: Path | None, identity: Identity) -> None:
+    def _begin(self, out: Path | None, sweep: Sweep, identity: Identity) -> None:
         first = self.hosts.broadcast({"sweep": json.dumps(identity)}, _ARRIVAL_SECONDS)
         if found := differences(json.loads(first["sweep"]), identity):
             raise InputError(f"Host 0 runs another sweep: {found}.")
         if out is not None and self.hosts.leads:
-            self._checkpoint = Checkpoint(out, identity)
+            self._checkpoint = Checkpoint(out, sweep, identity)
             self.record(self._checkpoint.read(), saved=True)
             self.version = self._checkpoint.version
         self.version = self.hosts.broadcast({"version": self.version})["version"]
@@ -191,7 +195,9 @@ class Journal:
 
     def _end(self) -> None:
         self._save()
-        if self._checkpoint and not self._unsaved:
+        # A pruned run stays, for a sweep of more seeds or settings may take it further.
+        finished = all(snapshot.finished for snapshot in self.snapshots.values())
+        if self._checkpoint and finished and not self._unsaved:
             self._checkpoint.finish()
 
     def _break_off(self, error: BaseException) -> None:
@@ -246,8 +252,26 @@ class Journal:
             self._unsaved.clear()
 
 
-def _in_order(named: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    return [named[str(number)] for number in range(len(named))]
+def _progress(snapshot: Snapshot) -> tuple[bool, int, int]:
+    return snapshot.finished, int(snapshot.log.step), int(snapshot.log.checks)
+
+
+def _in_order(named: Arrays) -> list[np.ndarray]:
+    return [named[str(number)] for number in range(len(named.keys() - {"rows"}))]
+
+
+def _named(answers: Iterable[np.ndarray]) -> Arrays:
+    return {str(number): probs for number, probs in enumerate(answers)}
+
+
+def _about(rows: np.ndarray, saves: Sequence[Arrays]) -> list[np.ndarray]:
+    """Each teacher's answers about `rows`, which are among those of the `saves`."""
+    if len(saves) == 1 and np.array_equal(saves[0]["rows"], rows):
+        return _in_order(saves[0])
+    known = np.concatenate([save["rows"] for save in saves])
+    order = np.argsort(known)
+    places = order[np.searchsorted(known, rows, sorter=order)]
+    return [np.concatenate(parts)[places] for parts in zip(*map(_in_order, saves), strict=True)]
 
 
 def _batches(snapshots: Iterable[Snapshot]) -> Iterator[Sequence[Snapshot]]:

@@ -1,7 +1,7 @@
 """A sweep's checkpoint on disk.
 
-    sweep.json       the format's version, and what the sweep is
-    answers/         what the teachers said
+    sweep.json       the format's version, what the sweep is, and the larger ones that it became
+    answers/         what the teachers said, and in answers-N/ what they said about more rows
     finished-N/      the runs that finished a stage since the save before; never rewritten
     running-N/       the runs that were under way; the last two are kept
 
@@ -10,7 +10,9 @@ what an earlier one wrote, so if one fails, the one before it still stands.
 """
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import re
 import warnings
@@ -23,8 +25,8 @@ import jax
 import numpy as np
 
 from kdjax import storage
-from kdjax.checkpoint.differences import Identity, differences
-from kdjax.checkpoint.snapshots import Arrays, Snapshot, pack, unpack
+from kdjax.checkpoint.differences import Identity, Sweep
+from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.errors import InputError
 
 FORMAT = "kdjax-checkpoint"
@@ -56,6 +58,14 @@ def locked(out: Path) -> Iterator[None]:
                 for path in made:
                     path.rmdir()
         lock.release()
+
+
+def version_in(out: str | os.PathLike[str] | None) -> object:
+    """The format of the checkpoint in `out`, or of a new one."""
+    if out is None:
+        return VERSION
+    manifest = storage.local_path(out) / storage.CHECKPOINT / _MANIFEST
+    return (storage.own_document(manifest, FORMAT) or {}).get("version", VERSION)
 
 
 def _check_is_ours(folder: Path) -> None:
@@ -97,33 +107,70 @@ def _acquire(path: Path, out: Path) -> filelock.BaseFileLock:
 
 
 class Checkpoint:
-    """The checkpoint in the folder `out`, whose lock the caller holds."""
+    """The checkpoint in the folder `out`, whose lock the caller holds.
 
-    def __init__(self, out: Path, identity: Identity):
-        """Starts one, or takes up the one that is there if it is of the same sweep."""
+    It takes any sweep that has all the runs of one that it holds, and keeps a list of them. A run
+    is stored under one number, whatever its row in each sweep's table.
+    """
+
+    def __init__(self, out: Path, sweep: Sweep, identity: Identity):
+        """Starts one, or takes up the one that is there if it is of a part of the same sweep."""
         self._out, self._folder = out, out / storage.CHECKPOINT
-        self.version = VERSION
         self._is_new = not (self._folder / _MANIFEST).exists()
+        self.version, self._sweeps = (VERSION, []) if self._is_new else self._read_manifest()
+        self._stored = self._stored_numbers(sweep)
+        self._entry = (identity, self._stored)
+        self._of_other_sweeps: dict[Key, Snapshot] = {}
         if self._is_new:
-            manifest = {"format": FORMAT, "version": VERSION, "sweep": identity}
-            storage.write_text(self._folder / _MANIFEST, json.dumps(manifest))
-        else:
-            self._check(identity)
+            self._list_sweep()
         storage.remove_drafts(self._folder)
         self._number = max((number for number, _ in self._saves()), default=0)
 
-    def _check(self, identity: Identity) -> None:
+    def _read_manifest(self) -> tuple[int, list[tuple[Identity, list[int] | None]]]:
+        """The version, and each sweep with its runs' stored numbers. The first's are their rows."""
         path = self._folder / _MANIFEST
         try:
             document = json.loads(path.read_bytes())
-            form, saved = (document["format"], document["version"]), dict(document["sweep"])
+            form, first = (document["format"], document["version"]), dict(document["sweep"])
+            later = [(dict(one["sweep"]), list(one["runs"])) for one in document.get("later", ())]
         except (ValueError, KeyError, TypeError):
             raise self.refusal(f"its {_MANIFEST} is damaged") from None
         if form not in ((FORMAT, 1), (FORMAT, VERSION)):
             raise InputError(f"{path} has the format {form}, which needs a later kdjax.")
-        if found := differences(saved, identity):
-            raise self.refusal(found)
-        self.version = form[1]
+        return form[1], [(first, None), *later]
+
+    def _stored_numbers(self, sweep: Sweep) -> list[int]:
+        try:
+            found = [sweep.places(identity) for identity, _ in self._sweeps]
+        except (KeyError, TypeError, ValueError):
+            raise self.refusal(f"its {_MANIFEST} is damaged") from None
+        if found and all(places.difference for places in found):
+            raise self.refusal(found[0].difference)
+        known: dict[int | None, int] = {}
+        # A sweep that is listed itself is the largest, and has the last word on its numbers.
+        for (_, stored), places in sorted(
+            zip(self._sweeps, found, strict=True), key=lambda pair: len(pair[1].runs)
+        ):
+            known.update(zip(places.runs, stored or itertools.count(), strict=False))
+        if known.keys() == {None}:
+            warnings.warn(
+                f"The runs in {self._out} are trained again, since a sweep of several settings "
+                "holds out rows that they trained on. With validation= given, none would be.",
+                stacklevel=1,
+            )
+        self._is_listed = any(len(p.runs) == sweep.runs and None not in p.runs for p in found)
+        taken = [max(stored or [_count_runs(identity) - 1]) for identity, stored in self._sweeps]
+        fresh = itertools.count(max(taken, default=-1) + 1)
+        return [known[run] if run in known else next(fresh) for run in range(sweep.runs)]
+
+    def _list_sweep(self) -> None:
+        """Comes before anything of this sweep is stored, so that a refused one changes nothing."""
+        if not self._is_listed:
+            (first, _), *later = sweeps = [*self._sweeps, self._entry]
+            document = {"format": FORMAT, "version": self.version, "sweep": first}
+            document["later"] = [{"sweep": identity, "runs": runs} for identity, runs in later]
+            storage.write_text(self._folder / _MANIFEST, json.dumps(document))
+            self._sweeps, self._is_listed = sweeps, True
 
     def refusal(self, reason: str) -> InputError:
         return InputError(
@@ -131,35 +178,59 @@ class Checkpoint:
             f"Choose another folder, or delete {self._folder} to start afresh."
         )
 
-    def read_answers(self) -> Arrays | None:
-        return _read_or_set_aside(self._folder / _ANSWERS)
+    def read_answers(self) -> list[Arrays]:
+        return [answers for path in self._answers() if (answers := _read_or_set_aside(path))]
 
     def write_answers(self, answers: Arrays) -> None:
-        write_save(self._folder / _ANSWERS, answers)
+        names = itertools.chain([_ANSWERS], (f"{_ANSWERS}-{n:06}" for n in itertools.count(2)))
+        write_save(next(p for name in names if not is_whole(p := self._folder / name)), answers)
 
     def read(self) -> Iterator[Snapshot]:
-        """Every snapshot that is whole, the oldest first."""
+        """Every snapshot of this sweep that is whole, the oldest first."""
+        rows = {stored: run for run, stored in enumerate(self._stored)}
         for _, path in self._saves():
-            yield from unpack(_read_or_set_aside(path) or {})
+            for snapshot in unpack(_read_or_set_aside(path) or {}):
+                if snapshot.run in rows:
+                    yield snapshot._replace(run=rows[snapshot.run])
+                else:
+                    self._note_other(snapshot)
+
+    def _note_other(self, snapshot: Snapshot) -> None:
+        """Another sweep's runs that are under way must outlast the saves that they came in."""
+        known = self._of_other_sweeps.get(snapshot.key)
+        if known is None or not known.finished:
+            self._of_other_sweeps[snapshot.key] = snapshot._replace(
+                best=None if snapshot.finished else snapshot.best
+            )
 
     def write(self, kind: str, snapshots: Sequence[Snapshot]) -> None:
         """Adds "finished" or "running" snapshots."""
+        self._list_sweep()
+        stored = [snapshot._replace(run=self._stored[snapshot.run]) for snapshot in snapshots]
+        stored += self._others_running() if kind == "running" else []
         self._number += 1
-        write_save(self._folder / f"{kind}-{self._number:06}", pack(snapshots))
+        write_save(self._folder / f"{kind}-{self._number:06}", pack(stored))
         for path in list(filter(is_whole, self._running()))[:-2]:
             _remove_save(path)
 
+    def _others_running(self) -> list[Snapshot]:
+        return [snapshot for snapshot in self._of_other_sweeps.values() if not snapshot.finished]
+
     def finish(self) -> None:
-        """Removes what only an unfinished sweep needs."""
-        for path in self._running():
+        """Removes what only unfinished runs need. This sweep has none."""
+        for path in () if self._others_running() else self._running():
             _remove_save(path)
 
     def abandon(self, *, even_with_saves: bool = False) -> None:
         """Frees the folder for a corrected sweep, if this one began it and saved no training."""
-        if even_with_saves or (self._is_new and not self._saves()):
-            for path in [*(path for _, path in self._saves()), self._folder / _ANSWERS]:
+        if (even_with_saves and len(self._sweeps) == 1) or (self._is_new and not self._saves()):
+            for path in [*(path for _, path in self._saves()), *self._answers()]:
                 _remove_save(path)
             (self._folder / _MANIFEST).unlink()
+
+    def _answers(self) -> list[Path]:
+        found = (p for p in self._folder.iterdir() if re.fullmatch(rf"{_ANSWERS}(-\d+)?", p.name))
+        return sorted(found)
 
     def _saves(self) -> list[tuple[int, Path]]:
         matches = ((_SAVE.fullmatch(path.name), path) for path in self._folder.iterdir())
@@ -167,6 +238,10 @@ class Checkpoint:
 
     def _running(self) -> list[Path]:
         return [path for _, path in self._saves() if path.name.startswith("running")]
+
+
+def _count_runs(identity: Identity) -> int:
+    return math.prod(len(identity[axis]) for axis in ("the setting method", "splits", "seeds"))
 
 
 def write_save(folder: Path, arrays: Arrays) -> None:

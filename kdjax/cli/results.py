@@ -11,7 +11,7 @@ from kdjax.data.datafile import DataFile, unit
 from kdjax.data.writing import write_csv
 from kdjax.methods.auto.report import Report
 from kdjax.problem.classes import ClassName
-from kdjax.training.metrics import METRICS, metric_name
+from kdjax.training.metrics import as_metric
 
 _MOST_SETTINGS = 10
 _MOST_CLASSES = 10
@@ -53,8 +53,7 @@ def _trust(trust: pd.DataFrame) -> Iterator[list[str]]:
 
 def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None:
     """Prints the best settings of a table of runs, with their scores over seeds."""
-    metric = metric_name(metric)
-    score = f"val_{metric}"
+    score = as_metric(metric).column
     if table[score].isna().all():
         score = "train_loss"
     names = list(dict.fromkeys(["method", *axes]))
@@ -62,7 +61,7 @@ def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None
         mean=(score, "mean"), spread=(score, "std"), diverged=("diverged", "sum")
     )
     if score != "train_loss":  # Each setting has a loss of its own, so losses rank nothing.
-        settings = settings.sort_values("mean", ascending=METRICS[metric].sign < 0, kind="stable")
+        settings = settings.sort_values("mean", ascending=as_metric(metric).sign < 0, kind="stable")
     shown = settings.head(_MOST_SETTINGS)
     values = shown.index.to_frame().astype(str).itertuples(index=False)
     scores = (_score(*row) for row in shown.itertuples(index=False))

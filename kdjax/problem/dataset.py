@@ -27,7 +27,14 @@ from kdjax.problem.rows import (
     select,
 )
 from kdjax.problem.scaling import Integers
-from kdjax.problem.splits import Split, Splits, Validation, hold_out, resolve
+from kdjax.problem.splits import (
+    Split,
+    Splits,
+    Validation,
+    hold_out,
+    hold_out_for_teachers,
+    resolve,
+)
 
 Labels: TypeAlias = npt.ArrayLike | Sequence[ClassName | None] | pd.Series
 
@@ -47,8 +54,9 @@ class Dataset:
         splits: Each split once. Seeds share one unless it depends on them.
         split_numbers: For each split's name and seed, its place in `splits`.
         encoder: How `x` became `rows`. Each split fits its own scaling.
-        validation: The labelled rows of the user's validation data, and their class names.
+        validation: The rows of the user's validation data that count, and their class names.
         validation_x: The same rows as the user gave them.
+        weights: The rows' sample weights, if they have any.
     """
 
     x: RawRows
@@ -61,6 +69,7 @@ class Dataset:
     encoder: Encoder
     validation: tuple[Rows, np.ndarray] | None
     validation_x: RawRows | None
+    weights: np.ndarray | None = None
 
     @functools.cached_property
     def all_rows(self) -> Rows:
@@ -69,23 +78,52 @@ class Dataset:
 
     @functools.cached_property
     def training_rows(self) -> np.ndarray:
-        """The rows that some split trains on, which are all that teachers are asked about."""
+        """The rows that some split trains on."""
         trains = np.zeros(len(self.labels), bool)
         for split in self.splits:
             trains[split.train] = True
         return np.flatnonzero(trains)
+
+    @functools.cached_property
+    def held_out_rows(self) -> np.ndarray:
+        """The rows that validate some split, among `all_rows`."""
+        held = [self._held_out(split) for split in self.splits]
+        return np.unique(np.concatenate(held))
 
     def labels_of(self, split: Split) -> np.ndarray:
         """The labels of the training rows, less those that the split hides."""
         return np.where(np.isin(split.train, split.labelled), self.labels[split.train], UNLABELLED)
 
     def validation_of(self, split: Split) -> Validation | None:
-        if len(split.validation):
-            return Validation(split.validation, self.labels[split.validation])
-        if self.validation is None:
+        if not len(rows := self._held_out(split)):
             return None
-        labels = self.classes.encode(self.validation[1], "The validation y")
-        return Validation(len(self.labels) + np.arange(len(labels)), labels)
+        if len(split.validation) or self.validation is None:
+            return Validation(rows, self.labels[rows])
+        return Validation(rows, self.classes.encode(self.validation[1], "The validation y"))
+
+    def _held_out(self, split: Split) -> np.ndarray:
+        if len(split.validation) or self.validation is None:
+            return split.validation
+        return len(self.labels) + np.arange(len(self.validation[1]))
+
+    def restricted(self, keys: Sequence[tuple[Hashable, int]]) -> Self:
+        """As it would be with only these names of splits and seeds, in this order."""
+        numbers = list(dict.fromkeys(self.split_numbers[key] for key in keys))
+        splits = [self.splits[number] for number in numbers]
+        used, shown = _used_and_shown(splits)
+        rows = self.rows
+        if len(used) < len(self.labels):
+            lengths = None if rows.lengths is None else rows.lengths[used]
+            rows = Rows(lazy.subset(rows.values, used, rows.values.dtype), lengths)
+        return dataclasses.replace(
+            self,
+            source_rows=self.source_rows[used],
+            rows=rows,
+            labels=np.where(shown, self.labels[used], UNLABELLED),
+            splits=_renumbered(splits, used),
+            split_numbers={key: numbers.index(self.split_numbers[key]) for key in keys},
+            weights=None if self.weights is None else self.weights[used],
+        )
 
     def with_classes(self, count: int) -> Self:
         """Numbers the classes, for teachers that name none."""
@@ -107,8 +145,8 @@ class Dataset:
         rows = encoder.read(self.x, index=self.source_rows)
         return dataclasses.replace(self, rows=rows, encoder=encoder, validation=held)
 
-    def holding_out(self, groups: Labels | None) -> Self:
-        """Gives each split that has no validation rows a fifth of its labelled ones."""
+    def holding_out(self, groups: Labels | None, *, by_labels: bool = True) -> Self:
+        """Gives each split that has no validation rows a fifth of its labelled or other rows."""
         codes = None
         if groups is not None:
             names = _labels_for(self.x, groups, "groups")[self.source_rows]
@@ -117,7 +155,10 @@ class Dataset:
             codes = pd.factorize(names)[0]
         if self.validation is not None:
             return self
-        splits = [s if len(s.validation) else hold_out(s, self.labels, codes) for s in self.splits]
+        hold = (
+            functools.partial(hold_out, labels=self.labels) if by_labels else hold_out_for_teachers
+        )
+        splits = [s if len(s.validation) else hold(s, groups=codes) for s in self.splits]
         return dataclasses.replace(self, splits=splits)
 
 
@@ -127,29 +168,36 @@ def read_dataset(
     *,
     taught: Mapping[str, Sequence[ClassName]] | None = None,
     classes: Iterable[ClassName] | None = None,
-    validation: tuple[RawRows, Labels] | None = None,
+    validation: tuple[RawRows, Labels | None] | None = None,
     splits: Splits | None = None,
     seeds: Sequence[int] = (0,),
     fill: str | None = None,
     sequential: bool = False,
-    scale: bool = True,
+    scale: bool | None = None,
+    sample_weight: npt.ArrayLike | None = None,
+    by_labels: bool = True,
 ) -> Dataset:
     """Checks the arguments of `sweep`. `taught` holds each teacher's classes, by its name.
 
-    If the model is known to be `sequential`, validation rows may have another length.
+    If the model is known to be `sequential`, validation rows may have another length. Unless runs
+    are judged `by_labels`, validation rows need none.
     """
     if not count_rows(x):
         raise InputError("x has no rows.")
+    if scale not in (None, True, False):
+        raise InputError(f"scale must be True or False, not {scale!r}.")
+    scale = scale is None or bool(scale)
     if validation is not None and (
         not isinstance(validation, tuple | list) or len(validation) != 2
     ):
         raise InputError("validation must be a pair, (x, y).")
     y = _labels_for(x, y, "y")
-    given, numbers = resolve(splits, seeds, ~pd.isna(y))
-    used = np.unique(np.concatenate([part for split in given for part in split]))
-    shown = np.concatenate([part for split in given for part in split[1:]])
+    given, numbers = resolve(splits, seeds, ~pd.isna(y), by_labels=by_labels)
+    weights = None if sample_weight is None else _weights_for(x, sample_weight)
+    given = given if weights is None else [_without_weightless(s, weights) for s in given]
+    used, shown = _used_and_shown(given)
     y = y[used].astype(object)
-    y[~np.isin(used, shown)] = None
+    y[~shown] = None
 
     known = _classes(taught or {}, distinct(y), classes)
     encoder = Encoder((), feature_names(x), fill, scales=scale)
@@ -165,18 +213,53 @@ def read_dataset(
     shape: tuple[int | None, ...] = rows.values.shape[1:]
     ragged, held, held_x = rows.lengths is not None, None, None
     if validation is not None:
-        held_x, held = _read_validation(validation, encoder)
+        held_x, held = read_held_out(validation, encoder, _VALIDATION, by_labels=by_labels)
         found = held[0].values.shape[1:]
         ragged |= held[0].lengths is not None or (sequential and found[0] != shape[0])
         if found[1:] != shape[1:] or (found[0] != shape[0] and not ragged):
             raise InputError(f"The validation data has rows of shape {found}, and x of {shape}.")
     if ragged:
         shape = (None, *shape[1:])
-    renumbered = [Split(*(np.searchsorted(used, part) for part in split)) for split in given]
+    given, weights = _renumbered(given, used), None if weights is None else weights[used]
     encoder = encoder._replace(
         input_shape=(len(encoder.table.columns),) if encoder.table else shape
     )
-    return Dataset(x, used, rows, labels, known, renumbered, numbers, encoder, held, held_x)
+    return Dataset(x, used, rows, labels, known, given, numbers, encoder, held, held_x, weights)
+
+
+def _used_and_shown(splits: Sequence[Split]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are in some split, and for each whether some split shows its label."""
+    used = np.unique(np.concatenate([part for split in splits for part in split]))
+    return used, np.isin(used, np.concatenate([part for split in splits for part in split[1:]]))
+
+
+def _renumbered(splits: Sequence[Split], used: np.ndarray) -> list[Split]:
+    return [Split(*(np.searchsorted(used, part) for part in split)) for split in splits]
+
+
+def _weights_for(x: RawRows, sample_weight: npt.ArrayLike) -> np.ndarray:
+    try:
+        weights = np.asarray(sample_weight, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"sample_weight must be numbers: {error}.") from None
+    if weights.shape != (count_rows(x),):
+        raise InputError(
+            f"sample_weight has shape {weights.shape}, but needs a number for each of "
+            f"{count_rows(x)} rows."
+        )
+    check_index(index_of(sample_weight), x, "sample_weight")
+    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        message = f"sample_weight must be finite and 0 or more, but row {bad[0]} has "
+        raise InputError(f"{message}{weights[bad[0]]}.", row=int(bad[0]))
+    return weights
+
+
+def _without_weightless(split: Split, weights: np.ndarray) -> Split:
+    """A row of weight zero must not reach the student through the scaling or its neighbours."""
+    train, labelled = (rows[weights[rows] > 0] for rows in split[:2])
+    if not len(train):
+        raise InputError("sample_weight is zero for every training row.")
+    return Split(train, labelled, split.validation)
 
 
 def _classes(
@@ -191,16 +274,16 @@ def _classes(
     return classes
 
 
-def _read_validation(
-    validation: tuple[RawRows, Labels], encoder: Encoder
+def read_held_out(
+    pair: tuple[RawRows, Labels | None], encoder: Encoder, name: str, *, by_labels: bool = True
 ) -> tuple[RawRows, tuple[Rows, np.ndarray]]:
-    name = _VALIDATION
-    x = by_name(validation[0], encoder.feature_names, name)
-    y = _labels_for(x, validation[1], "The validation y", name)
-    if not len(labelled := np.flatnonzero(~pd.isna(y))):
+    """The validation or test rows that count: as given, and as numbers with their labels."""
+    x = by_name(pair[0], encoder.feature_names, name)
+    y = _labels_for(x, pair[1], name.replace("data", "y"), name)
+    if not len(counted := np.flatnonzero(~pd.isna(y) | (not by_labels))):
         raise InputError(f"{name} has no labelled row.")
-    rows = encoder.read(x, name, labelled)
-    return x if len(labelled) == len(y) else select(x, labelled), (rows, y[labelled])
+    rows = encoder.read(x, name, counted)
+    return x if len(counted) == len(y) else select(x, counted), (rows, y[counted])
 
 
 def _labels_for(x: RawRows, y: Labels | None, name: str, x_name: str = "x") -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from kdjax.errors import InputError
 
 _FOLDS = 5
+_MOST_UNLABELLED = 5000  # Teachers are asked about these, and every check scores them.
 
 
 class Split(NamedTuple):
@@ -18,7 +19,8 @@ class Split(NamedTuple):
     Attributes:
         train: The rows to train on.
         labelled: The training rows whose label may be used; by default all that have one.
-        validation: Labelled rows outside `train`, for choosing epochs and settings.
+        validation: Rows outside `train`, for choosing epochs and settings. They need labels,
+            unless the metric is "agreement".
     """
 
     train: Any
@@ -38,9 +40,12 @@ class Validation:
 
 
 def resolve(
-    splits: Splits | None, seeds: Sequence[int], has_label: np.ndarray
+    splits: Splits | None, seeds: Sequence[int], has_label: np.ndarray, *, by_labels: bool = True
 ) -> tuple[list[Split], dict[tuple[Hashable, int], int]]:
-    """The distinct splits, checked, and which of them each name and seed has."""
+    """The distinct splits, checked, and which of them each name and seed has.
+
+    If runs are judged `by_labels`, validation rows must have one.
+    """
     if splits is None:
         splits = {None: Split(np.arange(len(has_label)))}
     if not isinstance(splits, Mapping) or not splits:
@@ -50,12 +55,12 @@ def resolve(
         for seed in seeds:
             if callable(split) or seed == seeds[0]:
                 given = split(seed) if callable(split) else split
-                distinct.append(_checked(given, has_label, f"Split {name!r}"))
+                distinct.append(_checked(given, has_label, f"Split {name!r}", by_labels))
             numbers[name, seed] = len(distinct) - 1
     return distinct, numbers
 
 
-def _checked(split: Split, has_label: np.ndarray, name: str) -> Split:
+def _checked(split: Split, has_label: np.ndarray, name: str, by_labels: bool) -> Split:
     """`split` with every part a sorted array of indices."""
     if not isinstance(split, Split):
         raise InputError(f"{name} must be a kdjax.Split, not {type(split).__name__}.")
@@ -70,7 +75,7 @@ def _checked(split: Split, has_label: np.ndarray, name: str) -> Split:
     for rows, fault in (
         (np.setdiff1d(labelled, train), "is in labelled but not in train"),
         (np.intersect1d(validation, train), "is in both train and validation"),
-        (validation[~has_label[validation]], "is in validation but has no label"),
+        (validation[~has_label[validation] & by_labels], "is in validation but has no label"),
     ):
         if len(rows):
             raise InputError(f"{name}: row {rows[0]} {fault}.", row=int(rows[0]))
@@ -109,7 +114,26 @@ def hold_out(split: Split, labels: np.ndarray, groups: np.ndarray | None) -> Spl
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
         _, held = next(folds.split(rows, labels[rows], None if groups is None else groups[rows]))
-    validation = rows[held]
+    return _withholding(split, rows[held], groups)
+
+
+def hold_out_for_teachers(split: Split, groups: np.ndarray | None) -> Split:
+    """Moves a random fifth of the rows to validation, and spares the labelled ones if they are few.
+
+    Returns `split` unchanged where that would be under two rows, or all the groups.
+    """
+    rows = np.setdiff1d(split.train, split.labelled)
+    rows = rows if 2 * len(rows) >= len(split.train) else split.train
+    units = rows if groups is None else groups[rows]
+    order = np.random.default_rng(0).permutation(np.unique(units))
+    if len(rows) < 2 * _FOLDS or len(order) < _FOLDS:
+        return split
+    share = min(1 / _FOLDS, _MOST_UNLABELLED / len(rows))
+    held = np.isin(units, order[: max(1, round(share * len(order)))])
+    return _withholding(split, rows[held], groups)
+
+
+def _withholding(split: Split, validation: np.ndarray, groups: np.ndarray | None) -> Split:
     withheld = validation if groups is None else np.flatnonzero(np.isin(groups, groups[validation]))
     train = np.setdiff1d(split.train, withheld)
     return Split(train, np.intersect1d(split.labelled, train), validation)

@@ -9,7 +9,6 @@ import pandas as pd
 
 from kdjax.report import by_class, settings
 from kdjax.report.record import Record
-from kdjax.training.metrics import METRICS
 
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -67,8 +66,8 @@ def _summary(record: Record) -> Html:
 
 def _learning_curves(record: Record) -> Html:
     setting = pd.Series([run.setting for run in record.plan.runs])
-    sign = METRICS[record.plan.options.metric].sign
-    means = (sign * record.table[f"val_{record.plan.options.metric}"]).groupby(setting).mean()
+    sign = record.plan.options.metric.sign
+    means = (sign * record.table[record.plan.options.metric.column]).groupby(setting).mean()
     if record.best is not None:
         means[setting[record.best]] = np.inf
     shown = means.sort_values(ascending=False, kind="stable").index[: len(_COLOURS)]
@@ -151,7 +150,7 @@ def _grid(record: Record) -> Html:
     cells = runs.groupby([row, column]).agg(
         mean=("score", "mean"), spread=("score", "std"), diverged=("diverged", "sum")
     )
-    merit = cells["mean"] * (METRICS[record.plan.options.metric].sign if record.validated else -1)
+    merit = cells["mean"] * (record.plan.options.metric.sign if record.validated else -1)
     cells["share"] = ((merit - merit.min()) / (merit.max() - merit.min())).fillna(0.5)
     best = None if record.best is None else (row[record.best], column[record.best])
     if best is not None:

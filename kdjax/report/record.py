@@ -20,12 +20,12 @@ class Record(NamedTuple):
 
     @property
     def validated(self) -> bool:
-        return bool(self.table[f"val_{self.plan.options.metric}"].notna().any())
+        return bool(self.table[self.plan.options.metric.column].notna().any())
 
     @property
     def score(self) -> str:
         """The column of `table` that stands for a run."""
-        return f"val_{self.plan.options.metric}" if self.validated else "train_loss"
+        return self.plan.options.metric.column if self.validated else "train_loss"
 
     @property
     def axes(self) -> pd.DataFrame:

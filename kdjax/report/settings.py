@@ -35,7 +35,7 @@ def dumps(record: Record) -> str:
         "versions": versions(),
         "classes": plan.classes,
         "teachers": plan.teacher_names,
-        "metric": plan.options.metric,
+        "metric": plan.options.metric.name,
         "seeds": plan.seeds,
         "fill": plan.dataset.encoder.fill,
         "grouped": plan.grouped,

@@ -7,7 +7,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,45 +16,134 @@ from kdjax.methods import Method, as_method
 from kdjax.models import Model
 from kdjax.models.auto import Choice, choose
 from kdjax.models.catalogue import ModelLike, as_model, default_model
+from kdjax.models.custom import Custom
 from kdjax.problem.dataset import Dataset
+from kdjax.sweeping import fields
 from kdjax.training.optimizer import Training
 
 MOST_RUNS = 1_000_000
-_MOST_COUNT = 2**31
-_MOST_ITEMS = 10_000
 _RATES = ("learning_rate", "weight_decay", "warmup")
+_KINDS = ("method", "model")
+
+GridLike: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]]
+Value = TypeVar("Value")
 
 
 class Setting(NamedTuple):
-    """One point of a grid. `point` holds its values as the user wrote them."""
+    """One point of a grid. `point` has its value in each column that the grid gives the table."""
 
     point: dict[str, Any]
     method: Method
     model: Model
     training: Training
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every setting that it has, by name."""
+        return fields.values(self.model) | fields.values(self.method) | self.training._asdict()
 
-def expand(
-    grid: Mapping[str, Iterable[Any]],
-    fixed: dict[str, Any],
-    dataset: Dataset,
-    *,
-    ready_optimizer: bool = False,
-) -> list[Setting]:
-    """Every combination in `grid` that its method allows, on top of the `fixed` values."""
-    if ready_optimizer and "learning_rate" in grid:
-        raise InputError("A ready optimizer has its own rate. To sweep it, pass optax.adam, say.")
-    if ready_optimizer and fixed["learning_rate"] is not None:
-        warnings.warn("learning_rate= is not used: a ready optimizer has its own.", stacklevel=3)
-    if both := [
-        name for name in grid if name not in ("model", "method") and fixed.get(name) is not None
-    ]:
-        warnings.warn(f"{both[0]}= is not used, since the grid has its own values.", stacklevel=3)
-    axes = {name: _axis(name, values) for name, values in grid.items()}
-    check_size(math.prod(map(len, axes.values())))
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    choice = _chooser(dataset)
-    settings = [_setting(point, fixed | point, choice, ready_optimizer) for point in points]
+
+class Grid:
+    """The `points` to try, from one grid or a list of them, on top of the `fixed` settings."""
+
+    def __init__(self, grid: GridLike | None, fixed: Mapping[str, Any]):
+        listed = isinstance(grid, list | tuple) and len(grid) > 0
+        grids: Any = grid if listed else [grid or {}]
+        if not all(isinstance(one, Mapping) for one in grids):
+            raise InputError("grid must be a dict from settings to lists, or a list of such dicts.")
+        axes = [{name: _axis(name, values) for name, values in one.items()} for one in grids]
+        check_size(sum(math.prod(map(len, one.values())) for one in axes))
+        self.fixed = dict(fixed)
+        self.points = [
+            dict(zip(one, values, strict=True))
+            for one in axes
+            for values in itertools.product(*one.values())
+        ]
+        if len(axes) > 1:  # Grids may overlap, and then train their common points once.
+            by_text = {repr(sorted(point.items())): point for point in self.points}
+            self.points = list(by_text.values())
+        self._names = list(dict.fromkeys(name for one in axes for name in one))
+
+    def unless_field(self, name: str, value: Value | None) -> Value | None:
+        """The argument `name` of `sweep`, or None if the user's method or model takes it instead.
+
+        Such a setting is older than the argument, so it keeps the name.
+        """
+        if value is None:
+            return None
+        given = (one.get(kind) for one in (self.fixed, *self.points) for kind in _KINDS)
+        if any(isinstance(one, Method | Model) and name in fields.defaults(one) for one in given):
+            self.fixed[name] = value
+            return None
+        return value
+
+    @property
+    def reads_lengths(self) -> bool:
+        """Whether the one `model=` is known, before the rows are, to read sequences."""
+        if self.fixed["model"] in (None, "auto"):
+            return False
+        model, given = as_model(self.fixed["model"]), self.fixed | self.points[0]
+        if isinstance(model, Custom):  # An NNX module may not be made without its settings.
+            own = {
+                n: fields.like(d, n, given[n]) for n, d in _required(model).items() if n in given
+            }
+            model = fields.with_values(model, own)
+        return model.reads_lengths
+
+    def expand(self, dataset: Dataset, *, ready_optimizer: bool = False) -> list[Setting]:
+        """Every point that its method allows."""
+        fixed, choice = self.fixed, _chooser(dataset)
+        if ready_optimizer and "learning_rate" in self._names:
+            raise InputError(
+                "A ready optimizer has its own rate. To sweep it, pass optax.adam, say."
+            )
+        if ready_optimizer and fixed["learning_rate"] is not None:
+            warnings.warn(
+                "learning_rate= is not used: a ready optimizer has its own.", stacklevel=3
+            )
+        everywhere = (n for n in self._names if all(n in point for point in self.points))
+        if both := [n for n in everywhere if n not in _KINDS and fixed.get(n) is not None]:
+            warnings.warn(
+                f"{both[0]}= is not used, since the grid has its own values.", stacklevel=3
+            )
+        if fixed["model"] is None and dataset.encoder.table:
+            fixed = fixed | {"model": "auto"}
+        settings = [
+            _setting(point, fixed | point, choice, ready_optimizer) for point in self.points
+        ]
+        # A fixed setting goes to the methods and models that have it, and one of them must.
+        for name in fixed.keys() - set(_KINDS):
+            if not any(name in setting.values for setting in settings):
+                raise _unknown(name, settings[0])
+        return self._with_columns(_allowed(settings))
+
+    def _with_columns(self, settings: Sequence[Setting]) -> list[Setting]:
+        """Gives every setting the grid's columns, and those in which its objects differ."""
+        names = list(self._names)
+        for kind in _KINDS:
+            objects = [
+                s.point[kind] for s in settings if not isinstance(s.point.get(kind, ""), str)
+            ]
+            found = [fields.values(getattr(s, kind)) for s in settings] if objects else []
+            for name in dict.fromkeys(name for one in found for name in one):
+                if len({repr(one[name]) for one in found if name in one}) > 1:
+                    names += [] if name in (*names, "seed", "split") else [name]
+
+        def columns(setting: Setting) -> dict[str, Any]:
+            if list(setting.point) == names:
+                return setting.point
+            model = self.fixed["model"] or type(setting.model).__name__.lower()
+            known = setting.values | {"method": setting.method.name, "model": model}
+            return {name: setting.point.get(name, known.get(name)) for name in names}
+
+        return [setting._replace(point=columns(setting)) for setting in settings]
+
+
+def _required(model: Model) -> dict[str, Any]:
+    return {n: d for n, d in fields.defaults(model).items() if d is dataclasses.MISSING}
+
+
+def _allowed(settings: Sequence[Setting]) -> list[Setting]:
     allowed = [setting for setting in settings if not setting.method.rules_out()]
     if len(allowed) < len(settings):
         first = next(setting for setting in settings if setting.method.rules_out())
@@ -64,7 +153,7 @@ def expand(
         warnings.warn(
             f"Skipped {len(settings) - len(allowed)} of {len(settings)} grid points, such as "
             f"{first.point}: {reason}.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return allowed
 
@@ -94,16 +183,6 @@ def _axis(name: str, values: Iterable[Any]) -> list[Any]:
     return axis
 
 
-def has_field(name: str, grid: Mapping[str, Iterable[Any]], fixed: dict[str, Any]) -> bool:
-    """Whether the user's method or model has a setting `name`, which then is what `name=` means."""
-    given = [value for kind in ("method", "model") for value in (fixed[kind], *_listed(grid, kind))]
-    return any(isinstance(value, Method | Model) and name in _defaults(value) for value in given)
-
-
-def _listed(grid: Mapping[str, Iterable[Any]], name: str) -> Sequence[Any]:
-    return values if isinstance(values := grid.get(name), Sequence) else ()
-
-
 def _chooser(dataset: Dataset) -> Callable[[ModelLike | None], Choice]:
     """From the argument `model` to a model and its training defaults. "auto" looks only once."""
     auto = functools.cache(lambda: choose(dataset.encoder, dataset.rows, dataset.training_rows))
@@ -126,10 +205,11 @@ def _setting(
         name: v for name, v in values.items() if v is not None or name not in Training._fields
     }
     method, (model, suggested) = as_method(values.pop("method")), choice(values.pop("model"))
-    of_method, of_model = _defaults(method), _defaults(model)
+    of_method, of_model = fields.defaults(method), fields.defaults(model)
 
     # A user's own method or model keeps a setting that has one of these two names.
-    theirs = {"weight_decay", "warmup"} & (of_method.keys() | of_model.keys())
+    older = of_method.keys() | (() if isinstance(model, Custom) else of_model.keys())
+    theirs = {"weight_decay", "warmup"} & older
     given = {n: values.pop(n) for n in Training._fields if n in values and n not in theirs}
     given = {name: (_rate if name in _RATES else _count)(name, v) for name, v in given.items()}
     if ready_optimizer and (given.get("weight_decay") or given.get("warmup")):
@@ -143,42 +223,25 @@ def _setting(
     given = {name: v for name, v in suggested.items() if name not in dropped} | given
     training = Training(model.default_learning_rate)._replace(**given)
 
-    if unknown := values.keys() - of_method.keys() - of_model.keys():
-        raise InputError(
-            f"Unknown setting {min(unknown)!r}. Method {method.name!r} has {list(of_method)}, "
-            f"the model has {list(of_model)}, and training has {list(Training._fields)}. "
-            f"The model is {getattr(model, 'module_class', type(model)).__name__}."
-        )
-    values = {name: _like((of_model | of_method)[name], name, values[name]) for name in values}
+    known = of_model | of_method
+    if unknown := (point.keys() & values.keys()) - known.keys():
+        raise _unknown(min(unknown), Setting(point, method, model, training))
+    values = {
+        name: fields.like(known[name], name, v) for name, v in values.items() if name in known
+    }
     method = method.replace(**{name: values.pop(name) for name in of_method if name in values})
-    return Setting(point, method, model.clone(**values), training)
+    return Setting(point, method, fields.with_values(model, values), training)
 
 
-def _defaults(configurable: Any) -> dict[str, Any]:
-    """The fields that a user may set, with their defaults."""
-    fields = dataclasses.fields(configurable)
-    hidden = ("name", "parent", "outputs", "module")
-    return {field.name: field.default for field in fields if field.name not in hidden}
-
-
-def _like(default: Any, name: str, value: Any) -> Any:
-    """`value`, if it is of the same kind as the field's default."""
-    if isinstance(default, bool):
-        if value not in (True, False):
-            raise InputError(f"{name} must be true or false, not {value!r}.")
-        return bool(value)
-    if isinstance(default, numbers.Real) and not isinstance(value, numbers.Real):
-        raise InputError(f"{name} must be a number, not {value!r}.")
-    if isinstance(default, int) and not abs(value) < _MOST_COUNT:
-        raise InputError(f"{name} must be under the limit, {_MOST_COUNT:,}, not {value!r}.")
-    if isinstance(default, int) and float(value).is_integer():
-        return int(value)
-    if isinstance(default, tuple):
-        items = list(itertools.islice(value, _MOST_ITEMS + 1)) if np.iterable(value) else [value]
-        if len(items) > _MOST_ITEMS:
-            raise InputError(f"{name} has more entries than the limit, {_MOST_ITEMS:,}.")
-        return tuple(items)
-    return value
+def _unknown(name: str, setting: Setting) -> InputError:
+    method, model = setting.method, setting.model
+    hint = " To give each its own settings, make grid a list of grids."
+    return InputError(
+        f"Unknown setting {name!r}. Method {method.name!r} has {list(fields.defaults(method))}, "
+        f"the model has {list(fields.defaults(model))}, and training has {list(Training._fields)}. "
+        f"The model is {getattr(model, 'module_class', type(model)).__name__}."
+        + (hint if setting.point.keys() & _KINDS else "")
+    )
 
 
 def _rate(name: str, value: Any) -> float:
@@ -192,8 +255,8 @@ def _rate(name: str, value: Any) -> float:
 def _count(name: str, value: Any) -> int:
     if not isinstance(value, int | float | np.number) or not value >= 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    if value >= _MOST_COUNT:
-        raise InputError(f"{name} must be under the limit, {_MOST_COUNT:,}, not {value!r}.")
+    if value >= fields.MOST_COUNT:
+        raise InputError(f"{name} must be under the limit, {fields.MOST_COUNT:,}, not {value!r}.")
     if value % 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     return int(float(value))

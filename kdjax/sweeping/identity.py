@@ -1,7 +1,9 @@
-"""What makes a sweep the same sweep, for a checkpoint or another host to compare."""
+"""What makes a sweep the same sweep, or a part of it, for a checkpoint or another host."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import MISSING
 from typing import Any
 
 import jax
@@ -9,22 +11,81 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity
+from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity, Places, differences
 from kdjax.problem import lazy
 from kdjax.problem.rows import Rows
+from kdjax.sweeping import fields
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
 from kdjax.sweeping.plan import Plan
 from kdjax.training import optimizer as optimizers
 
 _TRIAL_STEPS = 1000
+_SETTING = "the setting "
+#: What a sweep had before these arguments existed.
+_UNSET = {"scale": True, "precision": None, "prune": None, "patience": None, "sample_weight": None}
 
 
-def describe(plan: Plan) -> Identity:
-    """Each entry is named as the user would know it. Devices are no part of it."""
+class Sweep:
+    """A plan, as the journal knows it."""
+
+    def __init__(self, plan: Plan):
+        self._plan, self.runs = plan, plan.size
+
+    def identity(self) -> Identity:
+        """Each entry is named as the user would know it. Devices are no part of it."""
+        columns = [_columns(setting) for setting in self._plan.settings]
+        names = dict.fromkeys(name for row in columns for name in row)
+        settings = {f"{_SETTING}{name}": [row.get(name) for row in columns] for name in names}
+        return _describe(self._plan) | _portable(settings)
+
+    def places(self, earlier: Identity) -> Places:
+        """Where the runs of an `earlier` sweep stand in this one, which may have more of them."""
+        plan, earlier = self._plan, _UNSET | earlier
+        pairs = {_text(pair): place for place, pair in enumerate(plan.dataset.split_numbers)}
+        splits = [
+            pairs.get(_text((s, seed))) for s in earlier["splits"] for seed in earlier["seeds"]
+        ]
+        settings = _places_of_settings(earlier, plan.settings)
+        if None in splits or None in settings:
+            found = differences(earlier, self.identity()) or "it has other settings"
+            return Places(f"{found}. To add seeds or grid points, list the earlier ones too", [])
+
+        listed = list(plan.dataset.split_numbers)
+        then = _restricted(plan, [listed[p] for p in splits if p is not None], len(settings))
+        if found := differences(earlier, _describe(then)):
+            return Places(found, [])
+        if plan.selection.holds_out(len(settings)) != plan.selection.holds_out(len(plan.settings)):
+            return Places("", [None] * len(settings) * len(splits))
+        return Places("", [s * len(pairs) + p for s in settings for p in splits])  # type: ignore[operator]
+
+
+def _restricted(plan: Plan, keys: Sequence[tuple[Hashable, int]], settings: int) -> Plan:
+    """The data and options that the plan would have with these splits, and so many settings."""
+    selection = plan.selection._replace(dataset=plan.selection.dataset.restricted(keys))
+    options = plan.options._replace(metric=selection.metric(settings))
+    return plan._replace(dataset=selection.held_out(settings), options=options)
+
+
+def _places_of_settings(earlier: Identity, settings: Sequence[Setting]) -> list[int | None]:
+    """A field that `earlier` does not name is newer than it, so it must have its default."""
+    theirs = {n.removeprefix(_SETTING): v for n, v in earlier.items() if n.startswith(_SETTING)}
+    places: dict[str, list[int]] = {}
+    for place, setting in enumerate(settings):
+        ours, unset = _portable(_columns(setting)), _portable(_unset_columns(setting))
+        if all(ours[name] == unset[name] for name in unset.keys() - theirs.keys()):
+            places.setdefault(_text([ours.get(name) for name in theirs]), []).append(place)
+    found = (places.get(_text(row)) for row in zip(*theirs.values(), strict=True))
+    return [free.pop(0) if free else None for free in found]
+
+
+def _text(value: object) -> str:
+    """Equal for equal values, so 2 and 2.0 are one."""
+    return repr(json.loads(json.dumps(_portable(value), sort_keys=True), parse_int=float))
+
+
+def _describe(plan: Plan) -> Identity:
     dataset, exact, options = plan.dataset, plan.exact_dataset, plan.options
-    columns = [_columns(setting) for setting in plan.settings]
-    names = dict.fromkeys(name for row in columns for name in row)
     identity = {
         "the shape of x": dataset.rows.values.shape,
         "x": _digest(dataset.rows),
@@ -33,17 +94,19 @@ def describe(plan: Plan) -> Identity:
         "the categories of x": _digest(_as_bytes(dataset.encoder.to_json()["columns"])),
         "scale": dataset.encoder.scales,
         "y": _digest(dataset.labels),
+        "sample_weight": None if dataset.weights is None else _digest(dataset.weights),
         "classes": dataset.classes.names,
         "the teachers' classes": [teacher.classes for teacher in plan.queries.teachers.values()],
         "validation": _digest(dataset.validation and _as_numbers(*dataset.validation)),
         "splits": list(dict.fromkeys(name for name, _ in dataset.split_numbers)),
         "the rows that train and validate": _digest(dataset.splits),
         "seeds": plan.seeds,
-        "metric": options.metric,
+        "metric": options.metric.source or options.metric.name,
+        "prune": options.prune,
+        "patience": options.patience,
         "precision": options.precision,
         "fill": dataset.encoder.fill,
         "augment": plan.augment,
-        **{f"the setting {name}": [row.get(name) for row in columns] for name in names},
         "optimizer": _behaviour(options.optimizer),
         "initial_variables": _digest(options.initial_variables),
     }
@@ -71,6 +134,14 @@ def _columns(setting: Setting) -> dict[str, Any]:
         for name, value in described.get("settings", {}).items():
             columns[f"{name} of the {kind}"] = value
     return columns | setting.training._asdict()
+
+
+def _unset_columns(setting: Setting) -> dict[str, Any]:
+    columns = dict(setting.training._field_defaults)
+    for kind in ("method", "model"):
+        defaults = fields.defaults(getattr(setting, kind)).items()
+        columns |= {f"{name} of the {kind}": v for name, v in defaults if v is not MISSING}
+    return columns
 
 
 def _digest(tree: object) -> dict[str, str]:

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import flax.linen as nn
 import optax
 
 from kdjax.models.custom import Custom
+from kdjax.sweeping import fields
 
 
 def _full_name(code: Any) -> str:
@@ -30,13 +32,14 @@ def plain(value: Any, name_of: Callable[[Any], str] = _full_name) -> Any:
         return again({"function": value.func, "args": value.args, "keywords": value.keywords})
     if hasattr(value, "tolist"):
         return again(value.tolist())
-    if isinstance(value, Custom):  # only a Linen module has fields to show
-        linen = dataclasses.is_dataclass(value.module)
-        return again(value.module) if linen else {"class": value.module_class.__name__}
+    if isinstance(value, Custom) and isinstance(value.module, nn.Module):
+        return again(value.module)
+    if isinstance(value, Custom):
+        return again({"class": value.module_class.__name__, "settings": fields.values(value)})
     if dataclasses.is_dataclass(value):
         names = [f.name for f in dataclasses.fields(value) if f.name not in ("name", "parent")]
-        fields = {name: getattr(value, name, None) for name in names}
-        return again({"class": type(value).__name__, "settings": fields})
+        settings = {name: getattr(value, name, None) for name in names}
+        return again({"class": type(value).__name__, "settings": settings})
     if isinstance(value, Mapping):
         return {str(key): again(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,7 +1,6 @@
 """From settings and a data set to runs, with every check that needs no teacher's answer."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,14 +13,16 @@ from kdjax.models import Model
 from kdjax.models.catalogue import MODELS, check_reads
 from kdjax.models.tabular import Tabular
 from kdjax.problem.classes import ClassName
-from kdjax.problem.dataset import Dataset, Labels
+from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
-from kdjax.problem.rows import RawRows, select, warn_if_channels_first
+from kdjax.problem.rows import RawRows, count_rows, select, warn_if_channels_first
+from kdjax.problem.splits import Split, Validation
 from kdjax.sweeping.grid import Setting, check_size
+from kdjax.sweeping.selection import Selection
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
 from kdjax.training.feeders import Transform
-from kdjax.training.metrics import check_defined
+from kdjax.training.metrics import Asked
 from kdjax.training.options import Options
 from kdjax.training.runs import Run
 from kdjax.training.stage import Problem, Stage
@@ -31,19 +32,27 @@ Augment = Callable[[RawRows, np.random.Generator], RawRows]
 
 
 class Plan(NamedTuple):
-    """What a sweep sets out to do. It has `answers` and `runs` once the teachers were asked."""
+    """What a sweep sets out to do. It has `answers` and `runs` once the teachers were asked.
 
+    `dataset` and `options` are those of the `selection`, with its rows held out and its metric.
+    """
+
+    selection: Selection
     dataset: Dataset
     queries: Queries
     settings: Sequence[Setting]
     options: Options
     augment: Augment | None
-    grouped: bool
     answers: Answers | None = None
     runs: Sequence[Run] = ()
 
     @property
+    def grouped(self) -> bool:
+        return self.selection.groups is not None
+
+    @property
     def asks(self) -> bool:
+        """Whether some method needs the teachers' answers."""
         return bool(self.queries.teachers) and any(s.method.asks_teachers for s in self.settings)
 
     @property
@@ -74,18 +83,23 @@ class Plan(NamedTuple):
         setting = self.settings[run.setting]
         return {"method": setting.method.name} | setting.point
 
+    def label(self, run: Run) -> dict[str, object]:
+        """Its point, split and seed."""
+        split = {} if run.split is None else {"split": run.split}
+        return self.point(run) | split | {"seed": run.seed}
+
 
 def make_plan(
-    dataset: Dataset,
+    selection: Selection,
     queries: Queries,
     settings: Sequence[Setting],
-    options: Options,
     augment: Augment | None = None,
-    groups: Labels | None = None,
 ) -> Plan:
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
+    dataset, metric = selection.dataset, selection.metric(len(settings))
     check_size(runs := len(settings) * len(dataset.split_numbers))
-    options = options._replace(data_parallel=options.data_parallel and runs == 1)
+    data_parallel = selection.options.data_parallel and runs == 1
+    options = selection.options._replace(metric=metric, data_parallel=data_parallel)
     settings = [s._replace(model=_suited(s.model, dataset.encoder)) for s in settings]
     for sequential in {setting.model.reads_lengths for setting in settings}:
         warn_if_channels_first(dataset.rows, sequential=sequential)
@@ -94,25 +108,14 @@ def make_plan(
         check_suits(setting.method, teachers=len(queries.teachers), labels=fewest_labels)
         _check_model(setting, dataset, teachers=len(queries.teachers))
 
-    unheld = dataset.validation is None and not all(len(s.validation) for s in dataset.splits)
-    if holds_out := unheld and len(settings) > 1:
-        dataset = dataset.holding_out(groups)
-    if groups is not None and not holds_out:
-        warnings.warn(
-            "groups= is not used: rows are held out only to choose among several settings, and "
-            "only where no validation rows are given.",
-            stacklevel=3,
-        )
-    validates = dataset.validation or any(len(split.validation) for split in dataset.splits)
-    if options.metric != "accuracy" and not validates and len(settings) == 1:
-        warnings.warn(
-            f"metric={options.metric!r} is not used without validation rows.", stacklevel=3
-        )
-    if dataset.classes.names:
-        for split in dataset.splits:
-            check_defined(options.metric, dataset.validation_of(split))
+    if metric.asks_teachers and not queries.teachers:
+        raise InputError("metric='agreement' is with the teachers, and there are none.")
+    if metric.asks_teachers and dataset.validation is not None:
+        queries.check_live("the validation data. Put those rows in x, and name them in splits=")
+    dataset = selection.held_out(len(settings))
+    selection.check(dataset, len(settings))
 
-    plan = Plan(dataset, queries, settings, options, augment, groups is not None)
+    plan = Plan(selection, dataset, queries, settings, options, augment)
     if augment is not None and (dataset.encoder.ragged or dataset.encoder.feature_names):
         raise InputError("augment needs x to be an array.")
     if augment is not None and plan.asks:
@@ -121,18 +124,33 @@ def make_plan(
 
 
 def with_answers(plan: Plan, journal: Journal) -> Plan:
-    """Asks the teachers about the training rows, unless the journal has their answers."""
+    """Asks about the rows that a method or the metric needs, unless the journal has the answers."""
     dataset, queries, answers = plan.dataset, plan.queries, None
-    if plan.asks:
-        rows = dataset.source_rows[dataset.training_rows]
-        question = (dataset.x, rows, dataset.classes)
-        own = journal.answers(
-            lambda: queries.ask(*question), lambda kept: queries.change_since(kept, *question)
-        )
+    needed = [dataset.training_rows] if plan.asks else []
+    needed += [dataset.held_out_rows] if plan.options.metric.asks_teachers else []
+    if len(index := np.unique(np.concatenate([np.empty(0, int), *needed]))):
+        # The journal numbers the rows as the user does, and those of `validation` after them.
+        given, count = count_rows(dataset.x), len(dataset.all_rows.values)
+        rows = np.append(dataset.source_rows, given + np.arange(count - len(dataset.labels)))
+
+        def ask(rows: np.ndarray) -> list[np.ndarray]:
+            parts = (
+                (dataset.x, rows[rows < given]),
+                (dataset.validation_x, rows[rows >= given] - given),
+            )
+            blocks = [queries.ask(x, own, dataset.classes) for x, own in parts if len(own)]
+            return list(map(np.concatenate, zip(*blocks, strict=True)))
+
+        def change(rows: np.ndarray, kept: list[np.ndarray]) -> str:
+            if not (own := rows < given).any():
+                return ""
+            kept = [probs[own] for probs in kept]
+            return queries.change_since(kept, dataset.x, rows[own], dataset.classes)
+
+        own = journal.answers(rows[index], ask, change)
         if not dataset.classes.names:
             dataset = dataset.with_classes(own[0].shape[1])
-        answers = queries.align(own, dataset.classes)
-        answers = answers.placed(dataset.training_rows, len(dataset.all_rows.values))
+        answers = queries.align(own, dataset.classes).placed(index, count)
     if len(dataset.classes.names) < 2:
         raise InputError(f"A student needs two or more classes, not {dataset.classes.names}.")
     return plan._replace(dataset=dataset, answers=answers)
@@ -144,7 +162,7 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
     The weights in a checkpoint of version 1 need the scaling of their day, which was not `robust`.
     """
     dataset, runs = plan.exact_dataset if robust else plan.dataset, list[Run]()
-    validations = [dataset.validation_of(split) for split in dataset.splits]
+    validations = [_validation(plan, split) for split in dataset.splits]
 
     @functools.cache
     def problem(
@@ -182,9 +200,17 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
                     number, per_feature, model.reads_lengths, bins, _is_built_in(model)
                 ),
                 validation=validations[number],
+                rungs=plan.options.rungs,
             )
             runs.append(run)
     return plan._replace(dataset=dataset, runs=runs)
+
+
+def _validation(plan: Plan, split: Split) -> Validation | None:
+    held = plan.dataset.validation_of(split)
+    if held is None or plan.answers is None or not plan.options.metric.asks_teachers:
+        return held
+    return Asked(held.rows, held.labels, plan.answers.take(held.rows))
 
 
 def augmenting(plan: Plan) -> Transform | None:
@@ -199,11 +225,22 @@ def augmenting(plan: Plan) -> Transform | None:
         values = np.asarray(dataset.encoder.read(x, "An augmented batch").values)
         if values.shape != batch.x.shape:
             raise InputError(f"augment turned the shape {batch.x.shape} into {values.shape}.")
-        if plan.answers is None or not stage.asks_teachers:
+        if not plan.asks or not stage.asks_teachers:
             return batch._replace(x=values)
         return batch._replace(x=values, teachers=plan.queries.ask_changed(x, rows, dataset.classes))
 
     return transform
+
+
+def reporting(
+    plan: Plan, callback: Callable[[dict[str, object]], object] | None
+) -> Callable[[Run, dict[str, float]], object] | None:
+    """Passes each check's scores to the user's `callback`, with what the table says of the run."""
+    if callback is None:
+        return None
+    if not callable(callback):
+        raise InputError(f"callback must be a function of one dict, not {callback!r}.")
+    return lambda run, scores: callback(plan.label(run) | {"run": run.number} | scores)
 
 
 def _is_built_in(model: Model) -> bool:

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
 
 import chex
 import jax
@@ -18,7 +19,6 @@ from kdjax.problem.rows import Rows
 from kdjax.progress import Progress
 from kdjax.teachers.answers import Answers
 from kdjax.training import layout as layouts
-from kdjax.training import metrics
 from kdjax.training.feeders import Feeder, Resident, Stream, Tables, Transform, first_states, stack
 from kdjax.training.group import Group, Weights
 from kdjax.training.options import Options
@@ -28,12 +28,28 @@ from kdjax.training.step import Batch, State
 
 _CHUNK = 50
 _STREAMED_BYTES = 2**25
+_NARROWING = 3  # Runs get a new, narrower compilation once it would be this much narrower.
+_STOPPED_SHARE = 0.25  # A group is repacked once this share of it has stopped.
+
+
+class Cohort(NamedTuple):
+    """What the stages of one kind share, whichever of them are left to train.
+
+    Attributes:
+        examples: Each of theirs, once.
+        streams: Whether their batches are made on the host.
+    """
+
+    program: Program
+    examples: Sequence[Examples]
+    streams: bool
 
 
 class Engine:
     """Trains runs on the sweep's `rows`, from wherever the `journal` has them.
 
-    With a `transform`, batches are made on the host and go through it.
+    With a `transform`, batches are made on the host and go through it. `on_check` gets a run and
+    the columns of its history, at each check of its last stage.
     """
 
     def __init__(
@@ -44,19 +60,22 @@ class Engine:
         journal: Journal,
         bar: Progress,
         transform: Transform | None = None,
+        on_check: Callable[[Run, dict[str, float]], object] | None = None,
     ):
         self._data, self._options, self._transform = (rows, answers), options, transform
-        self._journal, self._bar = journal, bar
+        self._journal, self._bar, self._on_check = journal, bar, on_check
+        self._columns = ["step", "train_loss", *(one.column for one in options.metric.reported)]
         self._stages: dict[Key, RunStage] = {}
         self._examples: dict[Hashable, Examples] = {}
-        self._programs: dict[Key, Program] = {}
+        self._cohorts: dict[Key, Cohort] = {}
         self._on_devices: dict[Hashable, tuple[Rows, Answers | None]] = {}
 
-    def advance(self, runs: Sequence[Run], until: float = 1.0) -> None:
+    def advance(self, runs: Sequence[Run], until: float = 1.0, *, lasting: float = 1.0) -> None:
         """Takes `runs` through their earlier stages, and the share `until` of their last one.
 
         A run that does not finish stops at its first check from there on. Each host trains its
-        part of the runs, and every host learns what became of them all.
+        part of the runs, and every host learns what became of them all. `lasting` is the share of
+        them that is expected to go on to the end.
         """
         journal = self._journal
         for index in range(max(len(run.stages) for run in runs)):
@@ -66,11 +85,12 @@ class Engine:
             share = members[journal.hosts.index :: journal.hosts.count]
             left = {m.key for m in share if not journal.reached(m.key, goals[m.key])}
             total = sum(int(min(m.steps, goals[m.key])) for m in share)
-            self._bar.start(index, total, min(total, self._steps_taken(share)))
+            if left:
+                self._bar.start(index, total, min(total, self._steps_taken(share)))
             for alike in kinds:
-                program = self._program(alike)
+                cohort = self._cohort(alike, lasting if alike[0].is_last else 1.0)
                 if own := [member for member in alike if member.key in left]:
-                    self._train(own, alike, program, goals)
+                    self._train(own, cohort, goals)
             journal.gather(goals)
 
     def outcome(self, run: Run) -> Outcome:
@@ -79,12 +99,18 @@ class Engine:
         member = next(self._stages[key] for key in reversed(keys) if key in self._stages)
         snapshot = self._snapshot(member)
         assert snapshot is not None
-        scores = (f"val_{name}" for name in metrics.reported(self._options.metric))
         columns = snapshot.log.history[: snapshot.log.checks].T
-        history = dict(zip(["step", "train_loss", *scores], columns, strict=True))
+        history = dict(zip(self._columns, columns, strict=True))
         history["step"] = history["step"].astype(int)
-        best_check, report = int(snapshot.log.best_check), member.examples.report
-        return Outcome(self._trained(member), history, best_check, snapshot.diverged, report)
+        return Outcome(
+            trained=self._trained(member),
+            history=history,
+            best_check=int(snapshot.log.best_check),
+            diverged=snapshot.diverged,
+            report=member.examples.report,
+            planned_steps=member.steps,
+            pruned=not snapshot.finished,
+        )
 
     def _has(self, run: Run, index: int) -> bool:
         """Whether `run` gets to the stage `index`."""
@@ -115,22 +141,38 @@ class Engine:
         # A group lasts as long as its longest run, so those of like length go together.
         return [sorted(alike, key=lambda member: -member.steps) for alike in kinds.values()]
 
-    def _program(self, alike: Sequence[RunStage]) -> Program:
-        """One for all of `alike`, which is the same whichever of them are left to train."""
+    def _cohort(self, alike: Sequence[RunStage], lasting: float) -> Cohort:
+        """The one that `alike` had before some were pruned, unless that is now far too wide."""
+        cohort, layout = self._cohorts.get(alike[0].key), self._layout(alike, lasting)
+        if cohort is None or _NARROWING * layout.width <= cohort.program.layout.width:
+            examples = [*dict.fromkeys(member.examples for member in alike)]
+            streams = self._streams(examples, layout)
+            cohort = Cohort(self._program(alike, layout, streams), examples, streams)
+            self._cohorts.update(dict.fromkeys((member.key for member in alike), cohort))
+        return cohort
+
+    def _layout(self, alike: Sequence[RunStage], lasting: float) -> layouts.Layout:
         first, options, (rows, _) = alike[0], self._options, self._data
-        model = first.run.model.sized(first.examples.outputs)
-        batch_size = min(first.run.batch_size, max(len(m.examples.rows) for m in alike))
+        runs = math.ceil(len(alike) / self._journal.hosts.count)
+        if options.devices[0].platform == "cpu":
+            # A CPU pays for every idle place, and gains little from a wide group.
+            lasting = min(lasting, _STOPPED_SHARE if options.patience else 1)
+            runs = max(round(lasting * runs), min(runs, len(options.devices)))
         encoder = first.run.problem.encoder
-        layout = layouts.plan(
-            model,
-            (batch_size, *encoder.model_shape(steps=rows.values.shape[1])),
-            math.ceil(len(alike) / self._journal.hosts.count),
+        return layouts.plan(
+            first.run.model.sized(first.examples.outputs),
+            (_batch_size(alike), *encoder.model_shape(steps=rows.values.shape[1])),
+            runs,
             options.devices,
             dtype=encoder.dtype,
             data_parallel=options.data_parallel,
         )
+
+    def _program(self, alike: Sequence[RunStage], layout: layouts.Layout, streams: bool) -> Program:
+        first, options, (rows, _) = alike[0], self._options, self._data
+        model, batch_size = first.run.model.sized(first.examples.outputs), _batch_size(alike)
         chunk = 1 if self._transform else _chunk(alike, layout.loop)
-        if self._streams(alike, layout):
+        if streams:
             row_bytes = layouts.nbytes(self._data) // len(rows.values)
             room = _STREAMED_BYTES // (layout.group_size * batch_size * row_bytes)
             chunk = max(1, min(chunk, room))
@@ -138,30 +180,18 @@ class Engine:
         scored = min(rows_a_call((held, *rows.values.shape[1:])), layout.scored_rows)
         scored = min(scored, layouts.rounded_up(math.ceil(held / math.ceil(held / scored))))
         model = model.portable() if layout.data_parallel else model
-        program = Program(
+        return Program(
             model, options.optimizer, options.precision, batch_size, chunk, scored, layout
         )
-        self._programs.update(dict.fromkeys((member.key for member in alike), program))
-        return program
 
-    def _streams(self, alike: Sequence[RunStage], layout: layouts.Layout) -> bool:
-        distinct = {member.examples for member in alike}
+    def _streams(self, distinct: Sequence[Examples], layout: layouts.Layout) -> bool:
         table = max(layouts.nbytes((one.rows, one.labels, one.targets)) for one in distinct)
         size = layouts.nbytes(self._data) + table * min(len(distinct), layout.group_size)
         return self._transform is not None or not layout.has_room_for(size)
 
-    def _train(
-        self,
-        own: Sequence[RunStage],
-        alike: Sequence[RunStage],
-        program: Program,
-        goals: dict[Key, float],
-    ) -> None:
-        journal, layout = self._journal, program.layout
-        streams, distinct = (
-            self._streams(alike, layout),
-            [*dict.fromkeys(m.examples for m in alike)],
-        )
+    def _train(self, own: Sequence[RunStage], cohort: Cohort, goals: dict[Key, float]) -> None:
+        journal, (program, distinct, streams) = self._journal, cohort
+        layout, waiting = program.layout, deque(own)
         positions = layouts.padded_rows(max(len(one.rows) for one in distinct))
 
         @functools.lru_cache(maxsize=1)
@@ -179,8 +209,8 @@ class Engine:
             return Stream(program, runs, tables(*listed), self._transform, thread)
 
         with ThreadPoolExecutor(1) as thread:
-            for start in range(0, len(own), layout.group_size):
-                members = list(own[start : start + layout.group_size])
+            while waiting:
+                members = [waiting.popleft() for _ in range(min(len(waiting), layout.group_size))]
                 padded = members + members[-1:] * (layout.group_size - len(members))
                 group = Group(
                     members,
@@ -188,14 +218,24 @@ class Engine:
                     feeder(padded, thread),
                     self._first_states(padded, program),
                     [self._snapshot(member) for member in members],
-                    self._options.metric,
+                    self._options,
+                    self._checked,
                 )
                 with journal.uninterrupted():
                     for steps in group.advance([goals[member.key] for member in members]):
                         self._bar.advance(steps)
                         journal.pause(group.snapshots)
+                        if waiting and group.stopped.mean() >= _STOPPED_SHARE:
+                            break
                     journal.record(group.snapshots())
+                unfinished = [m for m in members if not journal.reached(m.key, goals[m.key])]
+                waiting.extendleft(reversed(unfinished))
                 del group  # before the next one takes its memory
+
+    def _checked(self, member: RunStage, row: np.ndarray) -> None:
+        if self._on_check is not None and member.is_last:
+            scores = dict(zip(self._columns, row.tolist(), strict=True))
+            self._on_check(member.run, scores | {"step": int(row[0])})
 
     def _resident(self, layout: layouts.Layout) -> tuple[Rows, Answers | None]:
         if layout.mesh not in self._on_devices:
@@ -228,7 +268,7 @@ class Engine:
             return snapshot
         example = jax.tree.map(lambda x: x[0], self._first_examples([member]))
         like = _state_shapes.eval_shape(
-            self._programs[member.key], Hyperparameters.of(member), example
+            self._cohorts[member.key].program, Hyperparameters.of(member), example
         )
         return snapshot._replace(
             best=snapshot.best and restore(Weights(like.variables, like.extra), snapshot.best),
@@ -248,6 +288,10 @@ class Engine:
 
 
 _state_shapes = jax.jit(Program.init, static_argnums=0)  # only ever traced
+
+
+def _batch_size(alike: Sequence[RunStage]) -> int:
+    return min(alike[0].run.batch_size, max(len(member.examples.rows) for member in alike))
 
 
 def _chunk(alike: Sequence[RunStage], loop: str) -> int:

@@ -1,7 +1,7 @@
 """Trains one group of runs in one stage: chunks of steps, with checks between them."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import chex
@@ -13,6 +13,7 @@ from kdjax.checkpoint.snapshots import Log, Snapshot
 from kdjax.runtime import bounded_jit
 from kdjax.training import metrics
 from kdjax.training.feeders import Feeder, stack
+from kdjax.training.options import Options
 from kdjax.training.program import Program
 from kdjax.training.runs import RunStage
 from kdjax.training.step import State
@@ -30,6 +31,9 @@ class Group:
 
     Arrays have an entry for each place in the layout. Places past the `members` only even out the
     devices, and never take a step.
+
+    Attributes:
+        stopped: Which runs have ended early: they diverged, or their patience ran out.
     """
 
     def __init__(
@@ -39,11 +43,17 @@ class Group:
         feeder: Feeder,
         states: State,
         saved: Sequence[Snapshot | None],
-        metric: str,
+        options: Options,
+        on_check: Callable[[RunStage, np.ndarray], None],
     ):
-        """Starts from `states`, or for a member that has one, from its `saved` snapshot."""
-        self._members, self._program, self._feeder, self._metric = members, program, feeder, metric
+        """Starts from `states`, or for a member that has one, from its `saved` snapshot.
+
+        `on_check` gets a member and each new row of its history.
+        """
+        self._members, self._program, self._feeder = members, program, feeder
+        self._metric, self._patience, self._on_check = options.metric, options.patience, on_check
         size = program.layout.group_size
+        self.stopped = np.zeros(size, bool)
         self._held = [member.validation for member in members] + [None] * (size - len(members))
         # Each run's checks, and then its last one repeated, so that there is always a next one.
         schedules = [member.checks for member in members]
@@ -52,7 +62,7 @@ class Group:
             self._checks[place] = np.pad(steps, (0, self._checks.shape[1] - len(steps)), "edge")
 
         step, checks, best_check = np.zeros((3, size), np.int32)
-        columns = 2 + len(metrics.reported(metric))
+        columns = 2 + len(self._metric.reported)
         history = np.full((size, self._checks.shape[1] - 1, columns), np.nan)
         self._log = Log(step, np.zeros(size), checks, history, best_check)
         self._states, self._losses = states, list[jax.Array]()
@@ -72,7 +82,7 @@ class Group:
         yield 0
         while True:
             check = self._checks[places, log.checks]
-            stop = np.minimum(check, goals)
+            stop = np.where(self.stopped, 0, np.minimum(check, goals))
             while (counts := np.clip(stop - log.step, 0, self._program.chunk)).any():
                 counts = counts.astype(np.int32)
                 self._states, loss = self._feeder.advance(self._states, log.step.copy(), counts)
@@ -87,7 +97,9 @@ class Group:
 
     def snapshots(self) -> Iterator[Snapshot]:
         self._add_losses()
-        finished = (self._last_checked() == self._checks[:, -1])[: len(self._members)]
+        finished = (self.stopped | (self._last_checked() == self._checks[:, -1]))[
+            : len(self._members)
+        ]
         states = None if finished.all() else _to_host(self._states)
         best = _to_host(self._weights() if self._best is None and finished.any() else self._best)
         for place, member in enumerate(self._members):
@@ -126,24 +138,36 @@ class Group:
         scores = metrics.score(
             lambda index: np.asarray(self._feeder.logits(self._states.variables, index)),
             [held if now else None for held, now in zip(self._held, due, strict=True)],
-            self._metric,
+            self._metric.reported,
             self._program.scored_rows,
         )
         self._add_losses()
         log, places = self._log, np.flatnonzero(due)
         mean_loss = log.loss[places] / (log.step - self._last_checked())[places]
-        row = [log.step[places], mean_loss, *(score[places] for score in scores.values())]
-        log.history[places, log.checks[places]] = np.transpose(row)
+        rows = np.column_stack([log.step[places], mean_loss, scores[places]])
+        log.history[places, log.checks[places]] = rows
 
         # A tie goes to the later weights, and so does a run with nothing to compare them with.
-        best = log.history[np.arange(len(due)), log.best_check, 2 + [*scores].index(self._metric)]
-        sign = metrics.METRICS[self._metric].sign
-        improved = due & (np.isnan(best) | (sign * scores[self._metric] >= sign * best))
+        column = 2 + self._metric.reported.index(self._metric)
+        merits = self._metric.sign * log.history[:, :, column]
+        now, best = merits[places, log.checks[places]], merits[places, log.best_check[places]]
+        improved = np.isin(np.arange(len(due)), places[np.isnan(best) | (now >= best)])
         log.best_check[improved] = log.checks[improved]
         log.checks[places] += 1
         log.loss[places] = 0
         if self._best is not None and improved.any():
             self._keep(improved)
+        for place, row in zip(places, rows, strict=True):
+            diverged = not np.isfinite(row[1])
+            self.stopped[place] = diverged or self._out_of_patience(place, merits[place])
+            self._on_check(self._members[place], row)
+
+    def _out_of_patience(self, place: int, merits: np.ndarray) -> bool:
+        """A tie is no improvement. It counts steps, so that a check at a rung hastens nothing."""
+        if self._patience is None or np.isnan(merits).all():
+            return False
+        waited = self._log.step[place] - self._checks[place, np.nanargmax(merits)]
+        return bool(waited >= self._patience * self._members[place].check_interval)
 
     def _keep(self, places: np.ndarray) -> None:
         weights = self._weights()

@@ -10,13 +10,14 @@ import optax
 
 from kdjax.errors import InputError
 from kdjax.models.base import Variables
-from kdjax.training.metrics import metric_name
+from kdjax.training.metrics import Metric, ScoreFunction, as_metric
 from kdjax.training.optimizer import Optimizer
 
 Devices: TypeAlias = Sequence[jax.Device] | int | None
 
 #: JAX's names for them. Its own "bfloat16" is only a permission, which a GPU does not take up.
 PRECISIONS = {"float32": "highest", "tf32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
+_MOST_SHORTENING = 100  # of a run, at the first rung
 
 
 class Options(NamedTuple):
@@ -26,33 +27,61 @@ class Options(NamedTuple):
         devices: This host's.
         data_parallel: Divides a lone run's batches among the devices, however small they are.
         initial_variables: Weights to start from, wherever their names and shapes fit a model's.
+        prune: One setting in this many goes on at each rung.
+        patience: A run stops after this many checks without a better score.
     """
 
     optimizer: Optimizer
-    metric: str
+    metric: Metric
     precision: str | None
     devices: Sequence[jax.Device]
     data_parallel: bool
     initial_variables: Variables | None
+    prune: int | None = None
+    patience: int | None = None
 
     @classmethod
     def of(
         cls,
         optimizer: Optimizer,
-        metric: str,
+        metric: str | ScoreFunction,
         precision: str | None,
         devices: Devices,
         initial_variables: Variables | None,
+        prune: int | None = None,
+        patience: int | None = None,
     ) -> Self:
         """Checks them as the user gave them."""
         local, chosen = _local(devices), devices is not None
         precision = None if precision is None else _precision(precision, local[0])
-        return cls(optimizer, metric_name(metric), precision, local, chosen, initial_variables)
+        stopping = _whole("prune", prune, least=2), _whole("patience", patience, least=1)
+        return cls(
+            optimizer, as_metric(metric), precision, local, chosen, initial_variables, *stopping
+        )
+
+    @property
+    def rungs(self) -> tuple[float, ...]:
+        """The shares of their steps at which runs may be pruned, in rising order.
+
+        They do not depend on the number of settings, so a checkpoint can take more of those.
+        """
+        if not self.prune:
+            return ()
+        factors = (self.prune**power for power in range(_MOST_SHORTENING.bit_length(), 0, -1))
+        return tuple(1 / f for f in factors if f <= max(_MOST_SHORTENING, self.prune))
 
     @property
     def has_own_rate(self) -> bool:
         """Whether the optimiser came ready, so that no learning rate reaches it."""
         return isinstance(self.optimizer, optax.GradientTransformation)
+
+
+def _whole(name: str, value: object, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
 
 
 def _local(devices: Devices) -> Sequence[jax.Device]:

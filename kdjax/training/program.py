@@ -1,6 +1,7 @@
 """What the runs of a group have in common, and the numbers in which they differ."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,14 +12,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from kdjax.models import Model
+from kdjax.models import Model, Outputs
 from kdjax.models.trained import predict
 from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import Scaling
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
 from kdjax.training.options import PRECISIONS
-from kdjax.training.runs import RunStage
+from kdjax.training.runs import RunStage, Weighted
 from kdjax.training.stage import Stage
 from kdjax.training.step import Batch, State, init, step
 
@@ -80,7 +81,7 @@ class Program(NamedTuple):
         """A first state, from one unscaled example."""
         batch = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.batch_size, *x.shape)), example)
         state = init(
-            batch._replace(x=run.scaling(batch.x)),
+            _unweighted(batch)._replace(x=run.scaling(batch.x)),
             model=self.model,
             optimizer=self._optimizer(run),
             key=jax.random.fold_in(jax.random.key(run.seed), run.stage_index),
@@ -109,7 +110,7 @@ class Program(NamedTuple):
                 carry[0],
                 batch._replace(x=run.scaling(batch.x), mask=batch.mask & (index < count)),
                 model=self.model,
-                loss=run.stage.loss,
+                loss=functools.partial(_weighted_loss, run.stage),
                 optimizer=self._optimizer(run, carry[0].step),
             )
             return state, carry[1] + loss.astype(np.float32)
@@ -137,3 +138,16 @@ class Program(NamedTuple):
         if self.precision is None:
             return contextlib.nullcontext()
         return jax.default_matmul_precision(PRECISIONS[self.precision])
+
+
+def _unweighted(batch: Batch) -> Batch:
+    weighted = isinstance(batch.targets, Weighted)
+    return batch._replace(targets=batch.targets.targets) if weighted else batch
+
+
+def _weighted_loss(stage: Stage, outputs: Outputs, extra: chex.ArrayTree, batch: Batch) -> Array:
+    losses = stage.loss(outputs, extra, _unweighted(batch))
+    # A loss of the wrong shape is left for `step` to refuse, where a product would broadcast it.
+    if isinstance(batch.targets, Weighted) and losses.shape == batch.mask.shape:
+        return losses * batch.targets.weights
+    return losses

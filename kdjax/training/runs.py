@@ -25,7 +25,11 @@ _STEPS_BETWEEN_REPORTS = 200
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """A setting, a split and a seed. `number` is its row in the sweep's table."""
+    """A setting, a split and a seed. `number` is its row in the sweep's table.
+
+    Attributes:
+        rungs: Shares of its last stage's steps at which it is checked, to be pruned or not.
+    """
 
     number: int
     setting: int
@@ -36,6 +40,7 @@ class Run:
     training: Training
     problem: Problem
     validation: Validation | None
+    rungs: Sequence[float] = ()
 
     @property
     def batch_size(self) -> int:
@@ -50,6 +55,8 @@ class Outcome(NamedTuple):
         history: Columns with an entry for each check: "step", "train_loss" and the scores.
         best_check: The entry whose weights were kept.
         report: What the stage found as it prepared its targets.
+        planned_steps: The steps that it takes if nothing stops it early.
+        pruned: Whether it was left unfinished.
     """
 
     trained: Trained
@@ -57,6 +64,15 @@ class Outcome(NamedTuple):
     best_check: int
     diverged: bool
     report: object
+    planned_steps: int
+    pruned: bool
+
+
+class Weighted(NamedTuple):
+    """A stage's targets, with the rows' sample weights. The stage sees only the targets."""
+
+    targets: chex.ArrayTree | None
+    weights: chex.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +82,7 @@ class Examples:
     Attributes:
         rows: Indices into the sweep's rows.
         labels: The label of each.
-        targets: What the stage prepared for each.
+        targets: What the stage prepared for each, `Weighted` if the rows have weights.
         outputs: The model's number of logits.
     """
 
@@ -87,7 +103,10 @@ class Examples:
         chosen = np.arange(count) if targets.where is None else np.flatnonzero(targets.where)
         if not len(chosen):
             raise InputError(f"{name} has no row to train on: none has a label or an answer.")
-        columns = (problem.index, problem.labels, targets.arrays)
+        arrays = targets.arrays
+        if (weights := problem.sample_weight) is not None:
+            arrays = Weighted(arrays, np.float32(weights / weights[chosen].mean()))
+        columns = (problem.index, problem.labels, arrays)
         rows, labels, arrays = jax.tree.map(lambda x: spill.put(np.asarray(x)[chosen]), columns)
         return cls(rows, labels, arrays, targets.outputs or len(problem.classes), targets.report)
 
@@ -134,11 +153,13 @@ class RunStage:
     @property
     def checks(self) -> np.ndarray:
         """The steps at which it is checked. They do not depend on any other run."""
-        return np.append(np.arange(0, self.steps, self.check_interval)[1:], self.steps)
+        regular = np.arange(0, self.steps, self.check_interval)[1:]
+        rungs = [rung_step(self.steps, share) for share in self.run.rungs if self.is_last]
+        return np.union1d(regular, [*rungs, self.steps])
 
     def goal(self, until: float) -> float:
-        """Its first check after the share `until` of the student's steps; infinity for the end."""
-        step = self.checks[np.searchsorted(self.checks, until * self.steps)]
+        """Its first check from the share `until` of the student's steps; infinity for the end."""
+        step = self.checks[np.searchsorted(self.checks, rung_step(self.steps, until))]
         return int(step) if self.is_last and step < self.steps else math.inf
 
     @property
@@ -149,3 +170,7 @@ class RunStage:
         shapes = (*map(np.shape, settings), *(x.shape[1:] for x in targets))
         run, outputs = self.run, self.examples.outputs
         return run.model, outputs, run.batch_size, structure, target_structure, shapes
+
+
+def rung_step(steps: int, share: float) -> int:
+    return max(1, round(share * steps))

@@ -73,6 +73,12 @@ class Problem:
         return self.labels >= 0
 
     @property
+    def sample_weight(self) -> np.ndarray | None:
+        """The user's weight of each row. The engine multiplies a stage's loss by it."""
+        weights = self._dataset.weights
+        return None if weights is None else weights[self.index]
+
+    @property
     def classes(self) -> tuple[ClassName, ...]:
         return self._dataset.classes.names
 

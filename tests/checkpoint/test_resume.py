@@ -131,7 +131,7 @@ def test_another_sweep_is_named_and_changes_nothing(sweep, stop_at, blobs, blob_
         ({"x": x}, "a change in x"),
         ({"y": blobs[1]}, "a change in y"),
         ({"validation": blobs}, "a change in validation"),
-        ({"seeds": 3}, r"seeds is \[0, 1\] there and \[0, 1, 2\] here"),
+        ({"seeds": [1, 2]}, r"seeds is \[0, 1\] there and \[1, 2\] here.*list the earlier"),
         ({"steps": 13}, "steps is 12 there and 13 here"),
         (
             {"method": TC(trust_steps=7, trust_epochs=1)},

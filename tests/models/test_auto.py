@@ -11,7 +11,7 @@ import kdjax
 from kdjax.data import read_ucr
 from kdjax.models import CNN, LSTM, MLP, Conv1D, Tabular
 from kdjax.problem.dataset import read_dataset
-from kdjax.sweeping.grid import expand
+from kdjax.sweeping.grid import Grid
 
 NOISE = np.random.default_rng(0).normal(size=(60, 1728))
 WALKS = NOISE[:, :96].cumsum(1)
@@ -22,7 +22,7 @@ DAYS = np.tile(NOISE[:, :24].cumsum(1), 24) + NOISE[:, -576:]
 def settings(x, grid=None, *, fill=None, ready=False, **fixed):
     dataset = read_dataset(x, np.arange(len(x)) % 2, fill=fill)
     fixed = {"method": "supervised", "model": "auto", "learning_rate": None} | fixed
-    return expand(grid or {}, fixed, dataset, ready_optimizer=ready)
+    return Grid(grid, fixed).expand(dataset, ready_optimizer=ready)
 
 
 SERIES = {

@@ -246,7 +246,7 @@ def test_sorting_the_table_moves_nothing(blobs):
 
 def test_a_score_of_nan_is_no_improvement(blobs, monkeypatch):
     scores = iter([np.nan, 0.5, np.nan, 0.4, np.nan])
-    scripted = metrics_of_kdjax.Metric(lambda logits, labels: next(scores), +1)
+    scripted = metrics_of_kdjax.Metric("accuracy", lambda logits, labels: [next(scores)])
     monkeypatch.setitem(metrics_of_kdjax.METRICS, "accuracy", scripted)
     result = kdjax.sweep(*blobs, validation=blobs, epochs=5, **SMALL)
     assert result.table[["best_step", "val_accuracy"]].values.tolist() == [[8, 0.5]]

@@ -1,0 +1,78 @@
+"""The rows and the metric by which a sweep chooses its epochs and settings."""
+
+import warnings
+from typing import NamedTuple
+
+from kdjax.errors import InputError
+from kdjax.problem.dataset import Dataset, Labels
+from kdjax.training.metrics import METRICS, Metric, check_defined
+from kdjax.training.options import Options
+
+
+class Selection(NamedTuple):
+    """What the user asked for, before any rows were held out.
+
+    Attributes:
+        by_teachers: Whether a sweep with no labels at all may choose by agreement instead.
+    """
+
+    dataset: Dataset
+    options: Options
+    groups: Labels | None
+    by_teachers: bool
+
+    def holds_out(self, settings: int) -> bool:
+        """Whether a sweep of so many settings needs validation rows that it was not given."""
+        chooses = settings > 1 or self.options.patience is not None
+        return chooses and not _validates(self.dataset, every_split=True)
+
+    def metric(self, settings: int) -> Metric:
+        unlabelled = (self.dataset.labels < 0).all() and self.by_teachers
+        falls_back = unlabelled and self.holds_out(settings)
+        return METRICS["agreement"] if falls_back else self.options.metric
+
+    def held_out(self, settings: int) -> Dataset:
+        if not self.holds_out(settings):
+            return self.dataset
+        by_labels = not self.metric(settings).asks_teachers
+        return self.dataset.holding_out(self.groups, by_labels=by_labels)
+
+    def check(self, held_out: Dataset, settings: int) -> None:
+        """Refuses an option that cannot work on `held_out`, and warns of one that does nothing."""
+        options, metric = self.options, self.metric(settings)
+        stops = options.patience or (options.prune and settings > 1)
+        if stops and not _validates(held_out, every_split=True):
+            raise InputError(
+                f"{'patience' if options.patience else 'prune'}= needs validation rows, and there "
+                f"are too few to hold some out. {TOO_FEW}"
+            )
+        if held_out.classes.names:
+            for split in held_out.splits:
+                check_defined(metric, held_out.validation_of(split), len(held_out.classes.names))
+
+        unused = []
+        if self.groups is not None and not self.holds_out(settings):
+            unused.append(
+                "groups= is not used: rows are held out only to choose among several settings, and "
+                "only where no validation rows are given."
+            )
+        if options.prune and settings == 1:
+            unused.append("prune= is not used: it chooses among settings, and there is only one.")
+        if (name := options.metric.name) != "accuracy":
+            if metric != options.metric:
+                unused.append(f"metric={name!r} is not used: it needs labels. Agreement chooses.")
+            elif settings == 1 and not _validates(held_out, every_split=False):
+                unused.append(f"metric={name!r} is not used without validation rows.")
+        for message in unused:
+            warnings.warn(message, stacklevel=4)
+
+
+TOO_FEW = (
+    "That takes five labels a class, in five or more groups. Give validation data, or choose by "
+    "metric='agreement' with the teachers, which takes ten rows and no labels."
+)
+
+
+def _validates(dataset: Dataset, *, every_split: bool) -> bool:
+    own = (len(split.validation) > 0 for split in dataset.splits)
+    return dataset.validation is not None or (all if every_split else any)(own)
