@@ -123,7 +123,7 @@ def test_scaling_is_by_feature_and_ignores_padding():
 
 def test_fit_shows_the_arguments_of_sweep():
     fit, sweep = (inspect.signature(f).parameters for f in (kdjax.fit, kdjax.sweep))
-    assert sweep.keys() - fit.keys() == {"grid", "seeds", "splits", "groups"}
+    assert sweep.keys() - fit.keys() == {"grid", "seeds", "splits", "groups", "test", "prune"}
     assert [name for name in fit if fit[name] != sweep.get(name)] == ["seed"]
 
 
