@@ -9,6 +9,7 @@ cheaper.
 from typing import ClassVar, Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -74,36 +75,24 @@ class Conv1D(Model):
                 f"implementation must be auto, native or xla: {self.implementation!r}."
             )
 
-        def normalise(x: Array, live: Array, name: str, *, learned: bool = True) -> Array:
-            norm = nn.BatchNorm(
-                use_running_average=not train,
-                momentum=_MOMENTUM,
-                epsilon=_EPSILON,
-                use_bias=learned,
-                use_scale=learned,
-                name=name,
-            )
-            # Padding stays zero, which is also what a convolution reads past the end of a row.
-            return jnp.where(live, norm(x, mask=live), 0)
-
         def layer(x: Array, live: Array, taps: int, number: int) -> Array:
             shape = (taps, x.shape[2], self.hidden)
             kernel = self.param(f"kernel{number}", nn.initializers.lecun_normal(), shape, "float32")
             x = convolutions.conv1d(x, kernel, implementation=self.implementation)
-            return nn.relu(normalise(x, live, f"norm{number}"))
+            return nn.relu(_BatchNorm(name=f"norm{number}")(x, live, train))
 
         x, live = _padded(x[..., None] if x.ndim == 2 else x, lengths, self._span)
-        live = _grouped(live, self.stride)[:, :, 0]
+        live = _firsts(live, self.stride)
         x = x.reshape(*live.shape[:2], self.stride * x.shape[2])
         if x.shape[2] > _BOTTLENECK:
             x = nn.Dense(_BOTTLENECK, use_bias=False, name="bottleneck")(x)
         changes = jnp.arcsinh(jnp.diff(x, axis=1, prepend=x[:, :1]) / _SMALL_CHANGE)
-        x = normalise(jnp.concatenate([x, changes], axis=2), live, "input_norm", learned=False)
+        x = _BatchNorm(learned=False, name="input_norm")(jnp.dstack([x, changes]), live, train)
 
         x, means = layer(x, live, _FIRST_TAPS, 0), []
         for number in range(1, self.layers + 1):
             if number <= _MOST_HALVINGS:
-                x, live = _grouped(x, 2).mean(2), _grouped(live, 2)[:, :, 0]
+                x, live = _halved(x), _firsts(live, 2)
             found = layer(x, live, _TAPS, number)
             means.append(found.sum(1) / live.sum(1, dtype=found.dtype))
             x += found
@@ -152,6 +141,35 @@ class Conv1D(Model):
         return graph("Flatten", graph("Concat", *means, axis=1))
 
 
+class _BatchNorm(nn.Module):
+    """`nn.BatchNorm` of the live steps, as one product and one sum, whose gradient is cheaper.
+
+    Padding stays zero, which is also what a convolution reads past the end of a row.
+    """
+
+    learned: bool = True
+
+    @nn.compact
+    def __call__(self, x: Array, live: Array, train: bool) -> Array:
+        x, shape = jnp.where(live, x, 0), x.shape[2:]
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, "float32")
+        running_variance = self.variable("batch_stats", "var", jnp.ones, shape, "float32")
+        mean, variance = running_mean.value, running_variance.value
+        if train:
+            count = live.sum(dtype=x.dtype)
+            mean = x.sum((0, 1)) / count
+            variance = jnp.maximum(jnp.square(x).sum((0, 1)) / count - jnp.square(mean), 0)
+        if train and not self.is_initializing():
+            for running, value in (running_mean, mean), (running_variance, variance):
+                running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * value
+
+        gain, offset = jax.lax.rsqrt(variance + _EPSILON), jnp.zeros_like(mean)
+        if self.learned:
+            gain *= self.param("scale", nn.initializers.ones, shape, "float32")
+            offset = self.param("bias", nn.initializers.zeros, shape, "float32")
+        return jnp.where(live, x * gain[None, None] + (offset - mean * gain)[None, None], 0)
+
+
 def _padded(x: Array, lengths: Array | None, span: int) -> tuple[Array, Array]:
     """`x`, with zeros from each row's end to a multiple of `span`, and a mask of the real steps."""
     rows, steps, _ = x.shape
@@ -161,9 +179,16 @@ def _padded(x: Array, lengths: Array | None, span: int) -> tuple[Array, Array]:
     return jnp.where(live, jnp.pad(x, [(0, 0), (0, total - steps), (0, 0)]), 0.0), live
 
 
-def _grouped(x: Array, size: int) -> Array:
-    """From `[N, steps, channels]` to `[N, steps / size, size, channels]`."""
-    return x.reshape(x.shape[0], x.shape[1] // size, size, x.shape[2])
+def _firsts(live: Array, size: int) -> Array:
+    """The mask once each `size` steps have become one."""
+    return live.reshape(live.shape[0], live.shape[1] // size, size)[..., :1]
+
+
+def _halved(x: Array) -> Array:
+    """The mean of each two steps. As a reduction, it would be several times slower on a CPU."""
+    rows, steps, channels = x.shape
+    even, odd = jnp.split(x.reshape(rows, steps // 2, 2 * channels), 2, axis=2)
+    return (even + odd) / 2
 
 
 def _onnx_padded(graph: Graph, x: str, lengths: str, span: int) -> tuple[str, str]:

@@ -1,12 +1,14 @@
 import functools
 
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 import kdjax
 from kdjax.models import Conv1D
+from kdjax.models.conv1d import _BatchNorm
 from tests.export.test_formats import FORMATS, make_student, raw_rows, run
 
 MODEL = Conv1D(hidden=4, layers=2, stride=2, outputs=3)
@@ -88,6 +90,17 @@ def test_neither_padding_nor_the_implementation_changes_a_gradient_or_a_statisti
         step(MODEL.portable(), padded(2, 13, 1e6)),
         rtol=1e-3,
         atol=1e-4,
+    )
+
+
+def test_the_normalisation_keeps_the_statistics_of_flaxs():
+    x, live = padded(2, 13, 5.0), np.arange(13)[None, :, None] < LENGTHS[:, None, None]
+    flaxs = nn.BatchNorm(use_running_average=False, momentum=0.9)
+    variables = flaxs.init(jax.random.key(0), x)
+    chex.assert_trees_all_close(
+        _BatchNorm().apply(variables, x, live, True, mutable="batch_stats")[1],
+        flaxs.apply(variables, x, mask=live, mutable="batch_stats")[1],
+        atol=1e-6,
     )
 
 
