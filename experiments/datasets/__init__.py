@@ -12,7 +12,7 @@ from experiments.datasets.office31 import (
 )
 from experiments.datasets.physionet import load_physionet2012
 from experiments.datasets.rows import Rows
-from experiments.datasets.series import SERIES, load_series, load_ska_teachers
+from experiments.datasets.series import SERIES, load_series, load_ska_teachers, load_ucr
 from experiments.datasets.stays import Stays
 from experiments.datasets.tables import load_adult, load_letter
 from experiments.datasets.text import load_ag_news, load_ruled_text
@@ -34,6 +34,7 @@ __all__ = [
     "load_ruled_text",
     "load_series",
     "load_ska_teachers",
+    "load_ucr",
     "office31_features",
     "prepare_images",
 ]

@@ -13,7 +13,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("KDJAX_CACHE") or pooch.os_cache("kdjax")).expanduser()
 
 
-def find(*names: str, url: str | None = None, sha256: str | None = None, origin: str = "") -> Path:
+def find(
+    *names: str,
+    url: str | None = None,
+    sha256: str | None = None,
+    origin: str = "",
+    shipped: Path | None = None,
+) -> Path:
     """The first of `names` that is under `KDJAX_DATA`, or else a download of `url`.
 
     Args:
@@ -22,11 +28,14 @@ def find(*names: str, url: str | None = None, sha256: str | None = None, origin:
         url: The publisher's file. It is fetched once, and never if `KDJAX_OFFLINE` is set.
         sha256: What a download must hash to. Local copies are not checked: they may be repacked.
         origin: Where a person gets data that has no `url`, for the error message.
+        shipped: A copy in an installed package, which spares the download if it exists.
     """
     root = _data_root()
     for name in names:
         if root and (root / name).exists():
             return root / name
+    if shipped and shipped.exists():
+        return shipped
 
     place = f"{root / names[0]}" if root else f"$KDJAX_DATA/{names[0]} (KDJAX_DATA is not set)"
     advice = f"Get it from {url or origin} and put it at {place}."

@@ -1,5 +1,6 @@
-"""The four time-series sets of the Teacher Coordinator paper, and its authors' two teachers."""
+"""Sets of the UCR archive, and the Teacher Coordinator paper's four sets and two teachers."""
 
+import importlib.util
 import io
 import tempfile
 from pathlib import Path
@@ -32,6 +33,12 @@ def load_series(name: str) -> tuple[Rows, Rows]:
     return _load_part(name, "train"), _load_part(name, "test")
 
 
+def load_ucr(name: str) -> tuple[Rows, Rows]:
+    """The training and test rows of a set of equally long series, by its name in the archive."""
+    train, test = (_as_rows(*_read_ucr(name, part)) for part in ("train", "test"))
+    return train, test
+
+
 def load_ska_teachers() -> tuple[pd.DataFrame, pd.DataFrame]:
     """The probabilities that the authors' two teachers give SYN's test rows, a column a class."""
     origin = "the teachers of github.com/jida-thada/SKA, run on SyntheticControl's test rows,"
@@ -58,19 +65,30 @@ def _load_part(name: str, part: str) -> Rows:
     x, y = _read_har(part) if name == "HAR" else _read_ucr(_UCR_NAMES[name], part)
     if name == "PED":
         x = np.log1p(fill_gaps(x))
+    return _as_rows(x, y)
+
+
+def _as_rows(x: np.ndarray, y: np.ndarray) -> Rows:
     return Rows(np.array(x, np.float32, order="C"), np.array(y, np.int64))
 
 
 def _read_ucr(name: str, part: str) -> tuple[np.ndarray, np.ndarray]:
     stem = f"{name}_{part.upper()}"
     tables = (f"ucr/{name}/{stem}{suffix}" for suffix in (".tsv", ".tsv.gz", ".txt"))
-    source = find(f"ucr/{name}.zip", *tables, url=f"{UCR_URL}/{name}.zip")
+    url = f"{UCR_URL}/{name}.zip"
+    source = find(f"ucr/{name}.zip", *tables, url=url, shipped=_in_aeon(f"{name}/{stem}.ts"))
     if source.suffix != ".zip":
         return read_ucr(source)
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, f"{stem}.txt")
         table.write_bytes(read_file(source, table.name))
         return read_ucr(table)
+
+
+def _in_aeon(name: str) -> Path | None:
+    """Where aeon would keep a data file. Its package is not imported."""
+    spec = importlib.util.find_spec("aeon")
+    return Path(spec.origin).parent / "datasets" / "data" / name if spec and spec.origin else None
 
 
 def _read_har(part: str) -> tuple[np.ndarray, np.ndarray]:

@@ -17,13 +17,20 @@ _NAMES_OF_LABELS = {"class", "label", "target", "category", "id"}
 
 
 def read_ucr(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
-    """Reads a UCR `.tsv` or blank-separated `.txt` file, gzipped or not.
+    """Reads a UCR `.tsv`, blank-separated `.txt` or `.ts` file, gzipped or not.
 
     Returns:
         The series as `[N, T]` with NaN in their gaps, and the `[N]` labels. The series are
         float32, or float64 where float32 would blur a column, as it does Unix seconds. Labels
-        that are all whole numbers become integers, and an empty label becomes None.
+        that are all whole numbers become integers, and an empty label becomes None. A `.ts` file
+        may give `[N, T, channels]` or, if its series differ in length, a 1-D array of arrays.
     """
+    if Path(path).name.lower().removesuffix(".gz").endswith(".ts"):
+        data = read_ts(Path(path), keep_gaps=True)
+        series = data.values
+        if isinstance(series, list):
+            series = np.fromiter(series, object)
+        return np.asarray(series), data.y(resolve_classes([data.spellings]))
     data = from_ucr(open_sheet(Path(path)), None, keep_gaps=True)
     values = np.asarray(data.values)
     labels = data.y(resolve_classes([data.spellings]))

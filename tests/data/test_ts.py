@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from kdjax.data import read_ucr
 from kdjax.data.files import read_data_file
 from kdjax.errors import InputError
 
@@ -44,3 +45,12 @@ def test_no_labels(write):
 def test_faults(write, text, message):
     with pytest.raises(InputError, match=message):
         read_data_file(write(text, "a.ts"), keep_gaps=True)
+
+
+def test_read_ucr_takes_a_ts_file(write):
+    x, y = read_ucr(write(TAGS + "1,?:2\n3,4:1\n", "a.ts"))
+    np.testing.assert_array_equal(x, np.float32([[1, np.nan], [3, 4]]), strict=True)
+    assert y.tolist() == [2, 1]
+    x, y = read_ucr(write(TAGS + "1,2:4,5:Up\n7:8:\n", "b.ts"))
+    assert [row.tolist() for row in x] == [[[1, 4], [2, 5]], [[7, 8]]]
+    assert y.tolist() == ["Up", None]

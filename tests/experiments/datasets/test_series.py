@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from experiments.datasets import load_series, load_ska_teachers
+from experiments.datasets import load_series, load_ska_teachers, load_ucr
 from experiments.datasets.series import fill_gaps
 from kdjax.errors import InputError
 
@@ -35,6 +35,18 @@ def test_ped_is_downloaded_filled_and_logged(publisher):
     np.testing.assert_allclose(test.x, np.log([[1, 2, 3, 4, 5, 6]]), rtol=1e-6)
     assert (train.y.tolist(), test.y.tolist()) == ([1], [10])
     assert len(publisher.requests) == 1
+
+
+def test_a_set_that_aeon_ships_is_read_without_importing_it(local, tmp_path, monkeypatch):
+    (folder := tmp_path / "aeon/datasets/data/Toy").mkdir(parents=True)
+    (tmp_path / "aeon/__init__.py").write_text("raise ImportError")
+    for part, line in {"TRAIN": "1,2:0", "TEST": "3,4:1"}.items():
+        (folder / f"Toy_{part}.ts").write_text(f"@classLabel true 0 1\n@data\n{line}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    train, test = load_ucr("Toy")
+    assert (train.x.tolist(), test.y.tolist()) == ([[1, 2]], [1])
+    with pytest.raises(InputError, match=r"Other\.zip was not found"):
+        load_ucr("Other")
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "zip in a zip"])
