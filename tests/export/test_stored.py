@@ -1,0 +1,39 @@
+"""Students of version 2 of the format, as users have stored them. These files never change."""
+
+import json
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+
+STORED = Path(__file__).parent / "students"
+
+
+class Bag(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        return nn.Embed(5, 2)(ids).sum(1)
+
+
+@pytest.mark.filterwarnings("ignore:x has (unseen|missing)")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "v2-table",  # the tabular model, on categories, dates, booleans and gaps
+        "v2-table.safetensors",
+        "v2-conv1d",  # unequal lengths, filled gaps and batch statistics
+        "v2-conv1d.safetensors",
+        "v2-origin.safetensors",  # Unix seconds, and a limit on outliers
+        "v2-tokens.safetensors",
+    ],
+)
+def test_a_stored_student_answers_as_it_did(name):
+    expected = json.loads((STORED / "v2-expected.json").read_bytes())[Path(name).stem]
+    x = pd.DataFrame(expected["x"]) if "table" in name else expected["x"]
+    loaded = kdjax.load(STORED / name, Bag() if "tokens" in name else None)
+    np.testing.assert_allclose(loaded.predict_proba(x), expected["probs"], atol=1e-5)
+    assert loaded.predict(x).tolist() == expected["classes"]
