@@ -41,8 +41,8 @@ def run_demo(out: Path, *, seed: int, steps: int | None = None) -> None:
 
     say(f"The student gets {len(pool)} images, {LABELS} of them labelled, and two teachers that")
     say(f"learned from {TEACHER_ROWS} others. It sees only the teachers' probabilities.")
-    alone = kdjax.fit(x[pool], labels, method="supervised", seed=seed, steps=steps)
-    student = kdjax.fit(x[pool], labels, teachers=black_boxes, seed=seed, steps=steps)
+    alone = kdjax.fit(x[pool], labels, model="auto", method="supervised", seed=seed, steps=steps)
+    student = kdjax.fit(x[pool], labels, teachers=black_boxes, model="auto", seed=seed, steps=steps)
 
     def row(name: str, classes: Sequence[object], predicted: np.ndarray) -> list[str]:
         return [name, f"{classes[0]}-{classes[-1]}", f"{np.mean(predicted == y[test]):.1%}"]
