@@ -9,7 +9,6 @@ Each command updates its results and the table in docs/losses.md:
 
 import argparse
 import functools
-import re
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,7 +22,6 @@ from jax import Array, ShapeDtypeStruct
 
 from benchmarks import cards, tables
 from experiments import pages
-from experiments.options import CHECKOUT
 from kdjax import losses
 
 BATCH, CLASSES, TOP_K = (8, 512), 50_257, 20
@@ -149,10 +147,7 @@ def write_page() -> None:
         verb = "measured" if name == "time" else "compiled"
         notes.append(f'"{title}" was {verb} on {table["hardware"][0]}.')
     body = "\n".join([pages.markdown(shown, index=False), "", *notes])
-    page = CHECKOUT / "docs" / "losses.md"
-    between = r"(<!-- Written by benchmarks/losses.py -->\n).*?(<!-- End -->)"
-    old = page.read_text(encoding="utf-8")
-    page.write_text(re.sub(between, rf"\g<1>{body}\n\2", old, flags=re.S), encoding="utf-8")
+    tables.insert("losses.md", "losses", body)
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """The measured figures, from which the pages are written."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from experiments.hardware import describe
+from experiments.options import CHECKOUT
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -19,3 +21,12 @@ def write(name: str, table: pd.DataFrame) -> None:
         FOLDER / f"{name}.csv", index=False, float_format="%.4g"
     )
     print(table.to_string())
+
+
+def insert(page: str, script: str, text: str) -> None:
+    """Puts `text` between the marks that `script` has in a page of the manual."""
+    path = CHECKOUT / "docs" / page
+    between = rf"(<!-- Written by benchmarks/{script}.py -->\n).*?(<!-- End -->)"
+    old = path.read_text(encoding="utf-8")
+    new = re.sub(between, lambda found: f"{found[1]}{text}\n{found[2]}", old, flags=re.S)
+    path.write_text(new, encoding="utf-8")

@@ -29,7 +29,7 @@ def defaults(configurable: Method | Model) -> dict[str, Any]:
     if _has_fields(inner := _inner(configurable)):
         found = {field.name: field.default for field in dataclasses.fields(inner) if field.init}
     else:
-        named = inspect.signature(inner).parameters.values()
+        named = _signature(inner).parameters.values()
         found = {
             one.name: dataclasses.MISSING if one.default is one.empty else one.default
             for one in named
@@ -60,6 +60,15 @@ def _inner(configurable: Method | Model) -> Any:
 
 def _has_fields(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _signature(make: Callable[..., object]) -> inspect.Signature:
+    """NNX's metaclass hides the arguments of a class, so they are read from its `__init__`."""
+    bound = functools.partial(make)  # A partial of a partial is flattened.
+    if isinstance(bound.func, type):
+        initialiser = inspect.getattr_static(bound.func, "__init__")
+        bound = functools.partial(initialiser, None, *bound.args, **bound.keywords)
+    return inspect.signature(bound)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

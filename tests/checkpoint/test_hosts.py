@@ -1,5 +1,6 @@
 """Real processes of the command line, which meet on loopback."""
 
+import io
 import os
 import signal
 import socket
@@ -141,3 +142,39 @@ def test_a_fit_on_one_host_trains_alone_and_leaves_the_hosts_in_step():
             host.kill()
     assert shared == same
     assert (shared.split()[1], alone.split()[1]) == ("False", "True")
+
+
+PRUNED = """
+import sys
+import jax, numpy as np
+if len(sys.argv) > 1:
+    address, host = sys.argv[1], int(sys.argv[2])
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    jax.distributed.initialize(
+        address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+import kdjax
+
+y = np.arange(120) % 4
+x = np.random.default_rng(0).normal(size=(120, 4)) + np.eye(4)[y]
+grid = {"learning_rate": [1e30, *np.geomspace(1e-4, 3, 26)]}
+options = {"method": "supervised", "hidden": 8, "steps": 54, "metric": "log_loss", "devices": 1}
+print(kdjax.sweep(x, y, grid=grid, prune=3, patience=3, **options).table.to_csv(), end="")
+"""
+
+
+@pytest.mark.slow
+def test_hosts_prune_and_stop_as_one_does():
+    address = free_address()
+    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    flags = [[], [address, "0"], [address, "1"]]
+    hosts = [subprocess.Popen([sys.executable, "-c", PRUNED, *own], **options) for own in flags]
+    try:
+        alone, first, second = (host.communicate(timeout=240)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert first == second
+    alone, first = (pd.read_csv(io.StringIO(text)) for text in (alone, first))
+    assert alone[["diverged", "pruned", "stopped"]].any().all()
+    pd.testing.assert_frame_equal(first, alone, rtol=1e-3)

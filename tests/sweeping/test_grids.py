@@ -1,0 +1,118 @@
+import flax.linen as nn
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax import InputError
+from kdjax.methods import Hinton
+from kdjax.models import MLP
+from tests.plans import planned
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def columns(blobs, blob_teacher):
+    def columns(grid, **options):
+        plan = planned(*blobs, teachers=[blob_teacher(range(4))], grid=grid, **options)
+        return pd.DataFrame([plan.point(run) for run in plan.runs]), plan
+
+    return columns
+
+
+def test_each_grid_of_a_list_has_its_own_settings(columns):
+    grid = [
+        {"method": ["supervised"]},
+        {"method": ["hinton"], "temperature": [2, 5]},
+        {"method": ["uhc"], "hidden": [8]},
+    ]
+    table, plan = columns(grid)
+    expected = {
+        "method": ["supervised", "hinton", "hinton", "uhc"],
+        "temperature": [np.nan, 2, 5, 1],
+        "hidden": [*[MLP().hidden] * 3, 8],
+    }
+    pd.testing.assert_frame_equal(table, pd.DataFrame(expected))
+    assert [s.method.temperature for s in plan.settings[1:]] == [2, 5, 1]
+
+
+def test_grids_that_overlap_train_a_point_once(columns):
+    table, _ = columns([{"hidden": [4, 8], "steps": [1]}, {"steps": [1], "hidden": [8, 16]}])
+    assert table["hidden"].tolist() == [4, 8, 16]
+
+
+def test_a_fixed_setting_goes_to_the_methods_that_have_it(columns):
+    grid = [{"method": ["supervised", "hinton"]}, {"method": ["uhc"], "temperature": [7]}]
+    table, _ = columns(grid, temperature=3)
+    assert table["temperature"].fillna(0).tolist() == [0, 3, 7]
+    with pytest.raises(InputError, match="Unknown setting 'lam'"):
+        columns({"method": ["supervised", "uhc"]}, lam=0.1)
+    with pytest.raises(InputError, match=r"Unknown setting 'temperature'.*list of grids"):
+        columns({"method": ["supervised", "hinton"], "temperature": [2, 4]})
+
+
+def test_objects_in_a_grid_give_a_column_to_each_field_that_differs(columns):
+    table, _ = columns(
+        {"method": [Hinton(temperature=t) for t in (2, 3)], "model": [MLP(4), "mlp"]}
+    )
+    assert list(table) == ["method", "model", "temperature", "hidden"]
+    assert table["temperature"].tolist() == [2, 2, 3, 3]
+    assert table["hidden"].tolist() == [4, MLP().hidden] * 2
+
+
+@pytest.mark.parametrize("grid", [["hidden"], [{"hidden": [4]}, None], "hidden"])
+def test_a_grid_of_another_form_is_refused(columns, grid):
+    with pytest.raises(InputError, match="list of such dicts"):
+        columns(grid)
+
+
+class Net(nn.Module):
+    widths: tuple = (4,)
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, x):
+        for width in self.widths:
+            x = nn.relu(nn.Dense(width)(x))
+        return self.gain * nn.Dense(4)(x)
+
+
+@pytest.mark.slow
+def test_the_fields_of_a_linen_module_sweep(blobs, tmp_path):
+    grid = {"widths": [[3], [5, 6]]}
+    result = kdjax.sweep(*blobs, model=Net(), method="supervised", grid=grid, gain=2, steps=2)
+    student = result.student(1)
+    assert student.model.module == Net((5, 6), 2)
+    assert student.variables["params"]["Dense_1"]["kernel"].shape == (5, 6)
+    student.save(tmp_path)
+    again = kdjax.load(tmp_path, Net((5, 6), 2))
+    np.testing.assert_array_equal(again.predict_proba(blobs[0]), student.predict_proba(blobs[0]))
+
+
+def test_the_arguments_of_an_nnx_class_sweep(blobs):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Wide(nnx.Module):
+        def __init__(self, width, *, outputs, rngs):
+            self.first = nnx.Linear(5, width, rngs=rngs)
+            self.last = nnx.Linear(width, outputs, rngs=rngs)
+
+        def __call__(self, x):
+            return self.last(self.first(x))
+
+    grid = {"width": [3, 7], "learning_rate": [0.1, 0.2]}
+    plan = planned(*blobs, model=Wide, method="supervised", grid=grid)
+    assert len({setting.model for setting in plan.settings}) == 2  # so two compilations
+    student = kdjax.fit(*blobs, model=Wide, method="supervised", width=7, steps=1)
+    assert student.variables["params"]["last"]["kernel"].shape == (7, 4)
+
+
+def test_a_setting_of_the_users_method_keeps_its_name(blobs):
+    class Patient(kdjax.methods.Supervised):
+        patience: float = 1.0
+        test: float = 1.0
+
+    plan = planned(*blobs, method=Patient(), patience=0.5, test=2)
+    assert plan.settings[0].method == Patient(0.5, 2)
+    assert plan.options.patience is None
