@@ -8,9 +8,9 @@ from kdjax.errors import DivergedError, InputError
 if TYPE_CHECKING:
     from kdjax import losses, methods, models, report
     from kdjax.api import fit, sweep
+    from kdjax.evaluation import Student, load
     from kdjax.problem.splits import Split
-    from kdjax.result import SweepResult
-    from kdjax.student import Student, load
+    from kdjax.result import SweepResult, load_sweep
     from kdjax.teachers.teacher import Teacher
     from kdjax.training.step import Batch, State, init, step
 
@@ -26,6 +26,7 @@ __all__ = [
     "fit",
     "init",
     "load",
+    "load_sweep",
     "losses",
     "methods",
     "models",
@@ -38,9 +39,10 @@ __all__ = [
 _HOMES = {
     "fit": "api",
     "sweep": "api",
-    "Student": "student",
-    "load": "student",
+    "Student": "evaluation",
+    "load": "evaluation",
     "SweepResult": "result",
+    "load_sweep": "result",
     "Split": "problem.splits",
     "Teacher": "teachers.teacher",
     "Batch": "training.step",

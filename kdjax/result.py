@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -11,13 +12,18 @@ import jax
 import numpy as np
 import pandas as pd
 
+from kdjax import storage
 from kdjax.errors import DivergedError, InputError
+from kdjax.evaluation import Student
 from kdjax.export.description import Description
+from kdjax.models import ensemble
+from kdjax.models.base import Variables
+from kdjax.models.catalogue import ModelLike
+from kdjax.report import archive
 from kdjax.report import folder as folders
 from kdjax.report.record import Record
-from kdjax.student import Student, described_student
+from kdjax.report.scoreboard import Scoreboard
 from kdjax.sweeping.plan import Plan
-from kdjax.sweeping.selection import TOO_FEW
 from kdjax.sweeping.testing import TestRows
 from kdjax.training.runs import Outcome, Run
 
@@ -26,44 +32,39 @@ Row: TypeAlias = SupportsIndex | pd.Series | tuple[Any, ...]
 
 
 class SweepResult:
-    """The runs of a sweep.
+    """The runs of a sweep. `sweep` and `load_sweep` make one.
 
     Attributes:
         table: A row a run: its settings, `split`, `seed`, the `steps` it took, the `best_step`
             whose weights it kept, its last `train_loss`, the kept weights' `val_accuracy` and
             other scores, and whether it `diverged`. With `prune=` it says whether it was `pruned`,
             and with `patience=` whether it `stopped` early. `test=` adds the `test_*` scores.
+        queries: How many rows each teacher was sent, by its name. It is 0 for saved answers.
     """
+
+    _source: Record | archive.Archive
+    queries: dict[str, int] | None
 
     def __init__(self, plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None = None):
         self._plan, self._outcomes, self._test = plan, outcomes, test
-        self._runs = pd.DataFrame(map(self._row, plan.runs, outcomes))
-        self._runs = self._runs.assign(**test.scores(plan, outcomes) if test else {})
-        self.table = self._runs.copy()  # The user may sort or cut it.
-
-    def _row(self, run: Run, outcome: Outcome) -> dict[str, object]:
-        options, history, kept = self._plan.options, outcome.history, outcome.best_check
-        scores = (metric.column for metric in options.metric.reported)
-        short = history["step"][-1] < outcome.planned_steps
-        stopped = short and not (outcome.pruned or outcome.diverged)
-        return {
-            **{name: _cell(value) for name, value in self._plan.label(run).items()},
-            "steps": history["step"][-1],
-            "best_step": history["step"][kept],
-            "train_loss": history["train_loss"][-1],
-            **{name: np.nan if outcome.diverged else history[name][kept] for name in scores},
-            "diverged": outcome.diverged,
-            **({"pruned": outcome.pruned} if options.prune else {}),
-            **({"stopped": bool(stopped)} if options.patience else {}),
-        }
+        self._source = Record(plan, outcomes, _scoreboard(plan, outcomes, test), test)
+        self.table = self._source.table.copy()  # The user may sort or cut it.
+        self.queries = dict(plan.queries.sent)
 
     @functools.cached_property
     def history(self) -> pd.DataFrame:
         """The learning curves: each `run` (a row of `table`) at each `step` where it reported."""
-        curves = [outcome.history for outcome in self._outcomes]
-        runs = np.repeat(np.arange(len(curves)), [len(curve["step"]) for curve in curves])
-        columns = {name: np.concatenate([curve[name] for curve in curves]) for name in curves[0]}
-        return pd.DataFrame({"run": runs, **columns})
+        return self._source.history()
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each setting, and for each split if there are several, in the grid's order.
+
+        It has the setting's values, each score's mean and sample deviation over seeds, as in
+        `test_accuracy_mean` and `test_accuracy_std`, the number of `runs`, and how many of them
+        `diverged`, were `pruned` or `stopped`. A diverged run has no scores, and a pruned one has
+        those that it had reached. The index is the first run's, so `student` takes a row.
+        """
+        return self._source.board.summary()
 
     @property
     def best(self) -> Student:
@@ -76,51 +77,41 @@ class SweepResult:
 
         A setting with a pruned or diverged run is chosen only if every setting has one.
         """
-        runs = self._runs.assign(setting=[run.setting for run in self._plan.runs])
-        if runs["diverged"].all():
-            raise DivergedError("Every run diverged. Try a lower learning rate.")
-        runs["short"] = [outcome.diverged or outcome.pruned for outcome in self._outcomes]
-        unstable, metric = (
-            runs.groupby("setting")["short"].transform("any"),
-            self._plan.options.metric,
-        )
-        runs = runs[~runs["diverged"] if unstable.all() else ~unstable]
-        if runs["setting"].nunique() > 1:
-            means = runs.groupby("setting")[metric.column].mean()
-            if means.isna().all():
-                raise InputError(
-                    f"There are too few labels to hold some out and choose a setting. {TOO_FEW} "
-                    "Or choose a run from the table yourself."
-                )
-            runs = runs[runs["setting"] == (metric.sign * means).idxmax()]
-        return int(runs.index[0])
+        return self._source.board.best_runs()[0]
 
     def student(self, row: Row) -> Student:
         """The student of a row of `table`, given as its index or as the row itself."""
-        run, outcome = self._plan.runs[_number(row)], self._outcomes[_number(row)]
-        if outcome.diverged:
-            raise DivergedError(
-                "The run diverged: its loss or weights stopped being finite. Try a lower "
-                "learning rate."
-            )
-        # Its arrays are shared with other runs, or on disk and read-only.
-        variables = jax.tree.map(np.array, outcome.trained.variables)
-        described = Description(outcome.trained.model, run.problem.classes, run.problem.encoder)
-        return described_student(described, variables)
+        return Student._of(*self._parts(row))
+
+    def ensemble(self, rows: Iterable[Row] | pd.DataFrame | None = None) -> Student:
+        """One student that predicts the mean probabilities of several runs.
+
+        Args:
+            rows: Runs of one model, as a part of `table` or as indices. By default they are the
+                best setting's, over all its seeds and splits, but for any that diverged.
+        """
+        rows = self._source.board.best_runs() if rows is None else rows
+        parts = list(map(self._parts, rows.index if isinstance(rows, pd.DataFrame) else rows))
+        if (models := len({described.model for described, _ in parts})) != 1:
+            raise InputError(f"An ensemble takes runs of one model and size, not of {models}.")
+        members, variables = zip(*parts, strict=True)
+        return Student._of(Description.of_ensemble(members), ensemble.join(variables))
 
     def report(self, row: Row | None = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""
-        return self._outcomes[self.best_row if row is None else _number(row)].report
+        self._check_fresh("what its methods found. The best run's is in its report.html")
+        return self._outcomes[self.best_row if row is None else self._number(row)].report
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `runs.csv`, `settings.json`, `report.html` and the best student, in `student/`.
+        """Writes `runs.csv`, `report.html`, the best student, and the files for `load_sweep`.
 
         The folder must be new, empty or that of an earlier sweep. Where `best` raises, so does
-        this, after it has written the three files. Of several hosts, only the first writes.
+        this, after it has written the rest. Of several hosts, only the first writes.
         """
+        self._check_fresh("the rows from which a report is made. Copy its folder instead")
         if jax.process_index() > 0:
             return
-        record = Record(self._plan, self._outcomes, self._runs, best=None)
+        record = Record(self._plan, self._outcomes, self._source.board, self._test)
         try:
             row = self.best_row
         except (InputError, DivergedError) as error:
@@ -128,13 +119,75 @@ class SweepResult:
             raise
         folders.write(Path(folder), record._replace(best=row), self.student(row))
 
+    def _check_fresh(self, needed: str) -> None:
+        if isinstance(self._source, archive.Archive):
+            raise InputError(f"A reopened sweep does not have {needed}.")
 
-def _number(row: Row) -> SupportsIndex:
-    if isinstance(row, pd.Series):
-        return row.name
-    return row[0] if isinstance(row, tuple) else row  # `itertuples` puts the index first
+    def _number(self, row: Row) -> int:
+        if isinstance(row, pd.Series):
+            row = row.name
+        row = row[0] if isinstance(row, tuple) else row  # `itertuples` puts the index first
+        return range(len(self._source.board.table))[operator.index(row)]
+
+    def _parts(self, row: Row) -> tuple[Description, Variables]:
+        if self._source.board.table["diverged"][number := self._number(row)]:
+            raise DivergedError(
+                "The run diverged: its loss or weights stopped being finite. Try a lower "
+                "learning rate."
+            )
+        described, variables = self._source.student(number)
+        return described, jax.tree.map(np.array, variables)  # a copy that is the student's own
 
 
-def _cell(value: object) -> object:
+def load_sweep(folder: str | os.PathLike[str], module: ModelLike | None = None) -> SweepResult:
+    """Reopens what `SweepResult.save` wrote, with no data and no teacher. Nothing is unpickled.
+
+    It has every run's student, or only the best setting's if their weights came to over 100 MB.
+    It cannot `report` or `save`. A folder from kdjax 0.1.0 has the table and the best student.
+
+    Args:
+        folder: The sweep's.
+        module: Your own module, if the students were made from one. Each run's numbers and text
+            go back into its fields.
+    """
+    result = SweepResult.__new__(SweepResult)
+    result._source = saved = archive.read(storage.local_path(folder).absolute(), module)
+    result.table, result.queries = saved.board.table.copy(), saved.queries
+    return result
+
+
+def _scoreboard(plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None) -> Scoreboard:
+    table = pd.DataFrame(map(functools.partial(_row, plan), plan.runs, outcomes))
+    points = {run.setting: _cells(plan.point(run)) for run in plan.runs}
+    return Scoreboard(
+        table.assign(**test.scores(plan, outcomes) if test else {}),
+        list(points.values()),
+        np.array([run.setting for run in plan.runs]),
+        plan.options.metric.column,
+        plan.options.metric.sign,
+    )
+
+
+def _row(plan: Plan, run: Run, outcome: Outcome) -> dict[str, object]:
+    options, history, kept = plan.options, outcome.history, outcome.best_check
+    scores = (metric.column for metric in options.metric.reported)
+    short = history["step"][-1] < outcome.planned_steps
+    stopped = short and not (outcome.pruned or outcome.diverged)
+    return {
+        **_cells(plan.label(run)),
+        "steps": history["step"][-1],
+        "best_step": history["step"][kept],
+        "train_loss": history["train_loss"][-1],
+        **{name: np.nan if outcome.diverged else history[name][kept] for name in scores},
+        "diverged": outcome.diverged,
+        **({"pruned": outcome.pruned} if options.prune else {}),
+        **({"stopped": bool(stopped)} if options.patience else {}),
+    }
+
+
+def _cells(values: dict[str, object]) -> dict[str, object]:
     """A model or method is shown on one line."""
-    return " ".join(repr(value).split()) if dataclasses.is_dataclass(value) else value
+    return {
+        name: " ".join(repr(value).split()) if dataclasses.is_dataclass(value) else value
+        for name, value in values.items()
+    }

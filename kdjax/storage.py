@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from chex import ArrayTree
 
 # The names in an output folder.
+ARCHIVE = "runs.safetensors"
 CHECKPOINT = "checkpoint"
 PAGE = "report.html"
 RUNS = "runs.csv"
 SETTINGS = "settings.json"
 STUDENT = "student"
+SWEEP_FORMAT = "kdjax-sweep"  # what its settings call themselves
 
 # `Path` collapses gs://bucket to gs:/bucket. One letter before the colon is a Windows drive.
 _URL = re.compile(r"[A-Za-z][\w+.-]+:([/\\]|$)")

@@ -4,6 +4,7 @@ import os
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,11 +12,13 @@ from scipy.special import softmax
 
 from kdjax.errors import InputError
 from kdjax.export import checks, description, folder, stablehlo, tensors
+from kdjax.export.description import Description
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, ModelLike
+from kdjax.models.ensemble import Ensemble, Scalings
 from kdjax.models.trained import Trained
 from kdjax.problem.classes import ClassName
-from kdjax.problem.encoder import Encoder
+from kdjax.problem.encoder import Encoder, RawTableScaling
 from kdjax.problem.rows import RawRows, count_rows
 
 
@@ -30,7 +33,8 @@ class Student:
         model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student.
         variables: Its parameters and batch statistics, as NumPy arrays.
         scaling: Takes rows to the model's input. Where it standardises numbers, it has their
-            `mean` and `deviation` and, if the data had outliers, their `limit`.
+            `mean` and `deviation` and, if the data had outliers, their `limit`. An ensemble's has
+            such a scaling for each of its `members`.
     """
 
     def __init__(
@@ -46,18 +50,33 @@ class Student:
         self.classes, self.input_shape, self.feature_names = classes, input_shape, feature_names
         self.fill = fill
 
+    @classmethod
+    def _of(cls, described: Description, variables: Variables) -> Self:
+        encoder = described.encoder
+        scaling: Any = encoder.raw_scaling
+        if described.scalings:
+            each: Any = [member.encoder._replace(table=None) for member in described.members]
+            scaling = Scalings(tuple(member.raw_scaling for member in each))
+            scaling = scaling if encoder.table is None else RawTableScaling(encoder.table, scaling)
+        return cls(
+            Trained(described.model, variables, scaling),
+            classes=described.classes,
+            input_shape=encoder.input_shape,
+            feature_names=encoder.feature_names,
+            fill=encoder.fill,
+        )
+
     def __repr__(self) -> str:
         model = type(self.model).__name__
+        if isinstance(self.model, Ensemble):
+            model = f"{self.model.size} x {type(self.model.member).__name__}"
         return f"Student({model}, input_shape={self.input_shape}, classes={self.classes})"
 
     def predict_proba(self, x: RawRows) -> np.ndarray:
         """`[rows, classes]`."""
         if not count_rows(x):
             return np.empty((0, len(self.classes)), np.float32)
-        encoder = self._encoder()
-        rows = encoder.read(x)
-        encoder.check_shape(rows, any_length=self.model.reads_lengths)
-        return softmax(Trained(self.model, self.variables, encoder.scaling).logits(*rows), axis=1)
+        return softmax(self._logits(x), axis=1)
 
     def predict(self, x: RawRows) -> np.ndarray:
         """The likeliest class of each row."""
@@ -88,18 +107,29 @@ class Student:
             warnings.filterwarnings("ignore", "x has (unseen|missing)")  # The trial rows do.
             writer.write(draft, described, self.variables)
             if writer is tensors:
-                module = None if type(self.model) in MODELS.values() else self.model
+                own = described.members[0].model
+                module = None if type(own) in MODELS.values() else own
                 exported = load(draft, module).predict_proba(rows)
             else:
                 exported = writer.run(draft, described, rows, inputs)
             checks.check_same(exported, self.predict_proba(rows))
 
-    def _description(self) -> description.Description:
-        return description.Description(self.model, self.classes, self._encoder())
+    def _logits(self, x: RawRows) -> np.ndarray:
+        described = self._description()
+        rows = described.encoder.read(x)
+        described.encoder.check_shape(rows, any_length=self.model.reads_lengths)
+        return Trained(self.model, self.variables, described.scaling).logits(*rows)  # type: ignore[arg-type]
 
-    def _encoder(self) -> Encoder:
+    def _description(self) -> Description:
         encoder = Encoder(self.input_shape, self.feature_names, self.fill)
-        return encoder.with_raw_scaling(self.scaling)
+        scaling: Any = self.scaling
+        if not isinstance(self.model, Ensemble):
+            return Description(self.model, self.classes, encoder.with_raw_scaling(scaling))
+        if isinstance(scaling, RawTableScaling):
+            encoder, scaling = encoder._replace(table=scaling.table), scaling.scaling
+        each = map(encoder.with_raw_scaling, scaling.members)
+        members = [Description(self.model.member, self.classes, own) for own in each]
+        return Description.of_ensemble(members)
 
 
 def _writer(format: str) -> ModuleType:
@@ -117,28 +147,18 @@ def _writer(format: str) -> ModuleType:
 
 
 def load(path: str | os.PathLike[str], module: ModelLike | None = None) -> Student:
-    """Reads a student's folder or safetensors file. Nothing in it is unpickled or run.
+    """Reads a student's folder or safetensors file, or the best student in a sweep's folder.
 
-    A student that was made from your own `module`, Linen or NNX, needs it again.
+    Nothing in it is unpickled or run. A student that was made from your own `module`, Linen or
+    NNX, needs it again.
     """
-    path = Path(path)
+    return Student._of(*read(Path(path), module))
+
+
+def read(path: Path, module: ModelLike | None) -> tuple[Description, Variables]:
+    path = folder.find(path)
     document = (tensors if path.is_file() else folder).read_description(path)
     saved = description.from_json(document, module, source=path)
-    row = jax.ShapeDtypeStruct((1, *saved.encoder.model_shape()), saved.encoder.dtype)
-    target = jax.eval_shape(lambda x: saved.model.init(jax.random.key(0), x), row)
     if path.is_file():
-        variables = tensors.read_variables(path, target)
-    else:
-        variables = folder.read_variables(path, document, target)
-    return described_student(saved, variables)
-
-
-def described_student(described: description.Description, variables: Variables) -> Student:
-    model, classes, encoder = described
-    return Student(
-        Trained(model, variables, encoder.raw_scaling),  # type: ignore[arg-type]
-        classes=classes,
-        input_shape=encoder.input_shape,
-        feature_names=encoder.feature_names,
-        fill=encoder.fill,
-    )
+        return saved, tensors.read_variables(path, saved.shapes())
+    return saved, folder.read_variables(path, document, saved.shapes())

@@ -2,14 +2,22 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
 
 from kdjax.errors import InputError
-from kdjax.models import Model
+from kdjax.models import Model, ensemble
+from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, as_model
+from kdjax.models.ensemble import Ensemble, Scalings
+from kdjax.problem import scaling as scalings
 from kdjax.problem.classes import ClassName
 from kdjax.problem.encoder import Encoder
+from kdjax.problem.scaling import Scaling
 
 FORMAT = "kdjax-student"
 VERSION = 2
@@ -20,9 +28,46 @@ _UNSAVED_FIELDS = ("name", "parent", "implementation")
 
 
 class Description(NamedTuple):
+    """An ensemble has its first member's `encoder`, and the `scalings` of all its members."""
+
     model: Model
     classes: tuple[ClassName, ...]
     encoder: Encoder
+    scalings: tuple[Scaling, ...] = ()
+
+    @classmethod
+    def of_ensemble(cls, members: Sequence[Self]) -> Self:
+        """The members have one model, and encoders that differ only in scaling and origin."""
+        model, classes, encoder, _ = members[0]
+
+        def from_first_origin(own: Encoder) -> Scaling:
+            scaling: Any = own.scaling
+            if own.origin is None:
+                return scaling
+            return scaling._replace(mean=np.float32(own.origin - encoder.origin + scaling.mean))
+
+        each = tuple(from_first_origin(member.encoder) for member in members)
+        return cls(Ensemble(model, len(members)), classes, encoder, each)
+
+    @property
+    def members(self) -> list[Self]:
+        """Those of an ensemble, or else this student alone."""
+        if not isinstance(self.model, Ensemble):
+            return [self]
+        encoders = (self.encoder._replace(scaling=scaling) for scaling in self.scalings)
+        return [type(self)(self.model.member, self.classes, encoder) for encoder in encoders]
+
+    @property
+    def scaling(self) -> Scaling | Scalings:
+        """From rows as the encoder reads them to the model's input."""
+        return Scalings(self.scalings) if self.scalings else self.encoder.scaling
+
+    def shapes(self) -> Variables:
+        """Of the variables."""
+        model, encoder = self.members[0].model, self.encoder
+        row = jax.ShapeDtypeStruct((1, *encoder.model_shape()), encoder.dtype)
+        shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x), row)
+        return ensemble.join([shapes] * len(self.scalings)) if self.scalings else shapes
 
 
 def dumps(student: Description, **more: Any) -> str:
@@ -31,16 +76,20 @@ def dumps(student: Description, **more: Any) -> str:
 
 
 def _to_json(student: Description) -> dict[str, Any]:
+    members = {"scalings": list(map(scalings.to_json, student.scalings))}
     return {
         "format": FORMAT,
         "version": VERSION,
         "model": _describe(student.model),
         "classes": student.classes,
         **student.encoder.to_json(),
+        **(members if student.scalings else {}),
     }
 
 
 def _describe(model: Model) -> dict[str, Any]:
+    if isinstance(model, Ensemble):
+        return {"kind": "ensemble", "member": _describe(model.member), "size": model.size}
     for kind, model_class in MODELS.items():
         if type(model) is model_class:
             names = [f.name for f in dataclasses.fields(model) if f.name not in _UNSAVED_FIELDS]
@@ -58,7 +107,10 @@ def from_json(document: Any, module: Any, source: Path) -> Description:
             )
         classes = tuple(document["classes"])
         model = _rebuild(document["model"], module, source).sized(len(classes))
-        return Description(model, classes, Encoder.from_json(document))
+        each = tuple(map(scalings.from_json, document.get("scalings", ())))
+        if len(each) != (model.size if isinstance(model, Ensemble) else 0):
+            raise ValueError("an ensemble needs a scaling for each member")
+        return Description(model, classes, Encoder.from_json(document), each)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:
@@ -68,6 +120,9 @@ def from_json(document: Any, module: Any, source: Path) -> Description:
 
 
 def _rebuild(model: dict[str, Any], module: Any, source: Path) -> Model:
+    if model["kind"] == "ensemble":
+        member = module.member if isinstance(module, Ensemble) else module
+        return Ensemble(_rebuild(model["member"], member, source), model["size"])
     if module is not None:
         return as_model(module)
     if model["kind"] == "custom":

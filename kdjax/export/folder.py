@@ -62,6 +62,17 @@ def write(path: Path, student: description.Description, variables: ArrayTree) ->
         storage.remove_arrays(path / name)
 
 
+def find(path: Path) -> Path:
+    """The student of a sweep's folder, or else `path` itself."""
+    if (path / _DESCRIPTION).exists() or not (path / storage.RUNS).is_file():
+        return path
+    sweep = storage.own_document(path / storage.SETTINGS, storage.SWEEP_FORMAT) or {}
+    # A sweep that chooses none leaves an earlier sweep's student in place.
+    if sweep.get("best_row", 0) is None or not (path / storage.STUDENT).is_dir():
+        raise InputError(f"{path} holds the table of a sweep that chose no student.")
+    return path / storage.STUDENT
+
+
 def read_description(path: Path) -> Any:
     try:
         document = json.loads((path / _DESCRIPTION).read_bytes())

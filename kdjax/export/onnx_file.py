@@ -10,8 +10,9 @@ from onnx import TensorProto, helper
 
 from kdjax.errors import InputError
 from kdjax.export import description
-from kdjax.export.onnx_encoder import encode
+from kdjax.export.onnx_encoder import Encoded, encode
 from kdjax.export.onnx_graph import Graph
+from kdjax.models import ensemble
 from kdjax.models.base import Variables
 from kdjax.problem.rows import RawRows
 
@@ -23,7 +24,7 @@ _OUTPUT = "probabilities"
 
 
 def write(path: Path, student: description.Description, variables: Variables) -> None:
-    if not student.model.has_onnx_body():
+    if not student.members[0].model.has_onnx_body():
         raise InputError(
             "ResNets and your own modules do not export to ONNX. Export this student as stablehlo "
             "or safetensors."
@@ -46,12 +47,12 @@ def write(path: Path, student: description.Description, variables: Variables) ->
 def _graph(
     student: description.Description, variables: Variables
 ) -> tuple[Graph, list[onnx.ValueInfoProto]]:
-    graph, model = Graph(), student.model
-    feature_axis = model.has_feature_axis(student.encoder.model_shape())
-    encoded = encode(graph, student.encoder, feature_axis=feature_axis)
-    features = model.onnx_body(graph, variables, encoded.x, encoded.lengths)
-    head = variables["params"]["head"]
-    probs = graph("Softmax", graph("Gemm", features, head["kernel"], head["bias"]))
+    graph, members = Graph(), student.members
+    weights = ensemble.split(variables, len(members)) if student.scalings else [variables]
+    added = [_add(graph, *member) for member in zip(members, weights, strict=True)]
+    encoded, probs = added[0]
+    if len(added) > 1:
+        probs = graph("Mean", *(probs for _, probs in added))
     # An export cannot raise, so a row that the student would refuse gives NaN. Left alone, a
     # runtime's pooling or LSTM may turn a NaN into a plausible answer.
     probs = graph("Where", encoded.invalid, np.float32(np.nan), probs)
@@ -65,6 +66,17 @@ def _graph(
             "or export the student as safetensors."
         )
     return graph, encoded.inputs
+
+
+def _add(
+    graph: Graph, student: description.Description, variables: Variables
+) -> tuple[Encoded, str]:
+    """Adds the nodes from the file's inputs to one model's probabilities."""
+    feature_axis = student.model.has_feature_axis(student.encoder.model_shape())
+    encoded = encode(graph, student.encoder, feature_axis=feature_axis)
+    features = student.model.onnx_body(graph, variables, encoded.x, encoded.lengths)
+    head = variables["params"]["head"]
+    return encoded, graph("Softmax", graph("Gemm", features, head["kernel"], head["bias"]))
 
 
 def run(

@@ -29,7 +29,7 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
             x = jnp.where(_live(x, lengths), x, 0)
         with jax.default_matmul_precision("highest"):
             weights = jax.tree.map(jnp.asarray, variables)
-            logits = model.apply(weights, encoder.scaling(x), lengths).logits  # type: ignore[union-attr]
+            logits = model.apply(weights, student.scaling(x), lengths).logits  # type: ignore[union-attr]
         probs = jax.nn.softmax(logits.astype(np.float32))
         # An export cannot raise, so a row that the student would refuse gives NaN.
         valid = (~jnp.isinf(x) if encoder.takes_gaps else jnp.isfinite(x)).all(range(1, x.ndim))

@@ -15,14 +15,16 @@ from kdjax.export import checksums, description
 
 
 def write(path: Path, student: description.Description, variables: ArrayTree) -> None:
-    # safetensors writes an array's memory as it lies, which scrambles any other order.
-    arrays = {
-        _name(keys): np.asarray(leaf, order="C")
-        for keys, leaf in jax.tree.leaves_with_path(variables)
-    }
+    arrays = by_name(variables)
     text = checksums.dumps(student, _checksums(arrays))
     # `save_file` would leave a file that only its owner can read.
     path.write_bytes(safetensors.numpy.save(arrays, {description.KEY: text}))
+
+
+def by_name(variables: ArrayTree) -> dict[str, np.ndarray]:
+    # safetensors writes an array's memory as it lies, which scrambles any other order.
+    leaves = jax.tree.leaves_with_path(variables)
+    return {_name(keys): np.asarray(leaf, order="C") for keys, leaf in leaves}
 
 
 def read_description(path: Path) -> Any:
@@ -41,6 +43,11 @@ def read_description(path: Path) -> Any:
 def read_variables(path: Path, shapes: Any) -> Any:
     arrays = safetensors.numpy.load_file(path)
     checksums.check_weights(read_description(path), _checksums(arrays).get, path)
+    return as_tree(arrays, shapes, path)
+
+
+def as_tree(arrays: dict[str, np.ndarray], shapes: Any, path: Path) -> Any:
+    """Undoes `by_name`, for arrays that came from `path`."""
     found = {name: array.shape for name, array in arrays.items()}
     needed = {_name(keys): leaf.shape for keys, leaf in jax.tree.leaves_with_path(shapes)}
     if differing := found.items() ^ needed.items():

@@ -9,14 +9,16 @@ from pathlib import Path
 from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.export import check_destination
-from kdjax.report import page, settings
+from kdjax.report import archive, page, settings
 from kdjax.report.record import Record
-from kdjax.storage import CHECKPOINT, PAGE, RUNS, SETTINGS, STUDENT
+from kdjax.storage import ARCHIVE, CHECKPOINT, PAGE, RUNS, SETTINGS, STUDENT, SWEEP_FORMAT
 from kdjax.student import Student
 
 _RUNS_CHECKSUM = "runs_checksum"
 # kdjax 0.1.0 kept no checksum, so its table is known by its header.
-_OLD_HEADER = re.compile(rb"method,(.*,)?seed,steps,best_step,train_loss,(val_\w+,)+diverged\r?\n")
+_OLD_HEADER = re.compile(
+    rb"method,(.*,)?seed,(steps,)?best_step,train_loss,(val_\w+,)+diverged\r?\n"
+)
 _PAGE = re.compile(rb"<!doctype html>\s+<html.{,200}<title>kdjax sweep</title>.*</html>\s*", re.S)
 
 
@@ -24,7 +26,7 @@ def check_folder(path: str | os.PathLike[str]) -> None:
     """Refuses a folder that cannot be written, or in which a sweep would harm other files."""
     path = storage.local_path(path)
     storage.check_writable(path, f"save a sweep in {path}")
-    files = list(filter(os.path.lexists, (path / RUNS, path / SETTINGS, path / PAGE)))
+    files = list(filter(os.path.lexists, (path / name for name in (RUNS, SETTINGS, PAGE, ARCHIVE))))
     foreign = [file for file in files if not _is_ours(file)]
     if (path / STUDENT).is_symlink():
         foreign.append(path / STUDENT)
@@ -48,7 +50,9 @@ def _is_ours(file: Path) -> bool:
         return False
     if file.name == PAGE:
         return bool(_PAGE.fullmatch(file.read_bytes()))
-    document = storage.own_document(file.with_name(SETTINGS), settings.FORMAT)
+    if file.name == ARCHIVE:
+        return archive.is_ours(file)
+    document = storage.own_document(file.with_name(SETTINGS), SWEEP_FORMAT)
     if file.name == SETTINGS:
         return document is not None
     if document and _RUNS_CHECKSUM in document:
@@ -63,6 +67,7 @@ def write(path: Path, record: Record, best: Student | None) -> None:
     check_folder(path)
     path.mkdir(parents=True, exist_ok=True)
     storage.remove_drafts(path)
+    archive.write(path / ARCHIVE, record)
     # The old table goes, then the settings arrive, then the new table: wherever a kill falls, the
     # table that is there has the checksum that the settings give.
     with storage.drafting(path / RUNS) as runs, storage.drafting(path / SETTINGS) as draft:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kdjax.report.record import Record
+from kdjax.storage import SWEEP_FORMAT
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
 from kdjax.training.runs import Outcome, Run
 
-FORMAT = "kdjax-sweep"
-VERSION = 1
+VERSION = 2
 
 _LIBRARIES = ("kdjax", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas", "scikit-learn")
 
@@ -30,15 +30,19 @@ def versions() -> dict[str, str]:
 def dumps(record: Record) -> str:
     plan = record.plan
     document = {
-        "format": FORMAT,
+        "format": SWEEP_FORMAT,
         "version": VERSION,
         "versions": versions(),
         "classes": plan.classes,
         "teachers": plan.teacher_names,
+        "queries": plan.queries.sent,
         "metric": plan.options.metric.name,
         "seeds": plan.seeds,
         "fill": plan.dataset.encoder.fill,
         "grouped": plan.grouped,
+        "weighted": plan.dataset.weights is not None,
+        "prune": plan.options.prune,
+        "patience": plan.options.patience,
         "optimizer": plan.options.optimizer,
         "precision": plan.options.precision,
         "augment": plan.augment,

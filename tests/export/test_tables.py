@@ -11,7 +11,6 @@ import pytest
 import kdjax
 from kdjax.export.description import Description
 from kdjax.models import LSTM, MLP, Tabular
-from kdjax.student import described_student
 from tests.plans import planned
 from tests.tables import shops
 
@@ -25,7 +24,7 @@ def make_student(x, model):
     model, encoder = run.model.sized(2), run.problem.encoder
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, *encoder.model_shape())))
     variables = jax.tree.map(lambda a: rng.uniform(-0.7, 0.7, a.shape).astype("f4"), shapes)
-    return described_student(Description(model, ("bad", "good"), encoder), variables)
+    return kdjax.Student._of(Description(model, ("bad", "good"), encoder), variables)
 
 
 def new_shops():

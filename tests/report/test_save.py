@@ -63,7 +63,7 @@ def test_the_table_and_the_student(saved, blobs):
 def test_settings_include_the_defaults(saved):
     result, folder = saved
     document = json.loads((folder / "settings.json").read_bytes())
-    assert (document["format"], document["version"]) == ("kdjax-sweep", 1)
+    assert (document["format"], document["version"]) == ("kdjax-sweep", 2)
     assert document["versions"]["jax"] == jax.__version__
     assert (document["best_row"], document["classes"]) == (result.best_row, list(NAMES))
     run = document["runs"][3]
@@ -173,15 +173,16 @@ def test_an_earlier_sweep_is_replaced_and_the_users_notes_stay(saved, earlier):
     (notes := earlier / "notes.txt").write_text("mine")
     saved[0].save(earlier)
     assert notes.read_text() == "mine"
-    for name in ("runs.csv", "settings.json", "report.html"):
+    for name in ("runs.csv", "settings.json", "report.html", "runs.safetensors"):
         assert (earlier / name).read_bytes() == (saved[1] / name).read_bytes()
     assert kdjax.load(earlier / "student").classes == tuple(NAMES)
 
 
 @pytest.mark.parametrize(
-    "name", ["runs.csv", "settings.json", "report.html", "student/student.json"]
+    "name", ["runs.csv", "settings.json", "report.html", "runs.safetensors", "student/student.json"]
 )
 def test_the_users_own_file_or_link_is_never_replaced(saved, earlier, tmp_path, name):
+    (earlier / "runs.safetensors").write_bytes((saved[1] / "runs.safetensors").read_bytes())
     (file := earlier / name).symlink_to(file.rename(tmp_path / "moved"))
     with pytest.raises(kdjax.InputError, match=file.name):
         saved[0].save(earlier)
@@ -203,7 +204,9 @@ def test_an_edited_table_or_a_linked_student_is_the_users(saved, tmp_path):
         check_folder(folder)
 
 
-@pytest.mark.parametrize("failing", ["runs.csv", "settings.json", "report.html"])
+@pytest.mark.parametrize(
+    "failing", ["runs.safetensors", "runs.csv", "settings.json", "report.html"]
+)
 def test_a_save_that_is_cut_short_can_be_repeated(saved, tmp_path, monkeypatch, failing):
     folder, replace = shutil.copytree(STORED / "v1", tmp_path / "sweep"), Path.replace
 

@@ -1,0 +1,251 @@
+"""The file from which a saved sweep is reopened: its table, curves and students, as safetensors.
+
+The array "contents" is JSON. The others are "table/COLUMN" for the columns of numbers,
+"history/COLUMN", and "run/ROW/VARIABLE". The header has the format, the version and a checksum.
+"""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from kdjax import storage
+from kdjax.data.writing import unescaped
+from kdjax.errors import InputError
+from kdjax.export import description, tensors
+from kdjax.export.description import Description
+from kdjax.models import Model
+from kdjax.models.base import Variables
+from kdjax.models.catalogue import ModelLike, as_model
+from kdjax.report.record import Record
+from kdjax.report.scoreboard import Scoreboard
+from kdjax.report.settings import VERSION
+from kdjax.storage import ARCHIVE, RUNS, SETTINGS, STUDENT, SWEEP_FORMAT
+from kdjax.student import read as read_student
+from kdjax.sweeping import fields
+from kdjax.sweeping.plain import plain
+from kdjax.training.metrics import as_metric
+
+MOST_BYTES = 100 * 10**6
+_BYTES_AN_ARRAY = 200  # for its name and shape, which keeps the header within safetensors' limit
+
+
+class Archive(NamedTuple):
+    """A saved sweep. In version 1 it has no curves or counts, and only the best student.
+
+    Attributes:
+        students: For each run that was kept, its entry in the contents and its arrays by name.
+        module: The user's own, for the students that need it.
+    """
+
+    folder: Path
+    board: Scoreboard
+    module: ModelLike | None
+    curves: pd.DataFrame | None = None
+    queries: dict[str, int] | None = None
+    students: Mapping[int, tuple[dict[str, Any], dict[str, np.ndarray]]] | None = None
+
+    def history(self) -> pd.DataFrame:
+        if self.curves is None:
+            raise InputError(f"The sweep in {self.folder} is of version 1, which kept no history.")
+        return self.curves
+
+    def student(self, row: int) -> tuple[Description, Variables]:
+        if self.students is None and row == self.board.best_runs()[0]:
+            return read_student(self.folder / STUDENT, self.module)
+        if self.students is None or row not in self.students:
+            reason = f"has over {MOST_BYTES // 10**6} MB of weights, so it kept the best setting's"
+            reason = "is of version 1, which kept the best" if self.students is None else reason
+            raise InputError(
+                f"The student of run {row} was not saved: the sweep in {self.folder} {reason} "
+                "alone. Repeat the sweep, which trains nothing if it had a checkpoint_dir."
+            )
+        entry, arrays = self.students[row]
+        module = self._own_module(entry) if "fields" in entry else None
+        described = description.from_json(entry["description"], module, self.folder)
+        return described, tensors.as_tree(arrays, described.shapes(), self.folder)
+
+    def _own_module(self, entry: dict[str, Any]) -> Model:
+        """The user's module, with the fields that the run gave it."""
+        kind, saved = entry["description"]["model"]["class"], entry["fields"]
+        if self.module is None:
+            raise InputError(
+                f"This student is your own module, {kind}, and code is never saved. Pass it again: "
+                "kdjax.load_sweep(path, module)."
+            )
+        model = as_model(self.module)
+        values = {name: _decoded(value) for name, value in entry["values"].items()}
+        if fields.defaults(model).keys() == saved.keys():
+            model = fields.with_values(model, values)
+        found = getattr(model, "module_class", type(model)).__name__, plain(fields.values(model))
+        if found != (kind, saved):
+            raise InputError(
+                f"This student is {kind} with {saved}, and the module is {found[0]} with "
+                f"{found[1]}. Pass load_sweep the module that the run had."
+            )
+        return model
+
+
+def write(path: Path, record: Record) -> None:
+    board, table = record.board, record.table
+    numeric = [name for name in table if table[name].dtype.kind in "biuf"]
+    arrays = {f"table/{name}": table[name].to_numpy() for name in numeric}
+    arrays |= {f"history/{name}": column.to_numpy() for name, column in record.history().items()}
+    arrays["settings"] = board.settings
+
+    # Runs of one setting and split differ only in their weights.
+    entries, places, kept = [], {}, []
+    for row in _kept(record):
+        described, variables = record.student(row)
+        if (key := (board.settings[row], record.plan.runs[row].problem)) not in places:
+            places[key] = len(entries)
+            entries.append(_entry(described))
+        kept.append((row, places[key]))
+        arrays |= {f"run/{row}/{name}": x for name, x in tensors.by_name(variables).items()}
+    contents = {
+        "metric": board.metric,
+        "sign": board.sign,
+        "queries": record.plan.queries.sent,
+        "points": [{name: _encoded(v) for name, v in point.items()} for point in board.points],
+        "table": {n: None if n in numeric else list(map(_encoded, table[n])) for n in table},
+        "history": ["run", *record.outcomes[0].history],
+        "students": entries,
+        "runs": kept,
+    }
+    arrays["contents"] = np.frombuffer(json.dumps(contents).encode(), np.uint8)
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    # One key, since safetensors writes several in any order.
+    header = {SWEEP_FORMAT: json.dumps({"version": VERSION, "checksum": _checksum(arrays)})}
+    with storage.drafting(path) as draft:
+        draft.write_bytes(safetensors.numpy.save(arrays, header))
+
+
+def _kept(record: Record) -> list[int]:
+    """The runs whose students are saved: all if they are small, and else the best setting's."""
+    rows = np.flatnonzero(~record.table["diverged"]).tolist()
+    leaves = (x for row in rows for x in jax.tree.leaves(record.outcomes[row].trained.variables))
+    if sum(leaf.nbytes + _BYTES_AN_ARRAY for leaf in leaves) <= MOST_BYTES:
+        return rows
+    return [] if record.best is None else record.board.best_runs()
+
+
+def _entry(described: Description) -> dict[str, Any]:
+    entry = {"description": json.loads(description.dumps(described))}
+    if entry["description"]["model"]["kind"] == "custom":
+        values = fields.values(described.model)
+        entry["fields"] = plain(values)
+        entry["values"] = {name: _encoded(v) for name, v in values.items() if _is_data(v)}
+    return entry
+
+
+def is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return SWEEP_FORMAT in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def read(folder: Path, module: ModelLike | None) -> Archive:
+    try:
+        document = json.loads((folder / SETTINGS).read_bytes())
+        found, version = document["format"], document["version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        found = None
+    if found != SWEEP_FORMAT:
+        raise InputError(
+            f"{folder} is not a saved sweep, or its {SETTINGS} is damaged. Give a folder that "
+            "SweepResult.save or `kdjax sweep` wrote."
+        )
+    if version not in range(1, VERSION + 1):
+        raise InputError(
+            f"{folder} is {SWEEP_FORMAT} version {version}, and this kdjax reads up to version "
+            f"{VERSION}. Upgrade kdjax."
+        )
+    name = RUNS if version == 1 else ARCHIVE
+    try:
+        if version == 1:
+            return Archive(folder, _from_csv(folder / name, document), module)
+        return _from_safetensors(folder / name, module)
+    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{folder / name} is missing or damaged: {error}. Restore it from a copy."
+        ) from None
+
+
+def _from_safetensors(path: Path, module: ModelLike | None) -> Archive:
+    with safetensors.safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()[SWEEP_FORMAT])
+    arrays = safetensors.numpy.load_file(path)
+    if _checksum(arrays) != header["checksum"]:
+        raise ValueError("its checksum is wrong")
+    contents = json.loads(arrays["contents"].tobytes())
+    table = {
+        name: arrays[f"table/{name}"] if cells is None else list(map(_decoded, cells))
+        for name, cells in contents["table"].items()
+    }
+    points = [{name: _decoded(v) for name, v in point.items()} for point in contents["points"]]
+    board = Scoreboard(
+        pd.DataFrame(table), points, arrays["settings"], contents["metric"], contents["sign"]
+    )
+    curves = pd.DataFrame({name: arrays[f"history/{name}"] for name in contents["history"]})
+    weights = defaultdict[int, dict[str, np.ndarray]](dict)
+    for name, array in arrays.items():
+        if name.startswith("run/"):
+            _, row, variable = name.split("/", 2)
+            weights[int(row)][variable] = array
+    students = {row: (contents["students"][place], weights[row]) for row, place in contents["runs"]}
+    return Archive(path.parent, board, module, curves, contents["queries"], students)
+
+
+def _from_csv(path: Path, document: dict[str, Any]) -> Scoreboard:
+    """Version 1 has only the table's text, so pandas infers the types."""
+    table = pd.read_csv(path, float_precision="round_trip", keep_default_na=False, na_values=[""])
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(lambda cell: unescaped(cell) if cell == str(cell) else cell)
+    if table["seed"].tolist() != [run["seed"] for run in document["runs"]]:
+        raise ValueError(f"its runs are not those in {SETTINGS}")
+    settings = np.array([run["setting"] for run in document["runs"]])
+    axes = table.loc[:, :"seed"].drop(columns=["split", "seed"], errors="ignore")
+    points = axes.iloc[np.unique(settings, return_index=True)[1]].to_dict("records")
+    metric = as_metric(document["metric"])
+    return Scoreboard(table, points, settings, metric.column, metric.sign)
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), checksum))
+    return checksum
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, str | int | float | np.number | np.bool_)
+
+
+def _encoded(value: object) -> object:
+    """A cell in JSON's types. Tuples stay tuples, and code becomes its name."""
+    if isinstance(value, tuple | list):
+        return {"tuple" if isinstance(value, tuple) else "list": list(map(_encoded, value))}
+    if isinstance(value, float):
+        return value  # `plain` would spell NaN.
+    return cell if _is_data(cell := plain(value)) else str(cell)
+
+
+def _decoded(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return (
+        tuple(map(_decoded, value["tuple"]))
+        if "tuple" in value
+        else [*map(_decoded, value["list"])]
+    )

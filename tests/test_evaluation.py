@@ -1,0 +1,73 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import kdjax
+
+NAMES = np.array(["ant", "bee", "cat", "dog"], object)
+
+
+@pytest.fixture(scope="module")
+def scored(blobs):
+    x, y = blobs
+    student = kdjax.fit(x, NAMES[y], method="supervised", hidden=8, steps=40, devices=1)
+    return student, x + np.random.default_rng(1).normal(0, 3, x.shape), NAMES[y]
+
+
+def test_labels_against_scikit_learn(scored):
+    student, x, y = scored
+    shown = (np.arange(120) % 5 > 0) & (y != "dog")
+    scores = student.evaluate(x, np.where(shown, y, None))
+    probs, picks, y = student.predict_proba(x[shown]), student.predict(x[shown]), y[shown]
+    recall = metrics.recall_score(y, picks, labels=NAMES[:3], average=None)
+    assert list(scores["recall"]) == list(NAMES)
+    np.testing.assert_allclose(list(scores.pop("recall").values()), [*recall, np.nan])
+
+    edges, confidence = np.linspace(0, 1, 16), probs.max(1)
+    gaps = np.histogram(confidence, edges, weights=confidence - (picks == y).astype(float))[0]
+    expected = {
+        "accuracy": metrics.accuracy_score(y, picks),
+        "balanced_accuracy": recall.mean(),
+        "macro_f1": metrics.f1_score(y, picks, average="macro"),
+        "log_loss": metrics.log_loss(y, probs, labels=NAMES),
+        "calibration_error": abs(gaps).sum() / len(y),
+    }
+    assert scores == pytest.approx(expected, abs=1e-5)
+    assert 0.3 < scores["accuracy"] < 0.9
+
+
+def test_agreement_against_numpy(scored):
+    student, x, _ = scored
+    rng, asked = np.random.default_rng(0), []
+    saved = pd.DataFrame(rng.dirichlet([1, 1], 120), columns=["cat", "ant"])
+    saved[:20] = np.nan
+
+    def live(rows):
+        asked.append(len(rows))
+        return np.eye(4)[rows[:, :4].argmax(1)]
+
+    teachers = [kdjax.Teacher.from_probs(saved, name="saved", missing="skip"), live]
+    scores, probs = student.evaluate(x, teachers=teachers), student.predict_proba(x)
+    first = probs[20:, [2, 0]].argmax(1) == saved[20:].to_numpy().argmax(1)
+    second = probs.argmax(1) == x[:, :4].argmax(1)
+    assert scores == {
+        "agreement": pytest.approx(np.r_[first, second].mean()),
+        "teacher_agreement": pytest.approx({"saved": first.mean(), "teacher 2": second.mean()}),
+    }
+    assert sum(asked) == 120
+
+
+def test_what_cannot_be_scored_is_refused(scored):
+    student, x, y = scored
+    stranger = kdjax.Teacher(lambda rows: 1 / 0, ["ant", "eel"])
+    for arguments, message in [
+        ((x,), "labels or teachers"),
+        ((x[:0], y[:0]), "no rows"),
+        ((x, y[:5]), "one class name for each"),
+        ((x[:1], ["eel"]), r"the class 'eel'.*Correct it\.$"),
+        ((x, y, [stranger]), "the class 'eel'"),
+        ((pd.DataFrame(x), pd.Series(y)[::-1]), "index"),
+    ]:
+        with pytest.raises(kdjax.InputError, match=message):
+            student.evaluate(*arguments)
