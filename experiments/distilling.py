@@ -81,7 +81,8 @@ def publish(text: str, page: Path, mark: str) -> None:
 def models_version() -> str:
     """Part of a recipe, since `model="auto"` may change from one release to the next."""
     folder = Path(kdjax.models.__file__).parent
-    sources = ((folder / f"{name}.py").read_bytes() for name in ("auto", "conv1d", "tabular"))
+    names = ("auto", "conv1d", "tabular", "../problem/kinds")
+    sources = ((folder / f"{name}.py").read_bytes() for name in names)
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 

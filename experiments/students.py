@@ -85,15 +85,13 @@ def defaults(options: argparse.Namespace) -> None:
 def with_every_label(name: str, model: str, seeds: int, **budget: Any) -> pd.DataFrame:
     train, test = load(name)
     result = kdjax.sweep(*train, model=model, method="supervised", seeds=seeds, **budget)
-    return pd.DataFrame(
-        {
-            "seed": seed,
-            "student": type(student.model).__name__,
-            "weights": distilling.count_weights(student),
-            "accuracy": np.mean(student.predict(test.x) == test.y),
-        }
-        for seed, student in enumerate(map(result.student, range(seeds)))
-    )
+    students = {seed: result.student(seed) for seed in result.table.query("not diverged").index}
+    scores = [
+        (type(one.model).__name__, distilling.count_weights(one), one.evaluate(*test)["accuracy"])
+        for one in students.values()
+    ]
+    table = pd.DataFrame(scores, list(students), ["student", "weights", "accuracy"])
+    return table.reindex(range(seeds)).reset_index(names="seed")
 
 
 def accuracy(options: argparse.Namespace) -> None:
@@ -115,18 +113,24 @@ def accuracy(options: argparse.Namespace) -> None:
 
 def accuracy_table(runs: pd.DataFrame) -> str:
     of_lite = runs["data"].isin(LITE)
-    means = runs[of_lite].groupby(["model", "seed"], sort=False)["accuracy"].mean().reset_index()
+    means = runs[of_lite].groupby(["model", "seed"], sort=False)["accuracy"]
+    means = means.agg(lambda sets: sets.mean(skipna=False)).reset_index()
     mean = "mean of the five"
     rows = pd.concat([runs[of_lite], means.assign(data=mean), runs[~of_lite]])
     by_cell = rows.groupby(["data", "model"], sort=False)["accuracy"]
-    text = by_cell.agg(lambda seeds: distilling.spread(100 * seeds, 1)).rename("text")
+    text = by_cell.agg(_percent).rename("text")
     table = pages.wide(text.reset_index(), "data", "model").rename(columns="`{}`".format)
 
     published = pd.Series(LITE | {mean: np.mean(list(LITE.values()))})
     weights = runs[runs["model"] == "auto"].groupby("data")["weights"].max()
     table["LITE, published"] = (100 * published).map("{:.1f}".format)
-    table["Weights of `auto`"] = weights.map("{:,}".format)
+    table["Weights of `auto`"] = weights.map("{:,.0f}".format)
     return pages.markdown(table.rename_axis("Data"))
+
+
+def _percent(seeds: pd.Series) -> str:
+    lost = f"({seeds.isna().sum()} diverged)" if seeds.isna().any() else ""
+    return f"{distilling.spread(100 * seeds.dropna(), 1) if seeds.count() else ''} {lost}".strip()
 
 
 def elec(steps: int | None) -> Task:

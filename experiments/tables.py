@@ -40,23 +40,24 @@ def as_teacher(
     return Teacher(f"teacher: {name}", trees.predict_proba, trees.classes_, pickle.dumps(trees))
 
 
+def _adult_file(name: str, rows: int | None) -> bytes:
+    source = find("tables/adult.zip", f"tables/{name}.gz", url=f"{UCI_URL}/2/adult.zip")
+    is_zip = source.suffix == ".zip"
+    content = read_file(source, name) if is_zip else gzip.decompress(source.read_bytes())
+    return b"".join(content.splitlines(keepends=True)[:rows])
+
+
+def read_adult(name: str, rows: int | None = None) -> tuple[pd.DataFrame, np.ndarray]:
+    """The raw table in adult.data or adult.test, and its labels."""
+    file, names = io.BytesIO(_adult_file(name, rows)), ADULT_COLUMNS.split(",")
+    x = pd.read_csv(file, names=names, skipinitialspace=True, na_values="?", comment="|")
+    labels = x.pop("income").str.removesuffix(".").to_numpy(str)
+    return x, labels
+
+
 def adult(rows: int | None = None) -> Task:
-    def lines(name: str) -> bytes:
-        source = find("tables/adult.zip", f"tables/{name}.gz", url=f"{UCI_URL}/2/adult.zip")
-        is_zip = source.suffix == ".zip"
-        content = read_file(source, name) if is_zip else gzip.decompress(source.read_bytes())
-        return b"".join(content.splitlines(keepends=True)[:rows])
-
-    def table(content: bytes) -> tuple[pd.DataFrame, np.ndarray]:
-        names = ADULT_COLUMNS.split(",")
-        x = pd.read_csv(
-            io.BytesIO(content), names=names, skipinitialspace=True, na_values="?", comment="|"
-        )
-        labels = x.pop("income").str.removesuffix(".").to_numpy(str)
-        return x, labels
-
-    file = lines("adult.data")
-    (x, y), test = table(file), table(lines("adult.test"))
+    file = _adult_file("adult.data", rows)
+    (x, y), test = read_adult("adult.data", rows), read_adult("adult.test", rows)
     text = list(x.select_dtypes(exclude="number"))
     trees = HistGradientBoostingClassifier(categorical_features=text, random_state=0).fit(x, y)
     flags = f"--columns {ADULT_COLUMNS} --ignore-column income"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy.typing as npt
 
 from kdjax import runtime
+from kdjax.budget import spending
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.store import version_in
 from kdjax.errors import InputError
@@ -22,7 +23,15 @@ from kdjax.result import SweepResult
 from kdjax.student import Student
 from kdjax.sweeping import identity, pruning
 from kdjax.sweeping.grid import Grid, GridLike, as_seeds
-from kdjax.sweeping.plan import Augment, augmenting, make_plan, reporting, with_answers, with_runs
+from kdjax.sweeping.plan import (
+    Augment,
+    Budget,
+    augmenting,
+    make_plan,
+    reporting,
+    with_answers,
+    with_runs,
+)
 from kdjax.sweeping.selection import Selection
 from kdjax.sweeping.testing import TestRows
 from kdjax.teachers.queries import Queries, Teachers
@@ -37,6 +46,8 @@ def fit(
     y: Labels | None = None,
     *,
     teachers: Teachers = (),
+    queries: int | None = None,
+    invent: Augment | None = None,
     model: ModelLike | None = None,
     method: str | Method = "auto",
     seed: int = 0,
@@ -89,6 +100,8 @@ def sweep(
     y: Labels | None = None,
     *,
     teachers: Teachers = (),
+    queries: int | None = None,
+    invent: Augment | None = None,
     model: ModelLike | None = None,
     method: str | Method = "auto",
     grid: GridLike | None = None,
@@ -130,7 +143,10 @@ def sweep(
             have categories, booleans, dates and missing values.
         y: A class name for each row; None or NaN where it has no label.
         teachers: Each a `Teacher`, or a callable that gives probabilities over all classes.
-        model: "mlp", "cnn", "lstm", one of `kdjax.models`, a Linen or NNX module, or an NNX
+        queries: The most rows that each teacher is ever sent. With fewer than the rows, the most
+            useful are chosen; with more, the rest go to invented rows near the training rows.
+        invent: `invent(rows, rng)` makes new rows from a batch of training rows, for `queries`.
+        model: "auto", a name such as "mlp", one of `kdjax.models`, a Linen or NNX module, or an NNX
             class or function that takes `outputs` and `rngs`. By default the MLP for rows with
             one axis, the LSTM for two and the CNN for three.
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
@@ -191,11 +207,12 @@ def sweep(
     precision, scale, test = ours("precision", precision), ours("scale", scale), ours("test", test)
     stopping = ours("prune", prune), ours("patience", patience)
     options = Options.of(optimizer, metric, precision, devices, initial_variables, *stopping)
-    queries = Queries(teachers, x, progress=progress)
+    budget = Budget.of(ours("queries", queries), ours("invent", invent))
+    asker = Queries(teachers, x, progress=progress)
     dataset = read_dataset(
         x,
         y,
-        taught=queries.taught,
+        taught=asker.taught,
         classes=classes,
         validation=validation,
         splits=splits,
@@ -207,14 +224,20 @@ def sweep(
         by_labels=not options.metric.asks_teachers,
     )
     callback = ours("callback", callback)
-    points = space.expand(dataset, ready_optimizer=options.has_own_rate)
+    points = space.expand(
+        dataset, ready_optimizer=options.has_own_rate, queries=budget.queries if budget else 0
+    )
     # The runs in a checkpoint of version 1 held out no rows for agreement.
-    by_teachers = bool(queries.teachers) and version_in(checkpoint_dir) != 1
-    plan = make_plan(Selection(dataset, options, groups, by_teachers), queries, points, augment)
+    by_teachers = bool(asker.teachers) and version_in(checkpoint_dir) != 1
+    plan = make_plan(
+        Selection(dataset, options, groups, by_teachers), asker, points, augment, budget
+    )
+    shares = plan.budget and spending.divide(plan)
     test_rows, on_check = TestRows.checked(test, plan), reporting(plan, callback)
 
     with Journal.open(checkpoint_dir, identity.Sweep(plan)) as journal:
-        plan = with_runs(with_answers(plan, journal), robust=journal.version > 1)
+        plan = spending.spend(plan, shares, journal) if shares else with_answers(plan, journal)
+        plan = with_runs(plan, robust=journal.version > 1)
         with Progress(progress if journal.hosts.leads else False) as bar:
             rows, transform = plan.dataset.all_rows, augmenting(plan)
             engine = Engine(rows, plan.answers, plan.options, journal, bar, transform, on_check)

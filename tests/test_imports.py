@@ -21,7 +21,7 @@ LAYERS = [
     "training",
     "methods",
     "sweeping",
-    "evaluation",
+    "budget evaluation",
     "report",
     "result",
     "api",

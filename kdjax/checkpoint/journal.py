@@ -14,6 +14,7 @@ import numpy as np
 from kdjax import storage
 from kdjax.checkpoint.differences import Identity, Sweep, differences
 from kdjax.checkpoint.hosts import Hosts
+from kdjax.checkpoint.ledger import Ledger
 from kdjax.checkpoint.signals import Signals
 from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.checkpoint.spill import Spill
@@ -113,6 +114,15 @@ class Journal:
             if checkpoint:
                 checkpoint.write_answers(saves[-1])
         return _in_order(self.hosts.broadcast(_named(_about(rows, saves))))
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """The checkpoint's count of queries, on the host that keeps it."""
+        return self._checkpoint and self._checkpoint.ledger
+
+    def refusal(self, reason: str) -> InputError:
+        assert self._checkpoint
+        return self._checkpoint.refusal(reason)
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, a signal waits for the next `pause`."""

@@ -41,6 +41,9 @@ class Ledger:
     def sent(self, teacher: int) -> int:
         return sum(n for (n,) in self._read("SELECT rows FROM sent WHERE teacher = ?", teacher))
 
+    def has_counts(self) -> bool:
+        return bool(self._read("SELECT 1 FROM sent"))
+
     def charge(self, teacher: int, rows: int) -> None:
         self._write(
             "INSERT INTO sent VALUES (?1, ?2) ON CONFLICT (teacher) DO UPDATE SET rows = rows + ?2",

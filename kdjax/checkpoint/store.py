@@ -2,6 +2,7 @@
 
     sweep.json       the format's version, what the sweep is, and the larger ones that it became
     answers/         what the teachers said, and in answers-N/ what they said about more rows
+    queries.sqlite   with `queries=`, in their place: the ledger of what was asked and answered
     finished-N/      the runs that finished a stage since the save before; never rewritten
     running-N/       the runs that were under way; the last two are kept
 
@@ -26,6 +27,7 @@ import numpy as np
 
 from kdjax import storage
 from kdjax.checkpoint.differences import Identity, Sweep
+from kdjax.checkpoint.ledger import Ledger
 from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.errors import InputError
 
@@ -33,6 +35,7 @@ FORMAT = "kdjax-checkpoint"
 VERSION = 2
 
 _MANIFEST, _LOCK, _ANSWERS = "sweep.json", "lock", "answers"
+_LEDGER = "queries.sqlite"
 _INDEX, _ARRAYS = "index.json", "arrays"
 _SAVE = re.compile(r"(finished|running)-(\d{6,})")
 _DAMAGED = "damaged-"
@@ -116,6 +119,7 @@ class Checkpoint:
     def __init__(self, out: Path, sweep: Sweep, identity: Identity):
         """Starts one, or takes up the one that is there if it is of a part of the same sweep."""
         self._out, self._folder = out, out / storage.CHECKPOINT
+        self.ledger = Ledger(self._folder / _LEDGER)
         self._is_new = not (self._folder / _MANIFEST).exists()
         self.version, self._sweeps = (VERSION, []) if self._is_new else self._read_manifest()
         self._stored = self._stored_numbers(sweep)
@@ -223,9 +227,12 @@ class Checkpoint:
 
     def abandon(self, *, even_with_saves: bool = False) -> None:
         """Frees the folder for a corrected sweep, if this one began it and saved no training."""
+        if self.ledger.has_counts():  # A budget is spent once.
+            return
         if (even_with_saves and len(self._sweeps) == 1) or (self._is_new and not self._saves()):
             for path in [*(path for _, path in self._saves()), *self._answers()]:
                 _remove_save(path)
+            self.ledger.remove()
             (self._folder / _MANIFEST).unlink()
 
     def _answers(self) -> list[Path]:

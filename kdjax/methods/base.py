@@ -20,11 +20,17 @@ class Method(Stage):
     name: ClassVar[str] = "method"
     #: False spares the teachers any questions. They still name classes.
     asks_teachers: ClassVar[bool] = True
+    #: True if it trains on no other rows, so that `queries=` is spent on none.
+    labelled_only: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: object):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = cls.__name__
+
+    @property
+    def learns_from_answers_alone(self) -> bool:
+        return self.asks_teachers and not self.labelled_only
 
     def stages(self) -> Sequence[Stage]:
         return [self]

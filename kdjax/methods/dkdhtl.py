@@ -30,6 +30,7 @@ class DKDHTL(Method):
     scale_by_t2: bool = False
 
     name: ClassVar[str] = "dkdhtl"
+    labelled_only: ClassVar[bool] = True
 
     def lacks(self, *, teachers: int, labels: int) -> str | None:
         return None if teachers == 1 and labels else "exactly one teacher, and labels"
@@ -64,6 +65,7 @@ class SKDHTL(Method):
     scale_by_t2: bool = False
 
     name: ClassVar[str] = "skdhtl"
+    labelled_only: ClassVar[bool] = True
 
     def _dynamic(self) -> DKDHTL:
         return DKDHTL(self.lam, 0.0, self.temperature, self.scale_by_t2)

@@ -50,6 +50,7 @@ class SupUHC(UHC):
     """UHC's loss plus the label loss, on the labelled rows only: a baseline of TC's paper."""
 
     name: ClassVar[str] = "sup_uhc"
+    labelled_only: ClassVar[bool] = True
 
     def lacks(self, *, teachers: int, labels: int) -> str | None:
         return None if teachers and labels else "a teacher, and labels"

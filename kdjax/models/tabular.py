@@ -101,10 +101,10 @@ class Tabular(Model):
         return x
 
 
-def auto_tabular(encoder: Encoder, rows: int) -> tuple[Model, Mapping[str, float]]:
+def auto_tabular(encoder: Encoder) -> tuple[Model, Mapping[str, float]]:
     """A model for rows of one axis, and its defaults for `sweep`.
 
-    The same did well from 300 training `rows` to 26,000, and the budget of steps grows with them.
+    The same did well from 300 training rows to 26,000, and the budget of steps grows with them.
     """
     if not encoder.scales:
         return MLP(), {}

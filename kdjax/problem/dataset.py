@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -41,6 +41,13 @@ Labels: TypeAlias = npt.ArrayLike | Sequence[ClassName | None] | pd.Series
 _VALIDATION = "The validation data"
 
 
+class Invented(NamedTuple):
+    """Rows that were made up for the teachers, and for each split, its own among `all_rows`."""
+
+    rows: Rows
+    of_split: Sequence[np.ndarray]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     """The rows that some split uses. Every index here counts among these rows.
@@ -70,11 +77,22 @@ class Dataset:
     validation: tuple[Rows, np.ndarray] | None
     validation_x: RawRows | None
     weights: np.ndarray | None = None
+    invented: Invented | None = None
 
     @functools.cached_property
     def all_rows(self) -> Rows:
-        """`rows`, and then those of `validation`."""
-        return self.rows if self.validation is None else concatenate(self.rows, self.validation[0])
+        """`rows`, then those of `validation`, and then the `invented` ones."""
+        more = [part[0] for part in (self.validation, self.invented) if part is not None]
+        return functools.reduce(concatenate, more, self.rows)
+
+    def sources(self, index: np.ndarray) -> list[tuple[RawRows, np.ndarray, np.ndarray]]:
+        """`x` and `validation_x`, each with its part of `index` and those rows' places in it."""
+        own, held = index[index < len(self.labels)], index[index >= len(self.labels)]
+        parts = (
+            (self.x, own, self.source_rows[own]),
+            (self.validation_x, held, held - len(self.labels)),
+        )
+        return [part for part in parts if len(part[1])]
 
     @functools.cached_property
     def training_rows(self) -> np.ndarray:
@@ -125,12 +143,10 @@ class Dataset:
             weights=None if self.weights is None else self.weights[used],
         )
 
-    def with_classes(self, count: int) -> Self:
-        """Numbers the classes, for teachers that name none."""
-        return dataclasses.replace(self, classes=Classes(range(count), ()))
-
     def with_origin(self, *, per_feature: bool) -> Self:
         """Reads the rows again from an origin, if float32 has lost a feature's differences."""
+        if self.encoder.origin is not None:
+            return self
         train = self.training_rows
         rows = Rows(lazy.subset(self.rows.values, train, self.rows.values.dtype))
         rows = (

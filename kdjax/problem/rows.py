@@ -163,7 +163,7 @@ def holds_integers(x: RawRows) -> bool:
     """Whether all of `x` has a type of integers, whatever container it is in."""
     if isinstance(x, pd.DataFrame):
         return all(map(pd.api.types.is_integer_dtype, x.dtypes))
-    if not _is_listed(x):
+    if not is_listed(x):
         return np.asarray(x[:1]).dtype.kind in "iu"
     try:
         return all(np.asarray(row).dtype.kind in "iu" or not np.size(row) for row in x)
@@ -171,7 +171,7 @@ def holds_integers(x: RawRows) -> bool:
         return False
 
 
-def _is_listed(x: RawRows) -> bool:
+def is_listed(x: RawRows) -> bool:
     return isinstance(x, list | tuple | pd.Series) or getattr(x, "dtype", None) == np.dtype(object)
 
 
@@ -214,7 +214,7 @@ def _convert(
                 raise TypeError(f"column {column!r} is {dtype}")
         is_exact = origin is not None or narrow == np.int32
         return Rows(narrowed(x.to_numpy("f8" if is_exact else "f4", na_value=np.nan)))
-    if _is_listed(x):
+    if is_listed(x):
         sequences = [narrowed(row) for row in x]
         ragged = len({row.shape for row in sequences}) > 1
         return _pad(sequences) if ragged else Rows(np.asarray(sequences, narrow))
@@ -247,10 +247,12 @@ def _pad(sequences: list[np.ndarray]) -> Rows:
 
 def concatenate(first: Rows, second: Rows) -> Rows:
     """Both sets of rows, padded if their sequences differ in length."""
-    if first.lengths is second.lengths is None and first.values.shape[1] == second.values.shape[1]:
-        joined = lazy.concatenate(first.values, second.values)
-        return Rows(joined if joined.nbytes > lazy.BLOCK_BYTES else np.asarray(joined))
     parts = (first, second)
+    if first.values.shape[1] == second.values.shape[1]:
+        joined, lengths = lazy.concatenate(first.values, second.values), None
+        if first.lengths is not None or second.lengths is not None:
+            lengths = np.concatenate([part.filled_lengths() for part in parts])
+        return Rows(joined if joined.nbytes > lazy.BLOCK_BYTES else np.asarray(joined), lengths)
     return _pad([s[:n] for p in parts for s, n in zip(p.values, p.filled_lengths(), strict=True)])
 
 

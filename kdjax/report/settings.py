@@ -36,6 +36,7 @@ def dumps(record: Record) -> str:
         "classes": plan.classes,
         "teachers": plan.teacher_names,
         "queries": plan.queries.sent,
+        "budget": plan.budget and plan.budget._asdict(),
         "metric": plan.options.metric.name,
         "seeds": plan.seeds,
         "fill": plan.dataset.encoder.fill,

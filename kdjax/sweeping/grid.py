@@ -26,6 +26,7 @@ _RATES = ("learning_rate", "weight_decay", "warmup")
 _KINDS = ("method", "model")
 
 GridLike: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]]
+Chooser: TypeAlias = Callable[[ModelLike | None, Method], Choice]
 Value = TypeVar("Value")
 
 
@@ -90,9 +91,11 @@ class Grid:
             model = fields.with_values(model, own)
         return model.reads_lengths
 
-    def expand(self, dataset: Dataset, *, ready_optimizer: bool = False) -> list[Setting]:
-        """Every point that its method allows."""
-        fixed, choice = self.fixed, _chooser(dataset)
+    def expand(
+        self, dataset: Dataset, *, ready_optimizer: bool = False, queries: int = 0
+    ) -> list[Setting]:
+        """Every point that its method allows. `queries` beyond the rows will invent more."""
+        fixed, choice = self.fixed, _chooser(dataset, queries)
         if ready_optimizer and "learning_rate" in self._names:
             raise InputError(
                 "A ready optimizer has its own rate. To sweep it, pass optax.adam, say."
@@ -183,13 +186,14 @@ def _axis(name: str, values: Iterable[Any]) -> list[Any]:
     return axis
 
 
-def _chooser(dataset: Dataset) -> Callable[[ModelLike | None], Choice]:
+def _chooser(dataset: Dataset, queries: int) -> Chooser:
     """From the argument `model` to a model and its training defaults. "auto" looks only once."""
-    auto = functools.cache(lambda: choose(dataset.encoder, dataset.rows, dataset.training_rows))
+    train = dataset.training_rows
+    auto = functools.cache(functools.partial(choose, dataset.encoder, dataset.rows, train))
 
-    def choice(model: ModelLike | None) -> Choice:
+    def choice(model: ModelLike | None, method: Method) -> Choice:
         if isinstance(model, str) and model.lower() == "auto":
-            return auto()
+            return auto(max(0, queries - len(train)) * method.learns_from_answers_alone)
         return as_model(default_model(dataset.encoder.input_shape) if model is None else model), {}
 
     return choice
@@ -198,13 +202,14 @@ def _chooser(dataset: Dataset) -> Callable[[ModelLike | None], Choice]:
 def _setting(
     point: dict[str, Any],
     values: dict[str, Any],
-    choice: Callable[[ModelLike | None], Choice],
+    choice: Chooser,
     ready_optimizer: bool,
 ) -> Setting:
     values = {
         name: v for name, v in values.items() if v is not None or name not in Training._fields
     }
-    method, (model, suggested) = as_method(values.pop("method")), choice(values.pop("model"))
+    method = as_method(values.pop("method"))
+    model, suggested = choice(values.pop("model"), method)
     of_method, of_model = fields.defaults(method), fields.defaults(model)
 
     # A user's own method or model keeps a setting that has one of these two names.

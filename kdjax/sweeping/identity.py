@@ -23,7 +23,9 @@ from kdjax.training import optimizer as optimizers
 _TRIAL_STEPS = 1000
 _SETTING = "the setting "
 #: What a sweep had before these arguments existed.
-_UNSET = {"scale": True, "precision": None, "prune": None, "patience": None, "sample_weight": None}
+_UNSET = {"scale": True} | dict.fromkeys(
+    ["precision", "prune", "patience", "sample_weight", "queries", "invent"]
+)
 
 
 class Sweep:
@@ -107,6 +109,8 @@ def _describe(plan: Plan) -> Identity:
         "precision": options.precision,
         "fill": dataset.encoder.fill,
         "augment": plan.augment,
+        "queries": plan.budget and plan.budget.queries,
+        "invent": plan.budget and plan.budget.invent,
         "optimizer": _behaviour(options.optimizer),
         "initial_variables": _digest(options.initial_variables),
     }

@@ -1,8 +1,10 @@
 """From settings and a data set to runs, with every check that needs no teacher's answer."""
 
+import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from kdjax.methods import TC, check_suits
 from kdjax.models import Model
 from kdjax.models.catalogue import MODELS, check_reads
 from kdjax.models.tabular import Tabular
-from kdjax.problem.classes import ClassName
+from kdjax.problem.classes import UNLABELLED, Classes, ClassName
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import RawRows, count_rows, select, warn_if_channels_first
@@ -23,12 +25,29 @@ from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
 from kdjax.training.feeders import Transform
 from kdjax.training.metrics import Asked
-from kdjax.training.options import Options
+from kdjax.training.options import Options, whole_number
 from kdjax.training.runs import Run
 from kdjax.training.stage import Problem, Stage
 from kdjax.training.step import Batch
 
 Augment = Callable[[RawRows, np.random.Generator], RawRows]
+
+
+class Budget(NamedTuple):
+    """The most rows that each teacher is sent, and the user's way to invent some, if any."""
+
+    queries: int
+    invent: Augment | None
+
+    @classmethod
+    def of(cls, queries: int | None, invent: Augment | None) -> Self | None:
+        if invent is not None and not callable(invent):
+            raise InputError(f"invent must be a function of some rows and an rng, not {invent!r}.")
+        if (count := whole_number("queries", queries, least=1)) is not None:
+            return cls(count, invent)
+        if invent is not None:
+            raise InputError("invent= needs queries=, the most rows that a teacher may be sent.")
+        return None
 
 
 class Plan(NamedTuple):
@@ -43,6 +62,7 @@ class Plan(NamedTuple):
     settings: Sequence[Setting]
     options: Options
     augment: Augment | None
+    budget: Budget | None = None
     answers: Answers | None = None
     runs: Sequence[Run] = ()
 
@@ -78,6 +98,15 @@ class Plan(NamedTuple):
     def seeds(self) -> list[int]:
         return list(dict.fromkeys(seed for _, seed in self.dataset.split_numbers))
 
+    def with_classes(self, count: int) -> Self:
+        """Numbers the classes, if neither the labels nor the teachers have named any."""
+        classes = self.dataset.classes if self.classes else Classes(range(count), ())
+        if len(classes.names) < 2:
+            raise InputError(f"A student needs two or more classes, not {classes.names}.")
+        if self.classes:
+            return self
+        return self._replace(dataset=dataclasses.replace(self.dataset, classes=classes))
+
     def point(self, run: Run) -> dict[str, object]:
         """The values of the grid that `run` has, as the user wrote them."""
         setting = self.settings[run.setting]
@@ -94,6 +123,7 @@ def make_plan(
     queries: Queries,
     settings: Sequence[Setting],
     augment: Augment | None = None,
+    budget: Budget | None = None,
 ) -> Plan:
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
     dataset, metric = selection.dataset, selection.metric(len(settings))
@@ -115,12 +145,27 @@ def make_plan(
     dataset = selection.held_out(len(settings))
     selection.check(dataset, len(settings))
 
-    plan = Plan(selection, dataset, queries, settings, options, augment)
+    plan = Plan(selection, dataset, queries, settings, options, augment, budget)
     if augment is not None and (dataset.encoder.ragged or dataset.encoder.feature_names):
         raise InputError("augment needs x to be an array.")
     if augment is not None and plan.asks:
         queries.check_live("augmented rows")
-    return plan
+    return plan if budget is None else _with_checked_budget(plan)
+
+
+def _with_checked_budget(plan: Plan) -> Plan:
+    if not plan.queries.teachers:
+        raise InputError("queries= limits the questions to the teachers, and there are none.")
+    plan.queries.check_live("the rows that queries= chooses or invents. Leave queries= out")
+    if plan.augment is not None and plan.asks:
+        raise InputError(
+            "augment= asks the teachers about every batch, which no budget of queries= can hold. "
+            "Pass that function as invent= instead."
+        )
+    if plan.asks or plan.options.metric.asks_teachers:
+        return plan
+    warnings.warn("queries= is not used: no method here asks the teachers.", stacklevel=4)
+    return plan._replace(budget=None)
 
 
 def with_answers(plan: Plan, journal: Journal) -> Plan:
@@ -148,12 +193,9 @@ def with_answers(plan: Plan, journal: Journal) -> Plan:
             return queries.change_since(kept, dataset.x, rows[own], dataset.classes)
 
         own = journal.answers(rows[index], ask, change)
-        if not dataset.classes.names:
-            dataset = dataset.with_classes(own[0].shape[1])
-        answers = queries.align(own, dataset.classes).placed(index, count)
-    if len(dataset.classes.names) < 2:
-        raise InputError(f"A student needs two or more classes, not {dataset.classes.names}.")
-    return plan._replace(dataset=dataset, answers=answers)
+        plan = plan.with_classes(own[0].shape[1])
+        answers = queries.align(own, plan.dataset.classes).placed(index, count)
+    return plan.with_classes(0)._replace(answers=answers)
 
 
 def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
@@ -166,19 +208,22 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
 
     @functools.cache
     def problem(
-        number: int, per_feature: bool, sequential: bool, bins: int, built_in: bool
+        number: int, per_feature: bool, sequential: bool, bins: int, built_in: bool, invents: bool
     ) -> Problem:
         split = dataset.splits[number]
+        more = (
+            dataset.invented.of_split[number] if dataset.invented and invents else split.train[:0]
+        )
         encoder = dataset.encoder.with_floats() if built_in else dataset.encoder
         return Problem(
-            labels=dataset.labels_of(split),
+            labels=np.pad(dataset.labels_of(split), (0, len(more)), constant_values=UNLABELLED),
             encoder=encoder.fit(
                 dataset.all_rows, split.train, per_feature=per_feature, robust=robust, bins=bins
             ),
             sequential=sequential,
             augmented=plan.augment is not None,
             teacher_names=plan.teacher_names,
-            index=split.train,
+            index=np.append(split.train, more),
             _dataset=dataset,
             _answers=plan.answers,
         )
@@ -187,6 +232,7 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
         model = setting.model
         per_feature = model.has_feature_axis(dataset.rows.values.shape[1:])
         bins = model.bins if isinstance(model, Tabular) else 0
+        invents = dataset.invented is not None and setting.method.learns_from_answers_alone
         for (name, seed), number in dataset.split_numbers.items():
             run = Run(
                 number=len(runs),
@@ -197,7 +243,7 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
                 model=model,
                 training=setting.training,
                 problem=problem(
-                    number, per_feature, model.reads_lengths, bins, _is_built_in(model)
+                    number, per_feature, model.reads_lengths, bins, _is_built_in(model), invents
                 ),
                 validation=validations[number],
                 rungs=plan.options.rungs,

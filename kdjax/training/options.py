@@ -54,7 +54,10 @@ class Options(NamedTuple):
         """Checks them as the user gave them."""
         local, chosen = _local(devices), devices is not None
         precision = None if precision is None else _precision(precision, local[0])
-        stopping = _whole("prune", prune, least=2), _whole("patience", patience, least=1)
+        stopping = (
+            whole_number("prune", prune, least=2),
+            whole_number("patience", patience, least=1),
+        )
         return cls(
             optimizer, as_metric(metric), precision, local, chosen, initial_variables, *stopping
         )
@@ -76,7 +79,7 @@ class Options(NamedTuple):
         return isinstance(self.optimizer, optax.GradientTransformation)
 
 
-def _whole(name: str, value: object, least: int) -> int | None:
+def whole_number(name: str, value: object, least: int) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:

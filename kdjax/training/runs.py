@@ -20,6 +20,7 @@ from kdjax.training.optimizer import Training, default_batch_size
 from kdjax.training.stage import Problem, Stage
 
 _MOST_CHECKS = 100
+_INVENTED_A_REAL = 8
 _STEPS_BETWEEN_REPORTS = 200
 
 
@@ -103,12 +104,19 @@ class Examples:
         chosen = np.arange(count) if targets.where is None else np.flatnonzero(targets.where)
         if not len(chosen):
             raise InputError(f"{name} has no row to train on: none has a label or an answer.")
-        arrays = targets.arrays
+        chosen, arrays = _with_enough_real(chosen, problem.invented), targets.arrays
         if (weights := problem.sample_weight) is not None:
             arrays = Weighted(arrays, np.float32(weights / weights[chosen].mean()))
         columns = (problem.index, problem.labels, arrays)
         rows, labels, arrays = jax.tree.map(lambda x: spill.put(np.asarray(x)[chosen]), columns)
         return cls(rows, labels, arrays, targets.outputs or len(problem.classes), targets.report)
+
+
+def _with_enough_real(chosen: np.ndarray, invented: np.ndarray) -> np.ndarray:
+    """Repeats the real rows, lest they and their labels be lost among the invented."""
+    real, others = chosen[~invented[chosen]], chosen[invented[chosen]]
+    repeats = len(others) // (_INVENTED_A_REAL * max(len(real), 1))
+    return np.concatenate([np.tile(real, max(repeats, 1)), others])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

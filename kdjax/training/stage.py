@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from flax import struct
@@ -65,8 +65,21 @@ class Problem:
 
     @property
     def rows(self) -> np.ndarray:
-        """Where each row stands in the user's `x`."""
-        return self._dataset.source_rows[self.index]
+        """Where each row stands in the user's `x`; -1 if it was invented."""
+        return self._of_real_rows(self._dataset.source_rows, -1)
+
+    @property
+    def invented(self) -> np.ndarray:
+        """Which rows were made up for `queries=`. They come last, and have no label."""
+        return self.index >= len(self._dataset.labels)
+
+    def without_invented(self) -> Self:
+        real = ~self.invented
+        return dataclasses.replace(self, index=self.index[real], labels=self.labels[real])
+
+    def _of_real_rows(self, values: np.ndarray, others: float) -> np.ndarray:
+        real = values[self.index[~self.invented]]
+        return np.pad(real, (0, len(self.index) - len(real)), constant_values=others)
 
     @property
     def labelled(self) -> np.ndarray:
@@ -76,7 +89,7 @@ class Problem:
     def sample_weight(self) -> np.ndarray | None:
         """The user's weight of each row. The engine multiplies a stage's loss by it."""
         weights = self._dataset.weights
-        return None if weights is None else weights[self.index]
+        return None if weights is None else self._of_real_rows(weights, weights.mean())
 
     @property
     def classes(self) -> tuple[ClassName, ...]:

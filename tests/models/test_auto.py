@@ -62,8 +62,9 @@ def test_other_rows_are_not_taken_for_series(name):
 
 
 @pytest.mark.parametrize("name", ["SyntheticControl", "ElectricDevices"])
-def test_spiky_ucr_sets_are_series(data_dir, name):
-    x, _ = read_ucr(next((data_dir / "ucr" / name).glob("*TRAIN*")))
+@pytest.mark.parametrize("part", ["TRAIN", "TEST"])
+def test_spiky_ucr_sets_are_series(data_dir, name, part):
+    x, _ = read_ucr(next((data_dir / "ucr" / name).glob(f"*{part}*")))
     assert isinstance(settings(x)[0].model, Conv1D)
 
 

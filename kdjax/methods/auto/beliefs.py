@@ -94,7 +94,10 @@ def infer(
         for each in (scores, smoothed)
     )
     gain = np.sum(_log_likelihoods(smoothed, labels) - _log_likelihoods(plain, labels))
-    share = np.where(answered, expit(np.log(_ODDS_OF_SMOOTHING) + evidence * gain), 1)[:, None]
+    # A row that is not outvoted keeps the teachers' probabilities, unless labels speak for others.
+    outvoted = (choices(plain) * choices(smoothed)).sum(1) < 1
+    odds = np.where(outvoted, 1, -1) * np.log(_ODDS_OF_SMOOTHING)
+    share = np.where(answered, expit(odds + evidence * gain), 1)[:, None]
     probs = (share * smoothed + (1 - share) * plain).astype(np.float32)
     where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
     return Beliefs(probs, where, committee, say, corrections)

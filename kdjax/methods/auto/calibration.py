@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.optimize import brentq, minimize
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 from kdjax.methods.auto.embedding import shuffled
 from kdjax.methods.voting import choices
@@ -62,6 +62,8 @@ def fit_weights(
     spread: np.ndarray | float = 1.0,
     bias_spread: np.ndarray | float = 1.0,
     evidence: float = 1.0,
+    *,
+    soft: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest `weights` and `bias` of the model `softmax(opinions @ weights + bias)`.
 
@@ -72,6 +74,7 @@ def fit_weights(
         spread: Its deviation.
         bias_spread: The deviation of each class's bias around zero.
         evidence: How much a row counts.
+        soft: Takes `likelihood` for probabilities that the model is to match.
     """
     rows = shuffled(len(opinions))[:_FITTED_ROWS]
     _, classes, count = opinions.shape
@@ -84,10 +87,14 @@ def fit_weights(
 
     def objective(standard: np.ndarray) -> tuple[float, np.ndarray]:
         weights, bias = parameters(standard)
-        probs = softmax((flat @ weights).reshape(-1, classes) + bias, axis=1)
-        marginal = (probs * likelihood).sum(1, keepdims=True)
-        error = evidence * probs * (1 - likelihood / marginal)
-        value = standard @ standard / 2 - evidence * np.log(marginal).sum(dtype=np.float64)
+        scores = (flat @ weights).reshape(-1, classes) + bias
+        probs = softmax(scores, axis=1)
+        if soft:
+            fit, error = likelihood * log_softmax(scores, axis=1), evidence * (probs - likelihood)
+        else:
+            marginal = (probs * likelihood).sum(1, keepdims=True)
+            fit, error = np.log(marginal), evidence * probs * (1 - likelihood / marginal)
+        value = standard @ standard / 2 - evidence * fit.sum(dtype=np.float64)
         return value, standard + scale * np.r_[error.ravel() @ flat, error.sum(0)]
 
     bounds = [(least, None) for least in -mean[:count] / scale[:count]] + [(None, None)] * classes

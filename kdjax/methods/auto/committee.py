@@ -44,11 +44,7 @@ class Committee:
 
         Constant teachers stay if there is nothing else to learn from.
         """
-        own, columns = teachers.own(), list(teachers.columns)
-        for number, known in enumerate(columns):
-            if len(known) == 1:  # It can only mean that class, rather than any other.
-                columns[number] = tuple(range(teachers.num_classes))
-                own[number] = own[number] * np.isin(columns[number], known)
+        own, columns = _widened(teachers)
         used = [k for k, probs in enumerate(own) if np.ptp(probs, axis=0).max() > 1e-6]
         if not used and (labels < 0).all():
             used = [k for k, probs in enumerate(own) if probs.any()]
@@ -148,7 +144,16 @@ class Committee:
         towards the least `uhc_loss`, by minorisation: a few steps, since teachers guess about rows
         of classes that they do not know.
         """
-        answers = self.answers
+        return self._pooled(self.answers)
+
+    def about(self, teachers: Answers) -> np.ndarray:
+        """As `probs`, for the answers of the problem's teachers about other rows."""
+        own, _ = _widened(teachers)
+        silent = np.zeros((len(teachers.probs), teachers.num_classes), np.float32)
+        said = [own[copies[0]] if copies else silent for copies in self.members]
+        return self._pooled(Answers.align(said, self.answers.columns, teachers.num_classes))
+
+    def _pooled(self, answers: Answers) -> np.ndarray:
         said = [loud * probs for loud, probs in zip(self.loudness, answers.own(), strict=True)]
         total = tally(answers, said)
         probs = normalised(total)
@@ -218,6 +223,16 @@ def _silence(teachers: Answers, labels: np.ndarray) -> np.ndarray:
     counts = np.bincount(labels[silent & (labels >= 0)], minlength=teachers.num_classes)
     borne_out = counts[unnamed].sum() > counts[~unnamed].sum()
     return normalised(np.outer(silent & borne_out, counts * unnamed).astype(np.float32))
+
+
+def _widened(teachers: Answers) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
+    """A teacher of one class can only mean that class, rather than any other."""
+    own, columns = teachers.own(), list(teachers.columns)
+    for number, known in enumerate(columns):
+        if len(known) == 1:
+            columns[number] = tuple(range(teachers.num_classes))
+            own[number] = own[number] * np.isin(columns[number], known)
+    return own, columns
 
 
 def _originals(answers: list[np.ndarray]) -> np.ndarray:

@@ -15,32 +15,44 @@ _SAMPLE_ROWS = 2000
 _SAMPLE_VALUES = 2**25
 _OUTLIER = 4.0
 
-#: Gives the features of the rows at some positions.
-View = Callable[[np.ndarray], np.ndarray]
+#: Gives the features of a problem's rows at some positions.
+View = Callable[[Problem, np.ndarray], np.ndarray]
 
 
 def embed(problem: Problem) -> np.ndarray:
     """The main components of the scaled rows and, for sequences, of their local shapes too."""
-    rows, lengths = len(problem.labels), problem.lengths
+    return _fitted(problem)[0]
 
-    def values(index: np.ndarray) -> np.ndarray:
-        # A rare value of a nearly constant feature would otherwise decide a row's neighbours.
-        clipped = np.clip(_scaled(problem, index), -_OUTLIER, _OUTLIER)
-        if lengths is not None:
-            clipped[np.arange(clipped.shape[1]) >= lengths[index, None]] = 0
-        return clipped.reshape(len(index), -1)
 
-    def series(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        steps = _scaled(problem, index)
-        ends = np.full(len(index), steps.shape[1]) if lengths is None else lengths[index]
-        return steps.reshape(*steps.shape[:2], -1), ends
+def embedding(problem: Problem) -> View:
+    """Places any rows in the space of `embed(problem)`."""
+    return _fitted(problem)[1]
 
-    sample = shuffled(rows)[: _block_size(problem)]
-    views = [_components(values, rows, sample)]
+
+def _fitted(problem: Problem) -> tuple[np.ndarray, View]:
+    sample = shuffled(len(problem.labels))[: _block_size(problem)]
+    parts = [_components(_values, problem, sample)]
     if problem.sequential:
-        convolve = RandomConvolutions(*series(sample))
-        views.append(_components(lambda i: convolve(*series(i)), rows, sample, standardise=True))
-    return np.hstack(views)
+        convolve = RandomConvolutions(*_series(problem, sample))
+        parts.append(
+            _components(lambda *rows: convolve(*_series(*rows)), problem, sample, standardise=True)
+        )
+    points, views = zip(*parts, strict=True)
+    return np.hstack(points), lambda *rows: np.hstack([view(*rows) for view in views])
+
+
+def _values(problem: Problem, index: np.ndarray) -> np.ndarray:
+    # A rare value of a nearly constant feature would otherwise decide a row's neighbours.
+    clipped = np.clip(_scaled(problem, index), -_OUTLIER, _OUTLIER)
+    if (lengths := problem.lengths) is not None:
+        clipped[np.arange(clipped.shape[1]) >= lengths[index, None]] = 0
+    return clipped.reshape(len(index), -1)
+
+
+def _series(problem: Problem, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    steps, lengths = _scaled(problem, index), problem.lengths
+    ends = np.full(len(index), steps.shape[1]) if lengths is None else lengths[index]
+    return steps.reshape(*steps.shape[:2], -1), ends
 
 
 def digest(problem: Problem) -> bytes:
@@ -72,10 +84,10 @@ def _blocks(rows: int, size: int) -> list[np.ndarray]:
 
 
 def _components(
-    view: View, rows: int, sample: np.ndarray, *, standardise: bool = False
-) -> np.ndarray:
-    """Every row's principal components, as found on `sample`, with a total variance of 1."""
-    seen = view(sample)
+    view: View, problem: Problem, sample: np.ndarray, *, standardise: bool = False
+) -> tuple[np.ndarray, View]:
+    """Every row's principal components, with a total variance of 1, and those of any other rows."""
+    seen = view(problem, sample)
     mean, scale = seen.mean(0, np.float64).astype(np.float32), np.float32(1)
     if standardise:
         scale = seen.std(0) + 1e-6
@@ -86,7 +98,12 @@ def _components(
     # Where all directions vary alike, as in whitened features, the first few are arbitrary.
     enough = 1 + np.searchsorted(np.cumsum(sizes**2), _VARIANCE_KEPT * np.square(seen).sum())
     axes = axes[: max(_FEWEST_DIMENSIONS, enough)]
-    blocks = _blocks(rows, len(sample))
-    points = np.concatenate([(view(block) - mean) / scale @ axes.T for block in blocks])
+
+    def project(problem: Problem, index: np.ndarray) -> np.ndarray:
+        blocks = (index[block] for block in _blocks(len(index), len(sample)))
+        return np.concatenate([(view(problem, block) - mean) / scale @ axes.T for block in blocks])
+
+    points = project(problem, np.arange(len(problem.labels)))
     spread = np.sqrt(np.einsum("ij,ij->i", points, points).mean())
-    return points / spread if spread > 1e-5 else np.zeros_like(points)
+    spread = spread if spread > 1e-5 else np.float32(np.inf)
+    return points / spread, lambda *rows: project(*rows) / spread

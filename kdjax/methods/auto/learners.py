@@ -35,7 +35,7 @@ class Learners(NamedTuple):
         return self.opinions @ self.weights + bias_kept * self.bias
 
     def taught_again(self, structure: Structure, examples: np.ndarray) -> Self:
-        return self._replace(opinions=_opinions(structure, examples))
+        return self._replace(opinions=held_out(structure, balanced(examples)))
 
     def kappas(self, chosen: np.ndarray) -> list[float]:
         """How well each opinion, and last their sum, predicts the rows with a `chosen` class."""
@@ -63,14 +63,17 @@ Weigh = Callable[[np.ndarray, np.ndarray, np.ndarray], Learners]
 def taught_by(structure: Structure, probs: np.ndarray) -> Learners:
     """Taught each row's likeliest class, and weighed to predict it. A row of zeros has none."""
     chosen, rows = choices(probs), probs.any(1)
-    opinions = _opinions(structure, chosen)
+    opinions = held_out(structure, balanced(chosen))
     return Learners(opinions, *fit_weights(opinions[rows], chosen[rows] > 0))
 
 
-def _opinions(structure: Structure, examples: np.ndarray) -> np.ndarray:
+def balanced(examples: np.ndarray) -> np.ndarray:
     """With classes weighted alike, but for rare ones, which would then claim too many rows."""
-    sizes = examples.sum(0) / examples.sum(0).mean()
-    return structure.opinions(examples / np.maximum(sizes, 0.5), shuffled(len(examples)) % _FOLDS)
+    return examples / np.maximum(examples.sum(0) / examples.sum(0).mean(), 0.5)
+
+
+def held_out(structure: Structure, examples: np.ndarray) -> np.ndarray:
+    return structure.opinions(examples, shuffled(len(examples)) % _FOLDS)
 
 
 def taught_by_labels(structure: Structure, labels: np.ndarray, classes: int) -> Learners:

@@ -34,17 +34,22 @@ class Structure:
         self._core, self._rest = np.split(order, [_CORE_ROWS])
 
         count = min(_NEIGHBOURS + 1, len(self._core))
-        search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(points[self._core])
-        links = search.kneighbors_graph(points, mode="distance").astype(np.float32)
-        distances = links.data.reshape(-1, count)
-        links.data = np.exp(-2 * (distances / (distances[:, -1:] + 1e-9)) ** 2).ravel()
-
+        self._search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(
+            points[self._core]
+        )
+        links = self._links(points)
         inner, outer = links[self._core], links[self._rest]
         inner = inner - sparse.diags(inner.diagonal())
         inner = inner + inner.T
         scale = sparse.diags((np.asarray(inner.sum(1)).ravel() + 1e-9) ** -0.5)
         self._hop = (_KEPT_A_HOP * scale @ inner @ scale).astype(np.float32).tocsr()
         self._outer = outer.multiply(1 / outer.sum(1)).tocsr()
+
+    def _links(self, points: np.ndarray) -> sparse.csr_matrix:
+        links = self._search.kneighbors_graph(points, mode="distance").astype(np.float32)
+        distances = links.data.reshape(len(points), -1)
+        links.data = np.exp(-2 * (distances / (distances[:, -1:] + 1e-9)) ** 2).ravel()
+        return links
 
     def opinions(self, examples: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """`[rows, C, 3]`: the log of how far each learner raises each class over an even guess.
@@ -63,22 +68,40 @@ class Structure:
             held = rows if fold >= 0 else rows[:0]
             others = examples.copy()
             others[held] = 0
-            votes = [*self._spread(others, rows), linear.predict(rows, without=held)]
-            lifts = np.dstack([normalised(vote + 1e-20) for vote in votes]) * len(votes[0].T)
-            opinions[np.ix_(rows, taught)] = np.log(lifts + _LEAST_LIFT)
+            votes = [*self._spread(others, rows), linear.predict(self.points[rows], without=held)]
+            opinions[np.ix_(rows, taught)] = _log_lifts(votes)
         return opinions
 
-    def _spread(self, examples: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        """What reaches `rows` in one hop, and in many: label spreading (Zhou et al., 2004)."""
+    def opinions_about(self, points: np.ndarray, examples: np.ndarray) -> np.ndarray:
+        """As `opinions`, for other `points`, which have no say themselves."""
+        taught, links = examples.any(0), self._links(points)
+        opinions = np.zeros((len(points), len(taught), 3), np.float32)
+        if taught.sum() > 1:
+            examples = examples[:, taught].astype(np.float32)
+            near, far = (links @ at_core for at_core in self._at_core(examples))
+            linear = _Discriminant(self.points, examples).predict(points, without=self._core[:0])
+            opinions[:, taught] = _log_lifts([near, far, linear])
+        return opinions
+
+    def _at_core(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What reaches the core in one hop, and in many: label spreading (Zhou et al., 2004)."""
         sources = examples[self._core] + self._outer.T @ examples[self._rest]
         near = far = self._hop @ sources + sources
         for _ in range(_HOPS - 1):
             far = self._hop @ far + sources
+        return near, far
+
+    def _spread(self, examples: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
         everywhere, reached = np.empty_like(examples), []
-        for at_core in (near, far):
+        for at_core in self._at_core(examples):
             everywhere[self._core], everywhere[self._rest] = at_core, self._outer @ at_core
             reached.append(everywhere[rows])
         return reached
+
+
+def _log_lifts(votes: list[np.ndarray]) -> np.ndarray:
+    lifts = np.dstack([normalised(vote + 1e-20) for vote in votes]) * votes[0].shape[1]
+    return np.log(lifts + _LEAST_LIFT)
 
 
 class _Discriminant:
@@ -95,14 +118,14 @@ class _Discriminant:
         moments = examples.sum(0), examples.T @ points, points.T * examples.sum(1) @ points
         return [moment.astype(np.float64) for moment in moments]
 
-    def predict(self, rows: np.ndarray, without: np.ndarray) -> np.ndarray:
+    def predict(self, points: np.ndarray, without: np.ndarray) -> np.ndarray:
         counts, sums, squares = map(np.subtract, self._all, self._moments(without))
         counts = np.maximum(counts, 0) + 1e-3
         means = sums / counts[:, None]
         covariance = (squares - sums.T @ means + self._prior) / (counts.sum() + len(squares))
         weights = linalg.solve(covariance, means.T, assume_a="sym")
         bias = np.log(counts) - (means.T * weights).sum(0) / 2
-        return softmax(self._points[rows] @ weights.astype(np.float32) + bias, axis=1)
+        return softmax(points @ weights.astype(np.float32) + bias, axis=1)
 
 
 _shared: dict[bytes, Structure] = {}

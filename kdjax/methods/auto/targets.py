@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from kdjax.methods.auto import report
+from kdjax.methods.auto import invented, report
 from kdjax.methods.auto.beliefs import Beliefs, infer
 from kdjax.methods.auto.committee import Committee
 from kdjax.methods.auto.structure import structure_of
@@ -16,8 +16,9 @@ _OVERRULED = 0.05
 _FEW_CORRECTIONS = 5
 
 
-def build(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
+def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
     """The targets, the rows to train on, what multiplies each teacher's answers, and the report."""
+    problem = whole.without_invented() if whole.invented.any() else whole
     labels, labelled, classes = problem.labels, problem.labelled, len(problem.classes)
     teachers = problem.teachers if problem.teacher_names else None
     committee = Committee.of(teachers, labels) if teachers else None
@@ -45,7 +46,13 @@ def build(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.
         weights=pd.Series(weights, names, name="weight"),
         ranking=problem.rows[report.worth_labelling(points, probs, np.flatnonzero(~labelled))],
     )
-    return beliefs.targets(labels), beliefs.where, loudness, found
+    probs, where = beliefs.targets(labels), beliefs.where
+    if whole is not problem:
+        more = np.zeros((whole.invented.sum(), classes), np.float32)
+        if heard:
+            more = invented.targets(whole, structure, heard, probs * where[:, None])
+        probs, where = np.concatenate([probs, more]), np.append(where, more.any(1))
+    return probs, where, loudness, found
 
 
 def _warn(problem: Problem, beliefs: Beliefs, weights: np.ndarray) -> None:

@@ -1,0 +1,38 @@
+"""Targets for invented rows, from what was found on the real ones.
+
+Invented rows are near copies of one another, so they must not vouch for a teacher. They only
+listen to the real rows, and the teachers get the weight with which they explain the real targets.
+"""
+
+import numpy as np
+from scipy.special import softmax
+
+from kdjax.methods.auto import learners
+from kdjax.methods.auto.calibration import fit_weights, log_lift
+from kdjax.methods.auto.committee import Committee
+from kdjax.methods.auto.embedding import embedding
+from kdjax.methods.auto.structure import Structure
+from kdjax.training.stage import Problem
+
+_FOLLOWING_THE_TEACHERS = np.array([1.0, 0, 0, 0])
+_BLOCK = 2**14
+
+
+def targets(
+    problem: Problem, structure: Structure, committee: Committee, known: np.ndarray
+) -> np.ndarray:
+    """`known` has the real rows' targets. A row of zeros is not to be trained on."""
+    index = np.flatnonzero(problem.invented)
+    said = committee.about(problem.teachers.take(index))
+    if np.array_equal(known, committee.probs):
+        return said
+
+    examples, rows = learners.balanced(known), committee.answered
+    opinions = np.dstack([log_lift(committee.probs), learners.held_out(structure, examples)])
+    weights, bias = fit_weights(opinions[rows], known[rows], _FOLLOWING_THE_TEACHERS, soft=True)
+    points = embedding(problem.without_invented())
+    for block in np.split(np.arange(len(index)), range(_BLOCK, len(index), _BLOCK)):
+        heard = structure.opinions_about(points(problem, index[block]), examples)
+        scores = np.dstack([log_lift(said[block]), heard]) @ weights + bias
+        said[block] = softmax(scores, axis=1) * said[block].any(1, keepdims=True)
+    return said
