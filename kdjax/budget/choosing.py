@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy.special import softmax
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances
 
@@ -40,9 +39,9 @@ def typical(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndar
 
 
 def doubtful(
-    logits: np.ndarray, points: np.ndarray, count: int, rng: np.random.Generator
+    probs: np.ndarray, points: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """`count` rows, unlike one another, of those whose two likeliest classes are closest."""
-    second, first = np.sort(softmax(np.nan_to_num(logits), axis=1), axis=1)[:, -2:].T
+    second, first = np.sort(probs, axis=1)[:, -2:].T
     shortlist = np.argsort(first - second, kind="stable")[: _SHORTLIST * count]
     return shortlist[typical(points[shortlist], count, rng)]

@@ -17,13 +17,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from kdjax.budget import choosing, inventing
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError
 from kdjax.methods import UHC
+from kdjax.methods.auto import unasked
 from kdjax.methods.auto.embedding import embed
+from kdjax.methods.auto.structure import Structure
+from kdjax.methods.voting import normalised
 from kdjax.models.trained import Trained
 from kdjax.problem import lazy
 from kdjax.problem.dataset import Invented
@@ -127,7 +131,7 @@ def spend(plan: Plan, shares: Shares, journal: Journal) -> Plan:
         spender = _Spender(plan._replace(dataset=plan.exact_dataset), journal)
         spender.begin(shares)
         spender.ask(shares.asked, "given")
-        if shares.chosen and journal.hosts.leads:
+        if shares.chosen:
             spender.choose(shares.pool, shares.chosen)
         if shares.invented:
             spender.invent(shares.invented)
@@ -187,25 +191,39 @@ class _Spender:
         return joined.placed(np.concatenate(places), len(self._plan.dataset.all_rows.values))
 
     def choose(self, pool: np.ndarray, count: int) -> None:
-        """Asks about `count` rows of `pool` in rounds, and takes the rest from the caches."""
-        dataset, queries = self._plan.dataset, self._plan.queries
-        points, left = embed(self._pilot(pool).runs[0].problem), np.arange(len(pool))
+        """Asks about `count` rows of `pool` in rounds, and notes which rows are left."""
+        hosts, dataset = self._journal.hosts, self._plan.dataset
+        message = {"unasked": self._ask_in_rounds(pool, count)} if hosts.leads else None
+        dataset = dataclasses.replace(dataset, unasked=hosts.broadcast(message)["unasked"])
+        self._plan = self._plan._replace(dataset=dataset)
+
+    def _ask_in_rounds(self, pool: np.ndarray, count: int) -> np.ndarray:
+        """Which of all rows were not asked about. The caches may still have answers for them."""
+        dataset, queries, left = self._plan.dataset, self._plan.queries, np.arange(len(pool))
+        problem = self._pilot(pool).runs[0].problem
+        structure = Structure(embed(problem), np.zeros(len(pool), bool), problem.sequential)
 
         def pick(number: int, size: int) -> np.ndarray:
-            rng = np.random.default_rng([self._seed, number])
-            logits = self._pilot_logits(pool[left]) if number else None
-            if logits is None:
-                return choosing.typical(points[left], size, rng)
-            return choosing.doubtful(logits, points[left], size, rng)
+            rng, points = np.random.default_rng([self._seed, number]), structure.points[left]
+            if not number or not (said := self._answers().take(pool).dense().sum(1)).any():
+                return choosing.typical(points, size, rng)
+            # Two learners, so that a row on which they differ is in doubt too.
+            around = unasked.spread(structure, normalised(said))[left]
+            return choosing.doubtful(
+                (self._pilot_probs(pool[left]) + around) / 2, points, size, rng
+            )
 
         for number, size in enumerate(choosing.round_sizes(count)):
             part = f"round {number}"
             picked = np.sort(self._noted(part, lambda n=number, size=size: pick(n, size)))
             self.ask(pool[left[picked]], part)
             left = np.delete(left, picked)
-        rest = np.setdiff1d(dataset.training_rows, np.concatenate([at for at, _ in self._found]))
+        mask = np.ones(len(dataset.all_rows.values), bool)
+        mask[np.concatenate([places for places, _ in self._found])] = False
+        rest = dataset.training_rows[mask[dataset.training_rows]]
         if len(rest) and any(teacher.cache for teacher in queries.teachers.values()):
             self._keep(rest, queries.recall(dataset.x, dataset.source_rows[rest], dataset.classes))
+        return mask
 
     def _pilot(self, train: np.ndarray, answers: Answers | None = None) -> Plan:
         """A plan of one short run of the sweep's first student, on the rows `train`."""
@@ -228,12 +246,9 @@ class _Spender:
             plan._replace(dataset=dataset, settings=settings, options=options, answers=answers)
         )
 
-    def _pilot_logits(self, index: np.ndarray) -> np.ndarray | None:
-        """None if the teachers have answered nothing yet."""
+    def _pilot_probs(self, index: np.ndarray) -> np.ndarray:
         dataset, train = self._plan.dataset, self._plan.dataset.training_rows
         answers = self._answers().take(slice(len(dataset.labels)))
-        if not answers.probs[train].any():
-            return None
         pilot, (values, lengths) = self._pilot(train, answers), dataset.rows
         run: Run = pilot.runs[0]
         with Progress(False) as bar:
@@ -241,7 +256,7 @@ class _Spender:
             engine = Engine(dataset.rows, answers, pilot.options, alone, bar)
             engine.advance([run])
         rows = lazy.subset(values, index, values.dtype), None if lengths is None else lengths[index]
-        return engine.outcome(run).trained.logits(*rows)
+        return softmax(np.nan_to_num(engine.outcome(run).trained.logits(*rows)), axis=1)
 
     def invent(self, count: int) -> None:
         """Splits with the same training rows share their new rows, and no others do."""
@@ -359,10 +374,10 @@ class _Spender:
         columns, classes, queries.sent, checksum = json.loads(message["facts"])
         if checksum != self._checksum:
             raise InputError(f"Host 0 has invented other rows than this one. {_SEEDED}.")
-        if unasked := {name: rows for name, rows in queries.unasked.items() if rows}:
+        if missed := {name: rows for name, rows in queries.unasked.items() if rows}:
             warnings.warn(
                 "Calls that failed or were interrupted count as queries too, so these teachers "
-                f"were not asked about some rows: {unasked}.",
+                f"were not asked about some rows: {missed}.",
                 stacklevel=4,
             )
         answers = Answers(message["probs"], tuple(map(tuple, columns)), classes)

@@ -64,6 +64,8 @@ class Dataset:
         validation: The rows of the user's validation data that count, and their class names.
         validation_x: The same rows as the user gave them.
         weights: The rows' sample weights, if they have any.
+        invented: The rows that a budget of queries added.
+        unasked: Which of `all_rows` a budget of queries did not reach.
     """
 
     x: RawRows
@@ -78,6 +80,7 @@ class Dataset:
     validation_x: RawRows | None
     weights: np.ndarray | None = None
     invented: Invented | None = None
+    unasked: np.ndarray | None = None
 
     @functools.cached_property
     def all_rows(self) -> Rows:

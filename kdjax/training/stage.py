@@ -73,6 +73,12 @@ class Problem:
         """Which rows were made up for `queries=`. They come last, and have no label."""
         return self.index >= len(self._dataset.labels)
 
+    @property
+    def unasked(self) -> np.ndarray:
+        """Which rows no teacher was asked about, because `queries=` ran out."""
+        unasked = self._dataset.unasked
+        return np.zeros(len(self.index), bool) if unasked is None else unasked[self.index]
+
     def without_invented(self) -> Self:
         real = ~self.invented
         return dataclasses.replace(self, index=self.index[real], labels=self.labels[real])

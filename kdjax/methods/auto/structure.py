@@ -15,6 +15,7 @@ _CORE_ROWS = 8000
 _NEIGHBOURS = 10
 _HOPS = 20
 _KEPT_A_HOP = 0.99
+_KEPT_IN_RELAXING = 0.8
 _LEAST_LIFT = 0.01
 _SHARED_BYTES = 2**28
 
@@ -82,6 +83,20 @@ class Structure:
             linear = _Discriminant(self.points, examples).predict(points, without=self._core[:0])
             opinions[:, taught] = _log_lifts([near, far, linear])
         return opinions
+
+    def around(self, values: np.ndarray) -> np.ndarray:
+        """For each row, the mean of its neighbours' `values`, which are `[rows, C]`."""
+        means, at_core = np.empty_like(values), values[self._core]
+        means[self._core] = self._hop @ at_core / (np.asarray(self._hop.sum(1)) + 1e-9)
+        means[self._rest] = self._outer @ at_core
+        return means
+
+    def relaxed(self, values: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+        """`values`, each drawn towards those around it, but for the `fixed` rows."""
+        pull, relaxed = np.float32(_KEPT_IN_RELAXING) * ~fixed[:, None], values
+        for _ in range(_HOPS):
+            relaxed = values + pull * (self.around(relaxed) - values)
+        return relaxed
 
     def _at_core(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What reaches the core in one hop, and in many: label spreading (Zhou et al., 2004)."""

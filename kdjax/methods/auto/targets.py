@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from kdjax.methods.auto import invented, report
+from kdjax.methods.auto import invented, report, unasked
 from kdjax.methods.auto.beliefs import Beliefs, infer
 from kdjax.methods.auto.committee import Committee
-from kdjax.methods.auto.structure import structure_of
+from kdjax.methods.auto.structure import Structure, structure_of
 from kdjax.methods.voting import with_labels
 from kdjax.training.stage import Problem
 
@@ -26,6 +26,7 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
     if committee or 0 < labelled.sum() < len(labels):
         structure = structure_of(problem, committee.answered if committee else labelled & False)
         beliefs, points = infer(structure, committee, labels, classes), structure.points
+        beliefs = _with_unasked(problem, structure, beliefs)
     else:  # Every row has a label, or there is nothing to learn from.
         beliefs = Beliefs(np.zeros((len(labels), classes), np.float32), labelled)
         points = beliefs.probs
@@ -53,6 +54,21 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
             more = invented.targets(whole, structure, heard, probs * where[:, None])
         probs, where = np.concatenate([probs, more]), np.append(where, more.any(1))
     return probs, where, loudness, found
+
+
+def _with_unasked(problem: Problem, structure: Structure, beliefs: Beliefs) -> Beliefs:
+    """Where silence says nothing about a row, its target comes from the targets around it."""
+    if not beliefs.committee or (known := beliefs.committee.answered | problem.labelled).all():
+        return beliefs
+    rows = ~known & problem.unasked
+    if not rows.any() and unasked.is_at_random(structure, beliefs.committee.answered):
+        rows = ~known
+    if not rows.any():
+        return beliefs
+    examples = beliefs.targets(problem.labels) * (beliefs.where & ~rows)[:, None]
+    probs = np.where(rows[:, None], unasked.spread(structure, examples), beliefs.probs)
+    where = np.where(rows, unasked.is_clear(probs), beliefs.where)
+    return beliefs._replace(probs=probs, where=where)
 
 
 def _warn(problem: Problem, beliefs: Beliefs, weights: np.ndarray) -> None:
