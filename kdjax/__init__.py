@@ -8,6 +8,7 @@ from kdjax.errors import DivergedError, InputError
 if TYPE_CHECKING:
     from kdjax import losses, methods, models, report
     from kdjax.api import fit, sweep
+    from kdjax.estimator import StudentClassifier
     from kdjax.evaluation import Student, load
     from kdjax.problem.splits import Split
     from kdjax.result import SweepResult, load_sweep
@@ -21,6 +22,7 @@ __all__ = [
     "Split",
     "State",
     "Student",
+    "StudentClassifier",
     "SweepResult",
     "Teacher",
     "fit",
@@ -41,6 +43,7 @@ _HOMES = {
     "sweep": "api",
     "Student": "evaluation",
     "load": "evaluation",
+    "StudentClassifier": "estimator",
     "SweepResult": "result",
     "load_sweep": "result",
     "Split": "problem.splits",

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports the library late, so that `--help` is quick."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ from typer import Option
 
 from kdjax.cli import options
 from kdjax.cli.console import say
-from kdjax.cli.options import find_student, parse_grid, parse_path, parse_settings
+from kdjax.cli.options import parse_grids, parse_path, parse_settings
 from kdjax.storage import PAGE, RUNS, STUDENT
 
 app = typer.Typer(
@@ -45,11 +46,14 @@ def fit(
     data: options.Data,
     out: options.Out,
     teachers: options.Teachers = None,
+    queries: options.Queries = None,
+    invent: options.Invent = None,
     class_map: options.ClassMap = None,
     labels: options.Labels = None,
     label_column: options.LabelColumn = None,
     id_column: options.IdColumn = None,
     group_column: options.GroupColumn = None,
+    weight_column: options.WeightColumn = None,
     columns: options.ColumnNames = None,
     ignored_columns: options.IgnoredColumns = None,
     category_columns: options.CategoryColumns = None,
@@ -62,6 +66,8 @@ def fit(
     method: options.Method = "auto",
     settings: options.Settings = None,
     metric: options.Metric = "accuracy",
+    patience: options.Patience = None,
+    callback: options.Callback = None,
     epochs: options.Epochs = None,
     steps: options.Steps = None,
     batch_size: options.BatchSize = None,
@@ -89,18 +95,24 @@ def fit(
         label_column=label_column,
         id_column=id_column,
         group_column=group_column,
+        weight_column=weight_column,
         columns=columns,
         ignored_columns=ignored_columns,
         category_columns=category_columns,
         scale=not no_scale,
         fill=fill,
         image_size=image_size,
+        by_agreement=metric.lower() == "agreement",
     )
     result = files.train(
         fixed,
         model=model,
         method=method,
         metric=metric,
+        queries=queries,
+        invent=invent,
+        patience=patience,
+        callback=callback,
         epochs=epochs,
         steps=steps,
         batch_size=batch_size,
@@ -113,7 +125,7 @@ def fit(
     )
     with locked(out):
         result.student(0).save(out)
-    print_summary(result.table, [], metric)
+    print_summary(result)
     print_findings(result.report(0), files.data)
     say(f"Saved the student in {out}")
 
@@ -132,16 +144,26 @@ def sweep(
     teachers: options.Teachers = None,
     grid: Annotated[
         list[str] | None,
-        Option(metavar="NAME=A,B", help="Values to try, such as lam=0.1,0.5. Repeat it by name."),
+        Option(
+            metavar="NAME=A,B",
+            help="Values to try, such as lam=0.1,0.5. Repeat it by name. `--grid or` starts "
+            "another grid.",
+        ),
     ] = None,
     seeds: Annotated[
         int, Option(min=1, max=10**6, metavar="N", help="Runs of each setting, from --seed up.")
     ] = 1,
+    prune: options.Prune = None,
+    test: options.Test = None,
+    test_labels: options.TestLabels = None,
+    queries: options.Queries = None,
+    invent: options.Invent = None,
     class_map: options.ClassMap = None,
     labels: options.Labels = None,
     label_column: options.LabelColumn = None,
     id_column: options.IdColumn = None,
     group_column: options.GroupColumn = None,
+    weight_column: options.WeightColumn = None,
     columns: options.ColumnNames = None,
     ignored_columns: options.IgnoredColumns = None,
     category_columns: options.CategoryColumns = None,
@@ -154,6 +176,8 @@ def sweep(
     method: options.Method = "auto",
     settings: options.Settings = None,
     metric: options.Metric = "accuracy",
+    patience: options.Patience = None,
+    callback: options.Callback = None,
     epochs: options.Epochs = None,
     steps: options.Steps = None,
     batch_size: options.BatchSize = None,
@@ -174,7 +198,7 @@ def sweep(
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.report import check_folder
 
-    fixed, axes = parse_settings(settings or []), parse_grid(grid or [])
+    fixed, grids = parse_settings(settings or []), parse_grids(grid or [])
     writes = join_hosts(distributed, coordinator, processes, process_id) == 0
     if writes:
         check_folder(out)
@@ -188,18 +212,26 @@ def sweep(
         label_column=label_column,
         id_column=id_column,
         group_column=group_column,
+        weight_column=weight_column,
         columns=columns,
         ignored_columns=ignored_columns,
         category_columns=category_columns,
         scale=not no_scale,
         fill=fill,
         image_size=image_size,
+        test=test,
+        test_labels=test_labels,
+        by_agreement=metric.lower() == "agreement",
     )
     result = files.train(
         fixed,
         model=model,
         method=method,
         metric=metric,
+        queries=queries,
+        invent=invent,
+        patience=patience,
+        callback=callback,
         epochs=epochs,
         steps=steps,
         batch_size=batch_size,
@@ -208,17 +240,27 @@ def sweep(
         warmup=warmup,
         precision=precision,
         seeds=range(seed, seed + seeds),
-        grid=axes,
+        grid=grids,
+        prune=prune,
         checkpoint_dir=out,
     )
     if not writes:
         return
-    print_summary(result.table, list(axes), metric)
+    print_summary(result)
     with locked(out):
         result.save(out)
     print_findings(result.report(), files.data)
     say(f"Wrote a row a run to {out / RUNS}, and a report to {out / PAGE}")
     say(f"Saved the best student, run {result.best_row + 1} of that table, in {out / STUDENT}")
+
+
+@app.command()
+def summary(folder: options.Student) -> None:
+    """Print each setting's mean and deviation in a saved sweep, as CSV."""
+    from kdjax import load_sweep
+    from kdjax.data.writing import write_csv
+
+    write_csv(load_sweep(folder).summary(), sys.stdout.buffer)
 
 
 @app.command()
@@ -229,16 +271,50 @@ def predict(
         str | None, Option(metavar="NAME", help="A column of DATA to print before each row.")
     ] = None,
     columns: options.ColumnNames = None,
+    ensemble: options.Ensemble = False,
 ) -> None:
     """Print each row's class and probabilities, as CSV."""
-    from kdjax import load, runtime
-    from kdjax.cli.inputs import read_rows_for
+    from kdjax import runtime
+    from kdjax.cli.inputs import open_student, read_rows_for
     from kdjax.cli.results import print_predictions
 
     runtime.cache_compilations()
-    student = load(find_student(folder))
+    student = open_student(folder, ensemble=ensemble)
     rows = read_rows_for(student, data, id_column=id_column, columns=columns)
     print_predictions(student.predict_proba(rows.x), student.classes, rows.ids)
+
+
+@app.command()
+def evaluate(
+    folder: options.Student,
+    data: options.Data,
+    teachers: options.Teachers = None,
+    class_map: options.ClassMap = None,
+    labels: options.Labels = None,
+    label_column: options.LabelColumn = None,
+    id_column: options.IdColumn = None,
+    columns: options.ColumnNames = None,
+    ensemble: options.Ensemble = False,
+    as_json: Annotated[bool, Option("--json", help="Prints JSON in place of a table.")] = False,
+) -> None:
+    """Score a student against labels and teachers."""
+    from kdjax import runtime
+    from kdjax.cli import inputs
+    from kdjax.cli.results import print_scores
+    from kdjax.cli.teachers import read_teacher
+
+    runtime.cache_compilations()
+    student = inputs.open_student(folder, ensemble=ensemble)
+    rows = inputs.read_rows_for(
+        student,
+        data,
+        id_column=id_column,
+        columns=columns,
+        labels=labels,
+        label_column=label_column,
+    )
+    sources = [read_teacher(option, rows, id_column) for option in teachers or []]
+    print_scores(inputs.evaluate(student, rows, sources, class_map or []), as_json=as_json)
 
 
 @app.command()
@@ -246,9 +322,10 @@ def export(
     folder: options.Student,
     format: Annotated[Literal["safetensors", "stablehlo", "onnx"], Option(help="The file's form.")],
     out: Annotated[Path, Option(metavar="PATH", parser=parse_path, help="The file to write.")],
+    ensemble: options.Ensemble = False,
 ) -> None:
     """Write a student as one file that runs without kdjax."""
-    from kdjax import load
+    from kdjax.cli.inputs import open_student
 
-    load(find_student(folder)).export(out, format)
+    open_student(folder, ensemble=ensemble).export(out, format)
     say(f"Wrote {out}, and checked it against the student")

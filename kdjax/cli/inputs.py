@@ -5,21 +5,22 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import kdjax
 from kdjax import runtime
 from kdjax.cli.console import listing, say
 from kdjax.cli.launch import describe_devices
-from kdjax.cli.options import Value, parse_class_map, parse_columns
+from kdjax.cli.options import Value, find_student, import_function, parse_class_map, parse_columns
 from kdjax.cli.teachers import Source, read_teacher
 from kdjax.data.datafile import DataFile, place
 from kdjax.data.files import read_data_file
-from kdjax.data.tables import RawTable
+from kdjax.data.tables import RawTable, find_columns
 from kdjax.errors import InputError
 from kdjax.problem.cells import count_missing, is_named_as_id
 from kdjax.problem.classes import ClassName, Spellings, rename_classes
@@ -32,17 +33,26 @@ _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled"
 
 @dataclass(frozen=True)
 class Files:
-    """The data, teachers and validation rows of one command, with their classes matched up."""
+    """The data, teachers and held-out rows of one command, with their classes matched up."""
 
     data: DataFile
     teachers: Sequence[Source]
     validation: DataFile | None
+    test: DataFile | None
+    weights: np.ndarray | None
     classes: Mapping[str, ClassName]
     fill: str | None
     scale: bool
 
     def train(
-        self, settings: Mapping[str, Value], *, model: str | None, **options: object
+        self,
+        settings: Mapping[str, Value],
+        *,
+        model: str | None,
+        metric: str,
+        invent: str | None,
+        callback: str | None,
+        **options: object,
     ) -> kdjax.SweepResult:
         """Calls `kdjax.sweep` with the `--set` settings and the other flags."""
         if reserved := settings.keys() & inspect.signature(kdjax.sweep).parameters.keys():
@@ -50,10 +60,13 @@ class Files:
                 f"--set is for settings of the method or model, and {min(reserved)} is none. "
                 "See --help for the flags."
             )
+        options["metric"] = import_function(metric, "metric") if ":" in metric else metric
+        options["invent"] = invent and import_function(invent, "generator")
+        options["callback"] = callback and import_function(callback, "callback")
         self._describe()
         runtime.cache_compilations()
         say(describe_devices())
-        data, held = self.data, self.validation
+        data, held, test = self.data, self.validation, self.test
         sweep: Callable[..., kdjax.SweepResult] = kdjax.sweep  # It checks the flags' values itself.
         with self._places_in_errors():
             return sweep(
@@ -61,6 +74,8 @@ class Files:
                 data.y(self.classes),
                 teachers=[source.teacher(self.classes) for source in self.teachers],
                 validation=None if held is None else (held.x, held.y(self.classes)),
+                test=None if test is None else (test.x, test.y(self.classes)),
+                sample_weight=self.weights,
                 groups=None if data.groups is None else data.groups.to_numpy(object),
                 fill=self.fill,
                 scale=self.scale,
@@ -71,7 +86,7 @@ class Files:
 
     def _describe(self) -> None:
         """Shows what was read, and which teacher knows which class."""
-        for rows in filter(None, [self.data, self.validation]):
+        for rows in filter(None, [self.data, self.validation, self.test]):
             say(
                 f"{rows.path}: {len(rows.values):,} {_kind(rows)}, {rows.labels.count():,} labelled"
             )
@@ -132,17 +147,23 @@ def read_files(
     label_column: str | None,
     id_column: str | None,
     group_column: str | None,
+    weight_column: str | None,
     columns: str | None,
     ignored_columns: Sequence[str] | None,
     category_columns: Sequence[str] | None,
     scale: bool,
     fill: str | None,
     image_size: int | None,
+    by_agreement: bool,
+    test: Path | None = None,
+    test_labels: Path | None = None,
 ) -> Files:
     """Reads and checks every file."""
     renames = parse_class_map(class_map or [])
-    if validation_labels and not validation:
-        raise InputError("--validation-labels needs --validation.")
+    held_files = {"validation": (validation, validation_labels), "test": (test, test_labels)}
+    for flag, (path, its_labels) in held_files.items():
+        if its_labels and not path:
+            raise InputError(f"--{flag}-labels needs --{flag}.")
     raw = RawTable(category_columns or ()) if scale and not fill else None
     if category_columns and not raw:
         raise InputError("--category-column does not go with --fill or --no-scale.")
@@ -161,6 +182,7 @@ def read_files(
         ignored_columns=ignored_columns or (),
         raw=raw,
     )
+    rows, weights = _apart_from_weights(rows, weight_column) if weight_column else (rows, None)
     if not teachers and rows.labels.isna().all():
         raise InputError(
             f"{data} has no labels, and there is no teacher. "
@@ -168,29 +190,58 @@ def read_files(
         )
     sources = [read_teacher(option, rows, id_column) for option in teachers or []]
     spellings = [rows.spellings, *(source.spellings for source in sources)]
-    if validation is None:
-        return Files(rows, sources, None, _matched(spellings, renames), fill, scale)
-
-    raw = None if rows.columns is None else RawTable(trained=rows.columns)
-    held = read(validation, rows.feature_names, rows.shape, labels=validation_labels, raw=raw)
-    if not held.spellings:
-        raise InputError(
-            f"{validation} has no labels, which validation needs. "
-            "Add them, or give --validation-labels for an array."
-        )
-    classes = _matched([*spellings, held.spellings], renames)
+    raw, held = None if rows.columns is None else RawTable(trained=rows.columns), {}
+    for flag, (path, its_labels) in held_files.items():
+        if path:
+            held[flag] = read(path, rows.feature_names, rows.shape, labels=its_labels, raw=raw)
+            if not held[flag].spellings and not (flag == "validation" and by_agreement):
+                raise InputError(
+                    f"{path} has no labels, which {flag} needs. "
+                    f"Add them, or give --{flag}-labels for an array."
+                )
+    classes = _matched([*spellings, *(part.spellings for part in held.values())], renames)
     learnable = {classes[name] for names in spellings for name in names}
-    for name, where in held.spellings.items():
+    for name, where in (pair for part in held.values() for pair in part.spellings.items()):
         if classes[name] not in learnable:
             raise InputError(
                 f"{where}: neither {data} nor a teacher has the class {name!r}. "
                 "Correct it, rename it with --class-map, or remove its rows."
             )
-    return Files(rows, sources, held, classes, fill, scale)
+    parts = held.get("validation"), held.get("test")
+    return Files(rows, sources, *parts, weights, classes, fill, scale)
+
+
+def _apart_from_weights(rows: DataFile, name: str) -> tuple[DataFile, np.ndarray]:
+    features = rows.feature_names or ()
+    [at] = find_columns(dict(enumerate(features)), [name], str(rows.path))
+    if at is None or len(features) == 1:
+        raise InputError(
+            f"--weight-column: {rows.path} has no column {name!r} beside its features."
+        )
+    table = pd.DataFrame(rows.x)
+    cells = table.pop(features[at])
+    weights = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    if not (usable := weights >= 0).all():
+        raise InputError(
+            f"{rows.place(int(usable.argmin()))}: a weight must be a number, 0 or more."
+        )
+    values = table if isinstance(rows.values, pd.DataFrame) else table.to_numpy()
+    columns = rows.columns and {n: kind for n, kind in rows.columns.items() if n in table}
+    return replace(rows, values=values, feature_names=tuple(table), columns=columns), weights
+
+
+def open_student(folder: Path, *, ensemble: bool) -> kdjax.Student:
+    return kdjax.load_sweep(folder).ensemble() if ensemble else kdjax.load(find_student(folder))
 
 
 def read_rows_for(
-    student: kdjax.Student, path: Path, *, id_column: str | None, columns: str | None
+    student: kdjax.Student,
+    path: Path,
+    *,
+    id_column: str | None,
+    columns: str | None,
+    labels: Path | None = None,
+    label_column: str | None = None,
 ) -> DataFile:
     """Reads rows to predict, as the student's training rows were read."""
     raw = None
@@ -200,11 +251,34 @@ def read_rows_for(
         path,
         student.feature_names,
         student.input_shape,
+        labels=labels,
+        label_column=label_column,
         id_column=id_column,
         keep_gaps=student.fill is not None,
         column_names=parse_columns(columns),
         raw=raw,
     )
+
+
+def evaluate(
+    student: kdjax.Student, rows: DataFile, teachers: Sequence[Source], class_map: Sequence[str]
+) -> dict[str, object]:
+    """Calls `student.evaluate`, with the files' class names matched to the student's."""
+    own = {str(name): name for name in student.classes}
+    spellings = [rows.spellings, *(source.spellings for source in teachers)]
+    renames = parse_class_map(class_map)
+    found = _matched(
+        [dict.fromkeys(own.keys() - renames.keys(), "the student"), *spellings], renames
+    )
+    known = {found.get(text, text): name for text, name in own.items()}
+    for name, where in (pair for names in spellings for pair in names.items()):
+        if found[name] not in known:
+            raise InputError(
+                f"{where}: the student has no class {name!r}. "
+                "Correct it, rename it with --class-map, or remove its rows."
+            )
+    classes = {text: known[name] for text, name in found.items()}
+    return student.evaluate(rows.x, rows.y(classes), [one.teacher(classes) for one in teachers])
 
 
 def _matched(files: Sequence[Spellings], renames: Mapping[str, str]) -> dict[str, ClassName]:

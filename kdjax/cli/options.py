@@ -1,10 +1,14 @@
 """The arguments and flags that several commands share, and how their text is read."""
 
+import functools
+import itertools
+import pkgutil
 import re
+import sys
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -46,9 +50,21 @@ Teachers = Annotated[
         metavar="SOURCE",
         help="Saved probabilities (CSV, Parquet or .npy), an .onnx file, a student's folder or "
         "module:function. Add any of :classes=cat,dog :outputs=logits :positive=dog "
-        ":output_name=NAME :missing=skip :batch_size=64 :cache=DIR, with no blanks between. "
-        "Repeat it for each teacher.",
+        ":output_name=NAME :missing=skip :batch_size=64 :cache=DIR :concurrency=8 :retries=3, "
+        "with no blanks between. Repeat it for each teacher.",
     ),
+]
+Queries = Annotated[
+    int | None,
+    Option(
+        min=1,
+        metavar="N",
+        help="The most rows that each teacher is sent. Rows are chosen or invented to suit.",
+    ),
+]
+Invent = Annotated[
+    str | None,
+    Option(metavar="MODULE:FUNCTION", help="Your own maker of new rows, for --queries."),
 ]
 ClassMap = Annotated[
     list[str] | None,
@@ -70,6 +86,9 @@ IdColumn = Annotated[
 GroupColumn = Annotated[
     str | None,
     Option(metavar="NAME", help="Rows with one value in this column are held out together."),
+]
+WeightColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column by which each row's loss is multiplied.")
 ]
 ColumnNames = Annotated[
     str | None,
@@ -110,6 +129,20 @@ Validation = Annotated[
         help="Labelled rows, laid out as DATA, to choose epoch and setting by.",
     ),
 ]
+Test = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        parser=parse_path,
+        help="Labelled rows, laid out as DATA, to score each run on. They choose nothing.",
+    ),
+]
+TestLabels = Annotated[
+    Path | None, Option(metavar="FILE", parser=parse_path, help="As --labels, for --test.")
+]
+Ensemble = Annotated[
+    bool, Option("--ensemble", help="Takes all runs of a sweep's best setting as one student.")
+]
 Model = Annotated[
     str | None,
     Option(
@@ -128,7 +161,21 @@ Settings = Annotated[
     ),
 ]
 Metric = Annotated[
-    str, Option(metavar="NAME", help="The score to choose by: accuracy, log_loss, auroc or auprc.")
+    str,
+    Option(
+        metavar="NAME",
+        help="The score to choose by: accuracy, log_loss, auroc, auprc, macro_f1, "
+        "balanced_accuracy, agreement or module:function.",
+    ),
+]
+Prune = Annotated[
+    int | None, Option(min=2, metavar="N", help="At each rung, one setting in N goes on.")
+]
+Patience = Annotated[
+    int | None, Option(min=1, metavar="N", help="Stops a run after N checks with no better score.")
+]
+Callback = Annotated[
+    str | None, Option(metavar="MODULE:FUNCTION", help="Gets each check's scores as they come.")
 ]
 Epochs = Annotated[
     int | None, Option(min=1, max=_MOST_COUNT, metavar="N", help="Passes over the rows.")
@@ -188,12 +235,38 @@ def parse_settings(options: Iterable[str]) -> dict[str, Value]:
     return settings
 
 
-def parse_grid(options: Iterable[str]) -> dict[str, list[Value]]:
+def parse_grids(options: Iterable[str]) -> list[dict[str, list[Value]]]:
     """
-    >>> parse_grid(["lam=0.1,0.5", "temperature=2, 4"])
-    {'lam': [0.1, 0.5], 'temperature': [2, 4]}
+    >>> parse_grids(["lam=0.1,0.5", "temperature=2, 4", "or", "method=uhc"])
+    [{'lam': [0.1, 0.5], 'temperature': [2, 4]}, {'method': ['uhc']}]
     """
-    return dict(_assignments("--grid", options))
+    groups = itertools.groupby(options, lambda option: option.strip().lower() == "or")
+    return [dict(_assignments("--grid", group)) for is_or, group in groups if not is_or] or [{}]
+
+
+def import_function(name: str, role: str) -> Callable[..., Any]:
+    """The user's `module:function`. What it raises becomes a message that names it."""
+    # `python -m kdjax` looks in the working folder by itself, and the `kdjax` script does not.
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(
+            f"Cannot import the {role} {name}: {error!r}. Write it as module:function, "
+            "with no .py, and run kdjax in the module's folder."
+        ) from error
+    if not callable(function):
+        raise InputError(f"The {role} {name} is a {type(function).__name__}, not a function.")
+
+    @functools.wraps(function, updated=())
+    def call(*arguments: object) -> object:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise InputError(f"The {role} {name} raised {error!r}.") from error
+
+    return call
 
 
 def parse_columns(option: str | None) -> list[str] | None:

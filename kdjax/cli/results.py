@@ -1,7 +1,7 @@
 """What the commands print on standard output."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from kdjax.data.datafile import DataFile, unit
 from kdjax.data.writing import write_csv
 from kdjax.methods.auto.report import Report
 from kdjax.problem.classes import ClassName
-from kdjax.training.metrics import as_metric
+from kdjax.result import SweepResult
 
 _MOST_SETTINGS = 10
 _MOST_CLASSES = 10
@@ -51,25 +51,42 @@ def _trust(trust: pd.DataFrame) -> Iterator[list[str]]:
         yield [str(teacher), listing(cells, _MOST_CLASSES)]
 
 
-def print_summary(table: pd.DataFrame, axes: Sequence[str], metric: str) -> None:
-    """Prints the best settings of a table of runs, with their scores over seeds."""
-    score = as_metric(metric).column
-    if table[score].isna().all():
-        score = "train_loss"
-    names = list(dict.fromkeys(["method", *axes]))
-    settings = table.groupby(names, sort=False).agg(
-        mean=(score, "mean"), spread=(score, "std"), diverged=("diverged", "sum")
-    )
-    if score != "train_loss":  # Each setting has a loss of its own, so losses rank nothing.
-        settings = settings.sort_values("mean", ascending=as_metric(metric).sign < 0, kind="stable")
-    shown = settings.head(_MOST_SETTINGS)
-    values = shown.index.to_frame().astype(str).itertuples(index=False)
-    scores = (_score(*row) for row in shown.itertuples(index=False))
-    print_table([*names, score], ([*row, text] for row, text in zip(values, scores, strict=True)))
-    if len(shown) < len(settings):
-        say(f"These are {len(shown)} of {len(settings):,} settings.")
+def print_summary(result: SweepResult) -> None:
+    """Prints the best settings, with their scores over seeds."""
+    board = result._source.board
+    validated, settings = board.table[board.metric].notna().any(), board.summary(by_split=False)
+    scores = [board.metric if validated else "train_loss"]
+    scores += [name for name in board.scores if name == "test_accuracy"]
+    # Each setting has a loss of its own, so losses rank nothing.
+    order = (board.ranking() if validated else np.arange(len(settings)))[:_MOST_SETTINGS]
+
+    def line(setting: int) -> list[str]:
+        row = settings.iloc[setting]
+        values = ["" if value is None else str(value) for value in board.points[setting].values()]
+        texts = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in scores]
+        ended = ", ".join(f"{row[fate]} {fate}" for fate in board.fates if row[fate])
+        return [*values, f"{texts[0]} ({ended})" if ended else texts[0], *texts[1:]]
+
+    print_table([*board.points[0], *scores], map(line, order))
+    if len(order) < len(settings):
+        say(f"These are {len(order)} of {len(settings):,} settings.")
+    if result._plan.budget:
+        say(
+            f"Rows sent: {listing([f'{n:,} to {name}' for name, n in result._plan.queries.sent.items()])}"
+        )
 
 
-def _score(mean: float, spread: float, diverged: int) -> str:
-    text = f"{mean:.4f}" if np.isnan(spread) else f"{mean:.4f} +/- {spread:.4f}"
-    return f"{text} ({diverged} diverged)" if diverged else text
+def _score(mean: float, spread: float) -> str:
+    return f"{mean:.4f}" if np.isnan(spread) else f"{mean:.4f} +/- {spread:.4f}"
+
+
+def print_scores(scores: Mapping[str, object], *, as_json: bool) -> None:
+    """Prints what `Student.evaluate` gives. In JSON, a score that no row defines is null."""
+    if as_json:
+        print(pd.Series(scores, dtype=object).to_json(indent=1, double_precision=15))
+        return
+    lines = []
+    for name, score in scores.items():
+        parts = score.items() if isinstance(score, dict) else [(None, score)]
+        lines += [[name if of is None else f"{name}: {of}", f"{value:.4f}"] for of, value in parts]
+    print_table(["score", "value"], lines)

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import pkgutil
 import re
-import sys
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 import kdjax
-from kdjax.cli.options import find_student
+from kdjax.cli.options import find_student, import_function
 from kdjax.data.datafile import DataFile
 from kdjax.data.predictions import read_predictions
 from kdjax.data.sheet import read_text
@@ -24,7 +22,7 @@ from kdjax.storage import local_path
 from kdjax.teachers import onnx_file
 from kdjax.teachers.outputs import DECODERS, names_by_column
 
-Settings = dict[str, str | int | Path]
+Settings = dict[str, str | float | Path]
 Predict = Callable[[object], object]
 
 _CHOICES = {
@@ -32,7 +30,8 @@ _CHOICES = {
     "missing": ("error", "skip"),
     "check_repeatable": ("true", "false"),
 }
-_SETTINGS = ("classes", "positive", "output_name", "batch_size", "cache", *_CHOICES)
+_LEAST = {"batch_size": 1, "concurrency": 1, "retries": 0}
+_SETTINGS = ("classes", "positive", "output_name", "cache", "backoff", *_LEAST, *_CHOICES)
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
@@ -84,7 +83,7 @@ def read_teacher(option: str, data: DataFile, id_column: str | None) -> Source:
         make = functools.partial(kdjax.Teacher, _in_order(model, names))
         settings = _cached_by_content(settings, path, output)
     elif _FUNCTION.fullmatch(name) and not path.exists():
-        make = functools.partial(kdjax.Teacher, _in_order(_import_function(name), names))
+        make = functools.partial(kdjax.Teacher, _in_order(import_function(name, "teacher"), names))
     else:
         saved = read_predictions(
             path, data, id_column, keep_blank=settings.get("missing") == "skip"
@@ -120,16 +119,24 @@ def parse_teacher(option: str) -> tuple[str, tuple[str, ...], Settings]:
     return name, names, settings
 
 
-def _value(teacher: str, key: str, text: str) -> str | int | Path:
+def _value(teacher: str, key: str, text: str) -> str | float | Path:
     if key in _CHOICES:
         if (choice := text.lower()) not in _CHOICES[key]:
             choices = " or ".join(_CHOICES[key])
             raise InputError(f"--teacher {teacher}: {key} is {choices}, not {text}.")
         return choice == "true" if key == "check_repeatable" else choice
-    if key == "batch_size":
-        if not text.isdecimal() or not int(text):
-            raise InputError(f"--teacher {teacher}: batch_size must be 1 or more, not {text}.")
+    if key in _LEAST:
+        if not text.isdecimal() or int(text) < _LEAST[key]:
+            raise InputError(
+                f"--teacher {teacher}: {key} must be {_LEAST[key]} or more, not {text}."
+            )
         return int(text)
+    if key == "backoff":
+        if not text.replace(".", "", 1).isdecimal():
+            raise InputError(
+                f"--teacher {teacher}: backoff is in seconds, such as 0.5, not {text}."
+            )
+        return float(text)
     if key == "cache":
         return local_path(text)
     return unicodedata.normalize("NFC", text) if key == "positive" else text
@@ -196,26 +203,3 @@ def _cached_by_content(settings: Settings, model: Path, output: object = None) -
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return settings | {"cache": Path(str(settings["cache"]), digest.hexdigest()[:16])}
-
-
-def _import_function(name: str) -> Predict:
-    # `python -m kdjax` looks in the working folder by itself, and the `kdjax` script does not.
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    try:
-        function = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise InputError(
-            f"Cannot import the teacher {name}: {error!r}. Write it as module:function, "
-            "with no .py, and run kdjax in the module's folder."
-        ) from error
-    if not callable(function):
-        raise InputError(f"The teacher {name} is a {type(function).__name__}, not a function.")
-
-    def predict(rows: object) -> object:
-        try:
-            return function(rows)
-        except Exception as error:
-            raise InputError(f"The teacher {name} raised {error!r}.") from error
-
-    return predict

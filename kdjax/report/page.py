@@ -1,319 +1,218 @@
 """The report: one HTML file, with no script and nothing to fetch."""
 
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Sequence
 from importlib import resources
 
 import numpy as np
 import pandas as pd
 
-from kdjax.report import by_class, settings
+from kdjax.evaluation import calibration_error, reliability
+from kdjax.report import grid, settings
+from kdjax.report.markup import COLOURS, Html, chart, join, share_cell, table, tag
 from kdjax.report.record import Record
+from kdjax.report.scores import Scored
 
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<title>kdjax sweep</title>"
 )
 _RUNS_A_SETTING = 5
-_MOST_ROWS, _MOST_COLUMNS = 200, 25
-_MOST_CLASSES = 1000
-
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_PALE, _DEEP = np.array([247, 251, 255]), np.array([74, 152, 214])  # dark text reads on both
-# A chart's size, and the edges of its plot.
-_WIDTH, _HEIGHT = 480, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 456, 12, 236
-
-
-class Html(str):
-    """Finished markup. `tag` and `join` escape all other text."""
+_MOST_CLASSES, _MOST_SIZES = 1000, 50
+_CAVEATS = {
+    "test rows": "which chose nothing",
+    "validation rows": "which also chose the student",
+    "training rows": "which flatter the student",
+}
 
 
 def render(record: Record) -> str:
     style = resources.files("kdjax.report").joinpath("style.css").read_text(encoding="utf-8")
     versions = ", ".join(f"{name} {number}" for name, number in settings.versions().items())
-    sections = (_learning_curves, _grid, _accuracy_by_class, _trust_by_class)
-    body = tag(
-        "body",
-        _summary(record),
-        *(tag("section", section(record)) for section in sections),
-        tag("footer", versions),
+    training = Scored.training(record)
+    parts = [part for part in (Scored.test(record), Scored.validation(record), training) if part]
+    sections = (
+        _learning_curves(record),
+        grid.section(record),
+        _sizes(record),
+        _agreement(parts),
+        _calibration(parts),
+        _accuracy_by_class(record, parts),
+        _trust_by_class(record, training),
     )
+    shown = (tag("section", section) for section in sections if section)
+    body = tag("body", _summary(record), *shown, tag("footer", versions))
     head = tag("head", Html(_HEAD), tag("style", Html(style)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _summary(record: Record) -> Html:
-    plan, diverged = record.plan, record.table["diverged"].sum()
+    plan, fates = record.plan, record.table[record.board.fates].sum()
+    ended = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)
     facts = {
-        "Runs": f"{len(plan.runs):,}" + (f", of which {diverged:,} diverged" if diverged else ""),
+        "Runs": f"{len(plan.runs):,}" + (f", of which {ended}" if ended else ""),
         "Settings": f"{len(plan.settings):,}",
         "Classes": f"{len(plan.classes):,}",
         "Teachers": ", ".join(plan.teacher_names) or "none",
     }
+    if sent := [f"{count:,} to {name}" for name, count in plan.queries.sent.items() if count]:
+        facts["Rows sent"] = ", ".join(sent)
     if record.best is None:
         facts["No student"] = str(record.fault)
     else:
-        best = plan.runs[record.best]
-        names = [*plan.point(best), *([] if best.split is None else ["split"]), "seed"]
-        run = record.table.iloc[record.best]
-        facts["Saved student"] = ", ".join(f"{name} = {run[name]}" for name in names)
-        facts[f"Its {record.score}"] = f"{run[record.score]:.4f}"
+        label, run = plan.label(record.run), record.table.iloc[record.best]
+        names = (name for name, value in label.items() if value is not None)
+        facts["Saved student"] = ", ".join(
+            f"{name} = {record.table[name][record.best]}" for name in names
+        )
+        facts["Its size"] = f"{record.parameters(record.best):,} parameters"
+        tests = [name for name in record.board.scores if name.startswith("test_")]
+        facts |= {f"Its {name}": f"{run[name]:.4f}" for name in (record.score, *tests)}
     entries = (join([tag("dt", name), tag("dd", fact)]) for name, fact in facts.items())
     return tag("header", tag("h1", "kdjax sweep"), tag("dl", *entries))
 
 
 def _learning_curves(record: Record) -> Html:
-    setting = pd.Series([run.setting for run in record.plan.runs])
-    sign = record.plan.options.metric.sign
-    means = (sign * record.table[record.plan.options.metric.column]).groupby(setting).mean()
-    if record.best is not None:
-        means[setting[record.best]] = np.inf
-    shown = means.sort_values(ascending=False, kind="stable").index[: len(_COLOURS)]
-
-    axes, lines, legend = record.axes, [], []
-    for number, colour in zip(shown, _COLOURS, strict=False):
+    plan, setting = record.plan, record.board.settings
+    shown, lines, legend = record.board.ranking()[: len(COLOURS)], [], []
+    for number, colour in zip(shown, COLOURS, strict=False):
         rows = np.flatnonzero(setting == number)[:_RUNS_A_SETTING]
-        lines += [(colour, pd.DataFrame(record.outcomes[row].history)) for row in rows]
-        name = ", ".join(f"{axis} = {value}" for axis, value in axes.iloc[rows[0]].items())
+        method = plan.settings[number].method
+        lines += [(method, colour, pd.DataFrame(record.outcomes[row].history)) for row in rows]
+        values = record.axes.iloc[rows[0]].items()
+        name = ", ".join(f"{axis} = {value}" for axis, value in values if value)
         legend.append(tag("li", tag("span", style=f"background:{colour}"), name))
 
+    def curves(column: str, title: str, method: object = None) -> Html:
+        own = (
+            (colour, history) for other, colour, history in lines if method in (None, repr(other))
+        )
+        points = [(colour, history[["step", column]].to_numpy(float)) for colour, history in own]
+        return chart(points, title, "step", 5)
+
+    methods = {repr(method): method.name for method, _, _ in lines}
+    charts = [curves(record.score, record.score)] if record.validated else []
+    charts += [curves("train_loss", f"train_loss of {name}", key) for key, name in methods.items()]
     note = "A line a run."
+    if len(methods) > 1:
+        note += " Each method, and each setting of one, has a loss of its own, and its own chart."
     if len(lines) < len(setting):
         which = "best" if record.validated else "first"
         note += f" Shown are {len(lines)} of {len(setting):,} runs"
-        note += f", from the {which} {len(shown)} settings." if len(shown) < len(means) else "."
-    charts = [_chart(lines, column) for column in dict.fromkeys(["train_loss", record.score])]
-    return join(
-        [
-            tag("h2", "Learning curves"),
-            tag("p", note),
-            tag("div", *charts, class_="charts"),
-            tag("ul", *legend, class_="legend") if len(means) > 1 else "",
-        ]
-    )
+        note += (
+            f", from the {which} {len(shown)} settings." if len(shown) < len(plan.settings) else "."
+        )
+    key = tag("ul", *legend, class_="legend") if len(plan.settings) > 1 else ""
+    return _section("Learning curves", note, key, tag("div", *charts, class_="charts"))
 
 
-def _chart(lines: Sequence[tuple[str, pd.DataFrame]], column: str) -> Html:
-    curves = [
-        (colour, history.loc[finite, ["step", column]].to_numpy(float))
-        for colour, history in lines
-        if (finite := np.isfinite(history[column])).any()
-    ]
-    if not curves:
-        return tag("p", f"No run has a finite {column}.")
-    steps, values = np.concatenate([points for _, points in curves]).T
-    across, up = _ticks(0, max(steps.max(), 5)), _ticks(values.min(), values.max())
-
-    def place(step: float, value: float) -> tuple[float, float]:
-        x = np.interp(step, across[[0, -1]], [_LEFT, _RIGHT])
-        return round(x, 1), round(np.interp(value, up[[0, -1]], [_BOTTOM, _TOP]), 1)
-
-    parts = [tag("text", "step", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6)]
-    for step in across:
-        parts.append(tag("text", f"{step:,.0f}", x=place(step, 0)[0], y=_BOTTOM + 18))
-    for value in up:
-        y = place(0, value)[1]
-        parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
-        parts.append(tag("text", f"{value:.5g}", x=_LEFT - 8, y=y, dy=4, class_="value"))
-    for colour, points in reversed(curves):  # the best on top
-        path = [place(*point) for point in points]
-        parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in path), stroke=colour))
-        # A run that reported only once has no line.
-        parts.append(tag("circle", cx=path[-1][0], cy=path[-1][1], r=2.5, fill=colour))
-    svg = tag("svg", tag("title", column), *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
-    return tag("figure", tag("figcaption", column), svg)
-
-
-def _ticks(low: float, high: float) -> np.ndarray:
-    """A few round numbers that enclose a range."""
-    least = max(high - low, 1e-3 * abs(high), 1e-6) / 5
-    gaps = 10 ** np.floor(np.log10(least)) * np.array([1, 2, 5, 10])
-    gap = gaps[np.argmax(gaps >= least)]
-    first = np.floor(low / gap)
-    return gap * np.arange(first, max(np.ceil(high / gap), first + 1) + 1)
-
-
-def _grid(record: Record) -> Html:
-    """The grid as a shaded table: its longest axis across, and all the others down."""
-    axes = record.axes
-    # Splits get cells of their own, which leaves the spread within a cell to the seeds.
-    if (splits := pd.Series([str(run.split) for run in record.plan.runs])).nunique() > 1:
-        axes = axes.assign(split=splits)
-    across = [axes.nunique().idxmax()] if len(axes.columns) else []
-    down = axes.columns.drop(across)
-    row, row_names = _places(axes[down])
-    column, column_names = _places(axes[across])
-
-    runs = record.table.assign(score=record.table[record.score].mask(record.table["diverged"]))
-    cells = runs.groupby([row, column]).agg(
-        mean=("score", "mean"), spread=("score", "std"), diverged=("diverged", "sum")
-    )
-    merit = cells["mean"] * (record.plan.options.metric.sign if record.validated else -1)
-    cells["share"] = ((merit - merit.min()) / (merit.max() - merit.min())).fillna(0.5)
-    best = None if record.best is None else (row[record.best], column[record.best])
-    if best is not None:
-        merit.loc[best] = np.inf  # so that it is always shown
-    rows, columns = _leading(merit, 0, _MOST_ROWS), _leading(merit, 1, _MOST_COLUMNS)
-
-    found = cells.to_dict("index")
-    head = [[tag("th", axis, class_="name") for axis in down]]
-    if across:
-        head[0] += [tag("th", *column_names[c]) for c in columns]
-        corner = [tag("th") for _ in down]
-        head.insert(0, [*corner, tag("th", *across, colspan=len(columns), class_="name")])
-    else:
-        head[0].append(tag("th", record.score))
+def _sizes(record: Record) -> Html:
+    """The best setting of each size, if the sweep has several."""
+    board, best = record.board, dict[int, pd.Series]()
+    summary = board.summary(by_split=False)
+    for setting in board.ranking():
+        best.setdefault(record.parameters(summary.index[setting]), summary.iloc[setting])
+    if len(best) < 2 or not record.validated:
+        return Html()
+    scores = [board.metric, *(name for name in board.scores if name.startswith("test_"))]
+    head = [tag("th", name) for name in ("parameters", *scores)]
     body = (
         [
-            *(tag("th", name) for name in row_names[r]),
-            *(_grid_cell(found.get((r, c)), best=(r, c) == best) for c in columns),
+            tag("td", f"{size:,}"),
+            *(tag("td", f"{best[size][f'{score}_mean']:.4f}") for score in scores),
         ]
-        for r in rows
+        for size in sorted(list(best)[:_MOST_SIZES])
     )
-    note = f"{record.score}: the mean and standard deviation over seeds. "
-    if record.validated:
-        note += "Darker is better." + (" The saved student's cell is outlined." if best else "")
-    else:
-        note += "Darker is lower. Each setting has a loss of its own, so losses rank nothing."
-    for kind, shown, names in (("rows", rows, row_names), ("columns", columns, column_names)):
-        if len(shown) < len(names):
-            note += f" Shown are the darkest {len(shown)} of {len(names):,} {kind}."
-    return join([tag("h2", "Grid"), tag("p", note), table(head, body)])
+    note = f"For each size of student, the mean scores of its best setting by {board.metric}."
+    return _section("Size", note, table([head], body))
 
 
-def _places(axes: pd.DataFrame) -> tuple[np.ndarray, list[tuple[str, ...]]]:
-    """Each run's place among the distinct combinations of `axes`, and those combinations."""
-    places: dict[tuple[str, ...], int] = {}
-    codes = [places.setdefault(tuple(values), len(places)) for values in axes.to_numpy()]
-    return np.array(codes), list(places)
+def _agreement(parts: Sequence[Scored]) -> Html:
+    rows = next((part for part in parts if part.answers and part.logits is not None), None)
+    if rows is None:
+        return Html()
+    note = (
+        f"On {rows.name}, {_CAVEATS[rows.name]}. The student agrees with a teacher if it picks the "
+        "same of that teacher's classes."
+    )
+    frame = rows.by_teacher()
+    if rows.labelled.any():
+        note += " Both accuracies are on the same rows: those of its classes that it answered."
+    return _section(
+        "Agreement", note, _table(frame if rows.labelled.any() else frame.iloc[:, :2], "teacher")
+    )
 
 
-def _leading(merit: pd.Series, level: int, most: int) -> list[int]:
-    """The rows (level 0) or columns (1) that hold the best cells, in the grid's order."""
-    return sorted(merit.groupby(level=level).max().fillna(-np.inf).nlargest(most).index)
+def _calibration(parts: Sequence[Scored]) -> Html:
+    rows = next((part for part in parts if part.labelled.any()), None)
+    if rows is None or rows.logits is None or not np.isfinite(rows.logits).all():
+        return Html()
+    logits, labels = rows.logits[rows.labelled].astype(float), rows.labels[rows.labelled]
+    points = reliability(logits, labels)[["confidence", "accuracy"]].to_numpy()
+    note = (
+        f"On {len(labels):,} {rows.name}, {_CAVEATS[rows.name]}, the expected calibration error is "
+        f"{calibration_error(logits, labels):.3f}. Under the grey line, the student is too sure."
+    )
+    lines = [(COLOURS[0], points), ("#9aa3ad", np.array([[0.0, 0], [1, 1]]))]
+    figure = chart(lines, "accuracy", "confidence", 1)
+    return _section("Calibration", note, tag("div", figure, class_="charts"))
 
 
-def _grid_cell(cell: dict[str, float] | None, *, best: bool) -> Html:
-    if cell is None:
-        return tag("td", "skipped", class_="blank")
-    diverged = tag("small", f"{cell['diverged']} diverged") if cell["diverged"] else ""
-    if np.isnan(cell["mean"]):
-        return tag("td", diverged or "–", class_="blank")
-    spread = "" if np.isnan(cell["spread"]) else tag("small", f"± {_number(cell['spread'])}")
-    mean = _number(cell["mean"])
-    return shaded(cell["share"], mean, spread, diverged, class_="best" if best else None)
-
-
-def _number(value: float) -> str:
-    return f"{value:.3f}" if abs(value) < 1e4 else f"{value:.2e}"
-
-
-def _accuracy_by_class(record: Record) -> Html:
-    row, plan = record.best or 0, record.plan
-    run, columns, notes = record.plan.runs[row], [], []
-    if record.best is not None and (run.validation or run.problem.labelled.any()):
-        student = by_class.student_accuracy(record.outcomes[row].trained, run, plan)
-        counted = "validation rows" if run.validation else "training rows"
-        columns.append(student.set_axis([counted, "student"], axis="columns"))
-        notes.append(
-            "The student is scored on the validation rows, which also chose it."
-            if run.validation
-            else "The student is scored on the labelled training rows, which flatters it."
+def _accuracy_by_class(record: Record, parts: Sequence[Scored]) -> Html:
+    """The rows that say most about the student, and then any on which the teachers answered."""
+    scored = [p for p in parts if p.labelled.any() and (p.answers or p.logits is not None)]
+    beside = next((part for part in scored if part.answers), None)
+    shown = scored[:1] if beside is None or beside is scored[0] else [scored[0], beside]
+    if not shown:
+        return _section("Accuracy by class", "There is nothing to score.")
+    note = "On " + ", and on ".join(f"{part.name}, {_CAVEATS[part.name]}" for part in shown) + "."
+    if beside:
+        note += (
+            " A teacher is scored on those that it answered. A dash marks a class that it does not "
+            "know, or that has no such row."
         )
-    if plan.answers is not None and run.problem.labelled.any():
-        if run.validation or not columns:
-            columns.append(_labelled_rows(record))
-        columns.append(by_class.teacher_accuracy(run, plan))
-        notes.append(
-            "Each teacher is scored on the labelled training rows that it answered. A dash marks "
-            "a class that it does not know, or that has no such row."
-        )
-    elif plan.teacher_names and plan.answers is None:
-        notes.append("The teachers were not asked.")
-    content = _class_table(columns, record) if columns else tag("p", "There is nothing to score.")
-    return join([tag("h2", "Accuracy by class"), tag("p", " ".join(notes)), content])
+    elif record.plan.teacher_names and record.plan.answers is None:
+        note += " The teachers were not asked."
+    columns = [column for part in shown for column in part.accuracy_by_class()]
+    return _section("Accuracy by class", note, _class_table(columns, record))
 
 
-def _trust_by_class(record: Record) -> Html:
+def _trust_by_class(record: Record, training: Scored) -> Html:
     from kdjax.methods.auto.report import Report  # scikit-learn is slow to import
 
-    row, plan = record.best or 0, record.plan
-    run, found, parts = record.plan.runs[row], record.outcomes[row].report, []
-    if plan.answers is not None:
-        parts.append(tag("h2", "Trust by class"))
-        note = "The mean probability that a teacher gives a class, on "
-        if isinstance(found, Report):
-            inferred = found.trust.where(plan.answers.class_mask).T.reset_index(drop=True)
-            parts += [
-                tag("p", note + "rows believed to be of it."),
-                _class_table([inferred], record),
-            ]
-        elif run.problem.labelled.any():
-            columns = [_labelled_rows(record), by_class.probability_on_label(run, plan)]
-            parts += [tag("p", note + "training rows labelled so."), _class_table(columns, record)]
-        else:
-            parts.append(tag("p", "This takes labelled training rows, or the method auto."))
+    found, answers, parts = record.outcomes[record.best or 0].report, record.plan.answers, []
+    title, note = "Trust by class", "The mean probability that a teacher gives a class, on "
+    if answers is not None and isinstance(found, Report):
+        inferred = found.trust.where(answers.class_mask).T.reset_index(drop=True)
+        content = _class_table([inferred], record)
+        parts.append(_section(title, note + "rows believed to be of it.", content))
+    elif training.answers and training.labelled.any():
+        content = _class_table([training.counts(), *training.probability_on_label()], record)
+        parts.append(_section(title, note + "training rows labelled so.", content))
+    elif answers is not None:
+        parts.append(_section(title, "This takes labelled training rows, or the method auto."))
     if isinstance(found, Report) and len(found.label_next):
-        parts += [
-            tag("h2", "Rows to label next"),
-            tag("p", "In doubt and unlike one another, the most doubtful first. Counted from 0."),
-            tag("div", ", ".join(map(str, found.label_next))),
-        ]
+        note = "In doubt and unlike one another, the most doubtful first. Counted from 0."
+        rows = tag("div", ", ".join(map(str, found.label_next)))
+        parts.append(_section("Rows to label next", note, rows))
     return join(parts)
 
 
-def _labelled_rows(record: Record) -> pd.DataFrame:
-    problem = record.plan.runs[record.best or 0].problem
-    counts = np.bincount(problem.labels[problem.labelled], minlength=len(problem.classes))
-    return pd.DataFrame({"training rows": counts})
+def _section(title: str, note: str, *content: object) -> Html:
+    return join([tag("h2", title), tag("p", note), *content])
 
 
-def _class_table(columns: Sequence[pd.DataFrame], record: Record) -> Html:
-    """Whole numbers are counts, and the other columns are shares, which are shaded."""
+def _class_table(columns: Sequence[pd.Series | pd.DataFrame], record: Record) -> Html:
     frame, classes = pd.concat(columns, axis="columns"), record.plan.classes
     note = Html()
     if len(frame) > _MOST_CLASSES:
         scores = frame.select_dtypes("floating").mean(axis="columns").fillna(np.inf)
         frame = frame.loc[scores.nsmallest(_MOST_CLASSES).index]
         note = tag("p", f"Shown are the worst {len(frame):,} of {len(classes):,} classes.")
-    head = [tag("th", "class", class_="name"), *(tag("th", name) for name in frame.columns)]
+    names = pd.Index([classes[index] for index in frame.index], object)
+    return join([note, _table(frame.set_axis(names), "class")])
+
+
+def _table(frame: pd.DataFrame, index: str) -> Html:
+    head = [tag("th", index, class_="name"), *(tag("th", name) for name in frame.columns)]
     rows = frame.itertuples(name=None)
-    body = ([tag("th", classes[index]), *map(_class_cell, values)] for index, *values in rows)
-    return join([note, table([head], body)])
-
-
-def _class_cell(value: float) -> Html:
-    if isinstance(value, int):
-        return tag("td", f"{value:,}")
-    return tag("td", "–", class_="blank") if np.isnan(value) else shaded(value, f"{value:.2f}")
-
-
-def join(parts: Iterable[object]) -> Html:
-    return Html("".join(part if isinstance(part, Html) else escape(str(part)) for part in parts))
-
-
-def tag(name: str, /, *children: object, **attributes: object) -> Html:
-    """An element. Write `class_` for `class`; an attribute that is None is left out."""
-    pairs = "".join(
-        f' {key.rstrip("_")}="{escape(str(value))}"'
-        for key, value in attributes.items()
-        if value is not None
-    )
-    return Html(f"<{name}{pairs}>{join(children)}</{name}>")
-
-
-def table(head: Iterable[Iterable[Html]], body: Iterable[Iterable[Html]]) -> Html:
-    """Rows of cells, in a box that scrolls."""
-    parts = (
-        tag(name, *(tag("tr", *cells) for cells in rows))
-        for name, rows in (("thead", head), ("tbody", body))
-    )
-    return tag("div", tag("table", *parts), class_="scroll", tabindex=0)
-
-
-def shaded(share: float, *children: object, **attributes: object) -> Html:
-    """A cell that is the darker, the nearer `share` is to 1."""
-    red, green, blue = np.round(_PALE + np.clip(share, 0, 1) * (_DEEP - _PALE)).astype(int)
-    return tag("td", *children, style=f"background:#{red:02x}{green:02x}{blue:02x}", **attributes)
+    return table([head], ([tag("th", name), *map(share_cell, values)] for name, *values in rows))

@@ -12,7 +12,7 @@ from kdjax.models.base import Variables
 from kdjax.report.scoreboard import Scoreboard
 from kdjax.sweeping.plan import Plan
 from kdjax.sweeping.testing import TestRows
-from kdjax.training.runs import Outcome
+from kdjax.training.runs import Outcome, Run
 
 
 class Record(NamedTuple):
@@ -30,6 +30,11 @@ class Record(NamedTuple):
         return self.board.table
 
     @property
+    def run(self) -> Run:
+        """The best run, or else the first."""
+        return self.plan.runs[self.best or 0]
+
+    @property
     def validated(self) -> bool:
         return bool(self.table[self.board.metric].notna().any())
 
@@ -40,8 +45,9 @@ class Record(NamedTuple):
 
     @property
     def axes(self) -> pd.DataFrame:
-        """Each run's value, as text, on every axis of the grid that has several."""
-        axes = self.table[list(self.plan.point(self.plan.runs[0]))].map(str)
+        """Each run's value, as text, on every axis of the grid that has several; "" if it has none."""
+        points = [{n: "" if v is None else str(v) for n, v in p.items()} for p in self.board.points]
+        axes = pd.DataFrame(points).iloc[self.board.settings].reset_index(drop=True)
         return axes.loc[:, axes.nunique() > 1]
 
     def history(self) -> pd.DataFrame:
