@@ -1,5 +1,6 @@
 """The regimes of labels, the methods that compete in them, and their test accuracy."""
 
+import functools
 import hashlib
 import warnings
 from typing import NamedTuple
@@ -83,7 +84,7 @@ def measure(name: str, task: Task, budget: Budget, devices: int | None) -> pd.Da
             table = cells.cell(
                 f"{label} on {name}",
                 (recipe, contender, cells.version(contender.method)),
-                lambda contender=contender: _train(task, contender, budget, devices),
+                functools.partial(_train, task, contender, budget, devices),
             )
             tables.append(table.assign(method=label))
     table = pd.concat(tables).astype({"regime": str})

@@ -1,6 +1,5 @@
 """New rows near the user's, in the form that the teachers take."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,8 +12,6 @@ from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import RawRows, Rows, as_rows, is_listed, select
 from kdjax.problem.scaling import sample
 
-#: Takes some rows and then a partner for each, and makes one row of every pair.
-Recombine = Callable[[RawRows, np.random.Generator], RawRows]
 
 _NEIGHBOURS = 5
 _SEARCHED_ROWS = 10_000
@@ -39,8 +36,11 @@ def partners(own: np.ndarray, near: np.ndarray, rng: np.random.Generator) -> np.
     return np.where(rng.random(len(own)) < _STRANGERS, rng.permutation(own), chosen)
 
 
-def recombiner(dataset: Dataset, train: np.ndarray, *, sequential: bool) -> Recombine:
-    """What suits the rows `train`, which a `sequential` model reads as series."""
+def recombiner(dataset: Dataset, train: np.ndarray, *, sequential: bool) -> "Swaps | Warps":
+    """What suits the rows `train`, which a `sequential` model reads as series.
+
+    It takes some rows and then a partner for each, and makes one row of every pair.
+    """
     encoder, rows = dataset.encoder, dataset.rows
     kind, some = kinds.kind_of(encoder, rows, train), sample(rows, train)
     x, shape = select(dataset.x, dataset.source_rows[some]), rows.values.shape[1:]
@@ -100,13 +100,13 @@ class Swaps(NamedTuple):
             values[:, at] = _between(values[:, at], flat[others[:, at], at], pull[:, at])
             return _like(pairs, values.reshape(count, *given.shape[1:]))
         columns = []
-        for at, continuous in enumerate(self.continuous):
-            given = pairs.iloc[:, at]
-            cells = given.take(donors[:, at]).reset_index(drop=True)
+        for (_, column), continuous, donor, other, share in zip(
+            pairs.items(), self.continuous, donors.T, others.T, pull.T, strict=True
+        ):
+            cells = column.take(donor).reset_index(drop=True)
             if continuous:
-                numbers = given.to_numpy(float, na_value=np.nan)
-                mixed = _between(numbers[donors[:, at]], numbers[others[:, at]], pull[:, at])
-                cells = pd.Series(mixed).astype(given.dtype)
+                numbers = column.to_numpy(float, na_value=np.nan)
+                cells = pd.Series(_between(numbers[donor], numbers[other], share), dtype=column.dtype)
             columns.append(cells)
         return pd.concat(columns, axis="columns").set_axis(pairs.columns, axis="columns")
 

@@ -6,6 +6,7 @@ attempt, makes them again from the seed.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -215,7 +216,7 @@ class _Spender:
 
         for number, size in enumerate(choosing.round_sizes(count)):
             part = f"round {number}"
-            picked = np.sort(self._noted(part, lambda n=number, size=size: pick(n, size)))
+            picked = np.sort(self._noted(part, functools.partial(pick, number, size)))
             self.ask(pool[left[picked]], part)
             left = np.delete(left, picked)
         mask = np.ones(len(dataset.all_rows.values), bool)
@@ -269,7 +270,7 @@ class _Spender:
                 start, share = end, len(range(number, count, len(trains)))
                 for x, rows in self._blocks(trains[key], share, number):
                     block, part = np.ascontiguousarray(rows.values, dtype), f"invented {end}"
-                    self._checksum = zlib.crc32(block, self._checksum)
+                    self._checksum = zlib.crc32(block.data, self._checksum)
                     self._confirm(part, self._checksum, f"they were spent on other rows. {_SEEDED}")
                     self._ask(x, np.arange(len(block)), end + np.arange(len(block)), part)
                     file.write(block.data)
@@ -304,8 +305,9 @@ class _Spender:
         while count:
             own = rng.choice(len(train), min(size, max(count, 256)), p=chances)
             rows = self._read(x := generate(own, rng))
-            keys = enumerate(self._keys(rows))
-            new = np.array([at for at, key in keys if not (key in seen or seen.add(key))], int)
+            places = {key: at for at, key in enumerate(self._keys(rows)) if key not in seen}
+            seen.update(places)
+            new = np.sort(np.fromiter(places.values(), int))
             if len(kept := new[:count]):
                 yield select(x, kept), rows.take(kept)
             count = count - len(kept) if len(new) > _LEAST_NEW * len(own) else 0

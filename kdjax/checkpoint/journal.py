@@ -118,7 +118,7 @@ class Journal:
     @property
     def ledger(self) -> Ledger | None:
         """The checkpoint's count of queries, on the host that keeps it."""
-        return self._checkpoint and self._checkpoint.ledger
+        return self._checkpoint.ledger if self._checkpoint else None
 
     def refusal(self, reason: str) -> InputError:
         assert self._checkpoint

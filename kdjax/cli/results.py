@@ -71,9 +71,8 @@ def print_summary(result: SweepResult) -> None:
     if len(order) < len(settings):
         say(f"These are {len(order)} of {len(settings):,} settings.")
     if result._plan.budget:
-        say(
-            f"Rows sent: {listing([f'{n:,} to {name}' for name, n in result._plan.queries.sent.items()])}"
-        )
+        sent = result._plan.queries.sent
+        say("Rows sent: " + listing([f"{count:,} to {name}" for name, count in sent.items()]))
 
 
 def _score(mean: float, spread: float) -> str:

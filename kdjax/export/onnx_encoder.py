@@ -56,7 +56,7 @@ def _scaled(graph: Graph, x: str, scaling: NumberScaling) -> str:
     centred = graph("Sub", x, scaling.mean)
     if isinstance(scaling, Ranks):
         offsets = graph("Sub", graph("Unsqueeze", centred, [-1]), scaling.knots[:, :-1])
-        passed = graph("Clip", graph("Div", offsets, scaling.widths), *np.float32([0, 1]))
+        passed = graph("Clip", graph("Div", offsets, scaling.widths), np.float32(0), np.float32(1))
         rank = graph("ReduceMean", passed, axes=[-1], keepdims=0)
         return graph("Sub", graph("Mul", rank, np.float32(2 * RANK_REACH)), np.float32(RANK_REACH))
     scaled = graph("Div", centred, scaling.deviation)

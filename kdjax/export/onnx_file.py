@@ -30,7 +30,7 @@ def write(path: Path, student: description.Description, variables: Variables) ->
             "or safetensors."
         )
     graph, inputs = _graph(student, jax.tree.map(np.asarray, variables))
-    shape = ["rows", len(student.classes)]
+    shape: list[str | int] = ["rows", len(student.classes)]
     outputs = [helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, shape)]
     opsets = {"": _OPSET} | {node.domain: _ML_OPSET for node in graph.nodes if node.domain}
     model = helper.make_model(

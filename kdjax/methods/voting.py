@@ -104,7 +104,7 @@ class Vote(Pooled):
         else:
             probs = choices(tally(teachers, [choices(own) for own in teachers.own()]))
         probs = with_labels(probs, problem.labels)
-        return self.targets(problem, probs, probs.any(1))
+        return self.targets(problem, probs, probs.sum(1) > 0)
 
 
 class DawidSkene(Pooled):

@@ -52,7 +52,7 @@ class Ensemble(Model):
         apply = self.member.clone(parent=None, name=None).apply
         each: list[Any] = [
             apply(variables, rows, lengths)
-            for variables, rows in zip(split(self.variables, self.size), x, strict=True)
+            for variables, rows in zip(split(dict(self.variables), self.size), x, strict=True)
         ]
         log_probs = jax.nn.log_softmax(jnp.stack([one.logits for one in each]).astype(np.float32))
         features = jnp.concatenate([one.features for one in each], axis=-1)

@@ -90,7 +90,7 @@ class Tabular(Model):
             count, end = len(params["steps"]), np.iinfo(np.int64).max
             ranks = graph("Unsqueeze", graph("Slice", x, [0], [count], [1]), [2])
             offsets = graph("Sub", graph("Mul", ranks, self._sharpness), self._middles)
-            passed = graph("Clip", offsets, *np.float32([-0.5, 0.5]))
+            passed = graph("Clip", offsets, np.float32(-0.5), np.float32(0.5))
             kernel = self._kernel(params["steps"], params["slopes"])
             embedded = graph("MatMul", graph("Transpose", passed, perm=[1, 0, 2]), kernel)
             embedded = graph("Flatten", graph("Transpose", embedded, perm=[1, 0, 2]))

@@ -209,7 +209,7 @@ def _matching(match: Callable[[str], object], text: np.ndarray) -> np.ndarray:
 
 
 def _parsed(text: np.ndarray) -> np.ndarray:
-    plain = [TRUTH_VALUES.get(value.lower(), value).replace("−", "-") for value in text]
+    plain = [str(TRUTH_VALUES.get(value.lower(), value)).replace("−", "-") for value in text]
     return pd.to_numeric(pd.Series(plain, dtype=object), errors="coerce").to_numpy(np.float64)
 
 

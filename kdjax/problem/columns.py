@@ -223,8 +223,9 @@ class Table(NamedTuple):
     @classmethod
     def from_json(cls, document: list[dict[str, Any]]) -> Self:
         def column(kind: str, **fields: Any) -> Column:
-            periods = {"periods": tuple(fields["periods"])} if kind == "date" else {}
-            return _KINDS[kind](**fields | periods)
+            if kind == "date":
+                fields["periods"] = tuple(fields["periods"])
+            return _KINDS[kind](**fields)
 
         return cls(tuple(column(**fields) for fields in document))
 

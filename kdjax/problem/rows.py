@@ -34,7 +34,7 @@ class Rows(NamedTuple):
     values: Any
     lengths: np.ndarray | None = None
 
-    def take(self, index: RawRows) -> "Rows":
+    def take(self, index: np.ndarray) -> "Rows":
         return Rows(self.values[index], None if self.lengths is None else self.lengths[index])
 
     def filled_lengths(self) -> np.ndarray:

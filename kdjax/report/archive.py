@@ -101,7 +101,7 @@ def write(path: Path, record: Record) -> None:
     arrays["settings"] = board.settings
 
     # Runs of one setting and split differ only in their weights.
-    entries, places, kept = [], {}, []
+    entries, places, kept = list[dict[str, Any]](), {}, []
     for row in _kept(record):
         described, variables = record.student(row)
         if (key := (board.settings[row], record.plan.runs[row].problem)) not in places:

@@ -55,7 +55,7 @@ def share_cell(value: float) -> Html:
 
 
 def chart(lines: Sequence[tuple[str, np.ndarray]], title: str, along: str, least: float) -> Html:
-    """Lines, each a colour and its `[points, 2]`. The axis `along` runs from 0 to `least` or more."""
+    """Lines, each a colour and its `[points, 2]`. The axis `along` reaches `least` or more."""
     finite = ((colour, points[np.isfinite(points[:, 1])]) for colour, points in lines)
     if not (curves := [(colour, points) for colour, points in finite if len(points)]):
         return tag("p", f"No run has a finite {title}.")

@@ -45,7 +45,7 @@ class Record(NamedTuple):
 
     @property
     def axes(self) -> pd.DataFrame:
-        """Each run's value, as text, on every axis of the grid that has several; "" if it has none."""
+        """Each run's value, as text, on every axis of the grid that has several."""
         points = [{n: "" if v is None else str(v) for n, v in p.items()} for p in self.board.points]
         axes = pd.DataFrame(points).iloc[self.board.settings].reset_index(drop=True)
         return axes.loc[:, axes.nunique() > 1]

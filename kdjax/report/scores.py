@@ -38,7 +38,7 @@ class Scored(NamedTuple):
     @classmethod
     def validation(cls, record: Record) -> Self | None:
         held = record.run.validation
-        return held and cls._of("validation rows", held.rows, held.labels, record)
+        return cls._of("validation rows", held.rows, held.labels, record) if held else None
 
     @classmethod
     def test(cls, record: Record) -> Self | None:
@@ -68,7 +68,7 @@ class Scored(NamedTuple):
         return pd.Series(counts, name=self.name)
 
     def accuracy_by_class(self) -> list[pd.Series]:
-        """The rows of each class, and on what share of them the student and each teacher is right."""
+        """The rows of each class, and the student's and each teacher's accuracy on them."""
         right = [] if self.logits is None else [("student", self.logits.argmax(1), self.labels)]
         right += [(name, own[probs.argmax(1)], labels) for name, probs, own, labels in self._each()]
         shares = (self._by_class(name, picks == labels, labels) for name, picks, labels in right)
@@ -81,15 +81,15 @@ class Scored(NamedTuple):
         ]
 
     def by_teacher(self) -> pd.DataFrame:
-        """Each teacher's agreement with the student, and both their accuracies where it can know."""
+        """Each teacher's agreement with the student, and both accuracies on the same rows."""
         assert self.logits is not None and self.answers is not None
         agreed, answered = agreements(self.logits, self.answers)
         lines = []
         for _, probs, own, labels in self._each():
             rows = labels >= 0
             picks = own[probs.argmax(1)], self.logits.argmax(1)
-            shares = [np.sum(each == labels) / (rows.sum() or np.nan) for each in picks]
-            lines.append([int(rows.sum()), *shares])
+            right = [np.sum(each == labels) / (rows.sum() or np.nan) for each in picks]
+            lines.append([int(rows.sum()), *right])
         columns = ["labelled rows", "teacher's accuracy", "student's accuracy"]
         shares = {
             "rows answered": answered,

@@ -262,6 +262,6 @@ def _count(name: str, value: Any) -> int:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     if value >= fields.MOST_COUNT:
         raise InputError(f"{name} must be under the limit, {fields.MOST_COUNT:,}, not {value!r}.")
-    if value % 1:
+    if float(value) % 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     return int(float(value))

@@ -157,7 +157,7 @@ class Group:
         log.loss[places] = 0
         if self._best is not None and improved.any():
             self._keep(improved)
-        for place, row in zip(places, rows, strict=True):
+        for place, row in zip(map(int, places), rows, strict=True):
             diverged = not np.isfinite(row[1])
             self.stopped[place] = diverged or self._out_of_patience(place, merits[place])
             self._on_check(self._members[place], row)

@@ -109,6 +109,7 @@ def plan(
     data_parallel: bool = False,
 ) -> Layout:
     """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to."""
+    dtype = np.dtype(dtype)
     activations, weights, loops_on_cpu = _profile(model, batch_shape, dtype)
     footprint = activations + 4 * weights  # weights, gradients and Adam's two moments
     room = int(_RUNS_SHARE * _memory(devices[0]))

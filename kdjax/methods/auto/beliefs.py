@@ -58,7 +58,7 @@ class Beliefs(NamedTuple):
 
 
 def infer(
-    structure: Structure, committee: Committee | None, labels: np.ndarray, classes: int
+    structure: Structure, committee: Committee | None, labels: np.ndarray, classes: int, outvoting: bool = True
 ) -> Beliefs:
     """`labels` is -1 for an unlabelled row. There is a label, or a committee."""
     labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
@@ -86,7 +86,7 @@ def infer(
     sure = confidence(committee.surest)
     chosen = choices(softmax(scores, axis=1)) * answered[:, None]
     found = learners.taught_by(structure, chosen)
-    smoothed = _smoothed(structure, scores, chosen, found, labels)
+    smoothed = _smoothed(structure, scores, chosen, found, labels) if outvoting else scores
     if smoothed is scores and not labelled.any() and len(committee.members) == 1:
         return Beliefs(committee.probs, answered, committee, say)  # nothing speaks against it
     plain, smoothed = (

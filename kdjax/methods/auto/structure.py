@@ -60,7 +60,7 @@ class Structure:
                 with no example is neither raised nor lowered.
             folds: No row's opinion draws on its own fold. Fold -1 is never held out.
         """
-        taught = examples.any(0)
+        taught = examples.sum(0) > 0
         examples = examples[:, taught].astype(np.float32)
         opinions = np.zeros((len(folds), len(taught), 3), np.float32)
         linear = _Discriminant(self.points, examples)
@@ -75,7 +75,7 @@ class Structure:
 
     def opinions_about(self, points: np.ndarray, examples: np.ndarray) -> np.ndarray:
         """As `opinions`, for other `points`, which have no say themselves."""
-        taught, links = examples.any(0), self._links(points)
+        taught, links = examples.sum(0) > 0, self._links(points)
         opinions = np.zeros((len(points), len(taught), 3), np.float32)
         if taught.sum() > 1:
             examples = examples[:, taught].astype(np.float32)

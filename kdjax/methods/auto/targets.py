@@ -14,6 +14,7 @@ from kdjax.training.stage import Problem
 
 _OVERRULED = 0.05
 _FEW_CORRECTIONS = 5
+_MOST_UNASKED_TO_OUTVOTE = 0.25
 
 
 def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
@@ -25,8 +26,7 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
 
     if committee or 0 < labelled.sum() < len(labels):
         structure = structure_of(problem, committee.answered if committee else labelled & False)
-        beliefs, points = infer(structure, committee, labels, classes), structure.points
-        beliefs = _with_unasked(problem, structure, beliefs)
+        beliefs, points = _beliefs(problem, structure, committee), structure.points
     else:  # Every row has a label, or there is nothing to learn from.
         beliefs = Beliefs(np.zeros((len(labels), classes), np.float32), labelled)
         points = beliefs.probs
@@ -56,14 +56,15 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
     return probs, where, loudness, found
 
 
-def _with_unasked(problem: Problem, structure: Structure, beliefs: Beliefs) -> Beliefs:
+def _beliefs(problem: Problem, structure: Structure, committee: Committee | None) -> Beliefs:
     """Where silence says nothing about a row, its target comes from the targets around it."""
-    if not beliefs.committee or (known := beliefs.committee.answered | problem.labelled).all():
-        return beliefs
-    rows = ~known & problem.unasked
-    if not rows.any() and unasked.is_at_random(structure, beliefs.committee.answered):
-        rows = ~known
-    if not rows.any():
+    silent = ~committee.answered if committee else np.zeros(len(problem.labels), bool)
+    if not (silent.any() and unasked.is_at_random(structure, ~silent)):
+        silent = silent & problem.unasked
+    # With few answers among its neighbours, any row would look like noise.
+    outvoting = bool(silent.mean() < _MOST_UNASKED_TO_OUTVOTE)
+    beliefs = infer(structure, committee, problem.labels, len(problem.classes), outvoting)
+    if not beliefs.committee or not (rows := silent & ~problem.labelled).any():
         return beliefs
     examples = beliefs.targets(problem.labels) * (beliefs.where & ~rows)[:, None]
     probs = np.where(rows[:, None], unasked.spread(structure, examples), beliefs.probs)

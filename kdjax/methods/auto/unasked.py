@@ -18,7 +18,7 @@ def spread(structure: Structure, probs: np.ndarray) -> np.ndarray:
 
     It works on square roots, in which a teacher's second and third choices count too.
     """
-    points, known, roots = structure.points, probs.any(1), np.sqrt(probs)
+    points, known, roots = structure.points, probs.sum(1) > 0, np.sqrt(probs)
     fitted = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_FITTED_ROWS]
     kernel = Nystroem(
         gamma=_NARROWNESS / (points.var(0).sum() + 1e-9),
