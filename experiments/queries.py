@@ -119,7 +119,12 @@ def measure(options: argparse.Namespace) -> pd.DataFrame:
     for part, name, rows, queries, how in wanted:
         title = f"{part} {name} rows={rows} queries={queries} {how}."
         for seed in seeds if all(word in title for word in options.only) else ():
-            recipe: tuple[object, ...] = options.develop, seed, steps, cells.version(kdjax.methods.Auto())
+            recipe: tuple[object, ...] = (
+                options.develop,
+                seed,
+                steps,
+                cells.version(kdjax.methods.Auto()),
+            )
             recipe += (distilling.models_version(), _version() if how == CHOSEN else "")
             compute: Callable[[], pd.DataFrame] = functools.partial(
                 run, task(name, options.develop, steps), rows, queries, how, seed, steps

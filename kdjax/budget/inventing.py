@@ -12,7 +12,6 @@ from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import RawRows, Rows, as_rows, is_listed, select
 from kdjax.problem.scaling import sample
 
-
 _NEIGHBOURS = 5
 _SEARCHED_ROWS = 10_000
 _STRANGERS = 0.25  # Partners from afar lead across the borders between classes.
@@ -106,7 +105,9 @@ class Swaps(NamedTuple):
             cells = column.take(donor).reset_index(drop=True)
             if continuous:
                 numbers = column.to_numpy(float, na_value=np.nan)
-                cells = pd.Series(_between(numbers[donor], numbers[other], share), dtype=column.dtype)
+                cells = pd.Series(
+                    _between(numbers[donor], numbers[other], share), dtype=column.dtype
+                )
             columns.append(cells)
         return pd.concat(columns, axis="columns").set_axis(pairs.columns, axis="columns")
 

@@ -58,7 +58,11 @@ class Beliefs(NamedTuple):
 
 
 def infer(
-    structure: Structure, committee: Committee | None, labels: np.ndarray, classes: int, outvoting: bool = True
+    structure: Structure,
+    committee: Committee | None,
+    labels: np.ndarray,
+    classes: int,
+    outvoting: bool = True,
 ) -> Beliefs:
     """`labels` is -1 for an unlabelled row. There is a label, or a committee."""
     labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
