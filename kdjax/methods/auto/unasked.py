@@ -9,7 +9,7 @@ from kdjax.methods.voting import normalised
 
 _LANDMARKS, _FITTED_ROWS, _BLOCK = 1500, 10_000, 2**13
 _NARROWNESS, _RIDGE = 0.7, 0.01
-_LEAST_LEAD = 1 / 3  # of the way from an even guess to certainty
+_LEAST_LEAD = 0.7  # of the way from an even guess to certainty
 _UNRELATED = 0.1
 
 
