@@ -178,3 +178,42 @@ def test_hosts_prune_and_stop_as_one_does():
     alone, first = (pd.read_csv(io.StringIO(text)) for text in (alone, first))
     assert alone[["diverged", "pruned", "stopped"]].any().all()
     pd.testing.assert_frame_equal(first, alone, rtol=1e-3)
+
+
+BUDGETED = """
+import sys
+import jax, numpy as np
+address, host = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_cpu_collectives_implementation", None)
+jax.distributed.initialize(
+    address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+import kdjax
+
+x, sent = np.random.default_rng(0).normal(size=(100, 3)), []
+
+def teacher(rows):
+    sent.append(len(rows))
+    return np.eye(3)[rows.argmax(1)]
+
+for queries in (20, 300):
+    options = {"method": "uhc", "hidden": 8, "steps": 10, "seeds": 2, "devices": 1}
+    result = kdjax.sweep(x, teachers=[teacher], queries=queries, **options)
+    print(*result.queries.values(), *result.table["train_loss"])
+print(sum(sent))
+"""
+
+
+@pytest.mark.slow
+def test_hosts_share_one_budget():
+    address = free_address()
+    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([sys.executable, "-c", BUDGETED, address, n], **options) for n in "01"]
+    try:
+        first, second = (host.communicate(timeout=240)[0].splitlines() for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert first[:2] == second[:2]
+    assert [line.split()[0] for line in first[:2]] == ["20", "300"]
+    assert (first[2], second[2]) == ("320", "0")

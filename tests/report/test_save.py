@@ -89,7 +89,7 @@ def test_the_grid_shows_the_mean_and_spread_over_seeds(saved):
 
 def test_a_large_grid_keeps_its_best_cell(saved, tmp_path, monkeypatch):
     for name in ("_MOST_ROWS", "_MOST_COLUMNS"):
-        monkeypatch.setattr(f"kdjax.report.page.{name}", 1)
+        monkeypatch.setattr(f"kdjax.report.grid.{name}", 1)
     monkeypatch.setattr("kdjax.report.page._MOST_CLASSES", 2)
     saved[0].save(tmp_path)
     page = sections(tmp_path)

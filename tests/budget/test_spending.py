@@ -1,0 +1,193 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kdjax
+from kdjax.budget import choosing, spending
+from kdjax.checkpoint.ledger import Ledger
+
+STORED = Path(__file__).parent / "ledgers"
+
+
+def keys(rows):
+    return {row.tobytes() for row in rows}
+
+
+@pytest.mark.parametrize("queries", [1, 7, 60, 120, 125, 500])
+def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, sweep, queries):
+    teachers = [counted(classes=(0, 1, 2), name="a"), counted(classes=(2, 3), name="b")]
+    result = sweep(blobs[0], teachers=teachers, queries=queries, seeds=2)
+    assert result.queries == {"a": queries, "b": queries}
+    assert [teacher.count for teacher in teachers] == [queries, queries]
+    assert (keys(blobs[0]) <= keys(teachers[0].rows)) == (queries >= 120)
+
+
+@pytest.mark.parametrize("queries", [40, 400])
+@pytest.mark.parametrize("method", ["auto", "vote", "dawid_skene", "tc"])
+def test_methods_learn_within_a_budget(blobs, counted, sweep, method, queries):
+    x, y = blobs
+    teachers = [counted(), counted(classes=(1, 2, 3))]
+    labels = np.where(np.arange(120) < 12, y, np.nan)
+    settings = {"trust_steps": 40, "trust_epochs": 1} if method == "tc" else {}
+    settings |= {"method": method, "steps": 60, "learning_rate": 0.05}
+    result = sweep(x, labels, teachers=teachers, queries=queries, **settings)
+    assert teachers[0].count == queries
+    assert np.mean(result.best.predict(x) == y) > 0.9
+
+
+def test_the_first_rows_cover_the_data_and_later_ones_are_in_doubt():
+    rng = np.random.default_rng(0)
+    cluster = np.repeat(np.arange(5), [96, 1, 1, 1, 1])
+    points = 20 * np.eye(5)[cluster] + rng.normal(size=(100, 5))
+    assert sorted(cluster[choosing.typical(points, 5, rng)]) == [0, 1, 2, 3, 4]
+    share = np.linspace(0, 1, 100)
+    picked = choosing.doubtful(np.c_[share, 1 - share], points, 5, rng)
+    assert len(set(picked)) == 5 and (abs(share[picked] - 0.5) < 0.06).all()
+
+
+def test_equal_rows_still_fill_a_round():
+    picked = choosing.typical(np.zeros((30, 2)), 10, np.random.default_rng(0))
+    assert len(set(picked)) == 10
+
+
+def test_the_rounds_close_in_on_the_border(counted, sweep):
+    x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
+    teacher = counted(lambda rows: np.c_[rows[:, 0] < 0, rows[:, 0] >= 0], (0, 1))
+    result = sweep(x, teachers=[teacher], queries=45, method="auto", steps=100, learning_rate=0.05)
+    assert np.median(abs(teacher.rows[-20:, 0])) < 0.15  # 0.5 for random rows
+    assert np.mean(result.best.predict(x) == (x[:, 0] >= 0)) > 0.95
+
+
+@pytest.mark.parametrize("queries", [60, 600])
+def test_a_stopped_sweep_pays_for_nothing_twice(blobs, counted, sweep, tmp_path, queries):
+    options = {"queries": queries, "checkpoint_dir": tmp_path}
+    first, second = counted(batch_size=10, fails_after=queries / 2), counted(batch_size=10)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(blobs[0], teachers=[first], **options)
+    with pytest.warns(UserWarning, match="reused unchecked|count as queries too"):
+        result = sweep(blobs[0], teachers=[second], **options)
+    assert first.count + second.count == queries == result.queries["teacher 1"]
+    assert not keys(np.concatenate(first.batches[:-1])) & keys(second.rows)
+
+    with pytest.warns(UserWarning, match="reused unchecked|count as queries too"):
+        more = sweep(blobs[0], teachers=[third := counted(batch_size=10)], seeds=2, **options)
+    assert not third.count
+    pd.testing.assert_frame_equal(more.table[:1], result.table)
+
+
+def test_another_budget_is_another_sweep(blobs, counted, sweep, tmp_path):
+    sweep(blobs[0], teachers=[counted()], queries=200, checkpoint_dir=tmp_path)
+    with pytest.raises(kdjax.InputError, match="queries"):
+        sweep(blobs[0], teachers=[teacher := counted()], queries=300, checkpoint_dir=tmp_path)
+    assert not teacher.count
+
+
+@pytest.mark.parametrize("queries", [60, 300])
+def test_cached_answers_cost_nothing(blobs, counted, sweep, tmp_path, queries):
+    teachers = [counted(name="paid", cache=tmp_path) for _ in range(2)]
+    first, second = (sweep(blobs[0], teachers=[one], queries=queries) for one in teachers)
+    assert (first.queries, second.queries) == ({"paid": queries}, {"paid": 0})
+    assert not teachers[1].count
+    pd.testing.assert_frame_equal(first.table, second.table)
+
+
+def test_the_seed_decides_the_invented_rows(blobs, counted, sweep):
+    teachers = [counted(check_repeatable=False) for _ in range(3)]
+    for teacher, seed in zip(teachers, [1, 1, 2], strict=True):
+        sweep(blobs[0], teachers=[teacher], queries=300, seeds=[seed])
+    first, same, other = (keys(teacher.rows) - keys(blobs[0]) for teacher in teachers)
+    assert first == same and len(first) == 180
+    assert len(first & other) < 5
+
+
+def test_only_training_rows_are_sources_and_no_label_is_attached(blobs, counted, sweep):
+    x, y = blobs
+    sources, seen = [], []
+
+    class Watching(kdjax.methods.UHC):
+        def prepare(self, problem, earlier):
+            seen.append(problem)
+            return super().prepare(problem, earlier)
+
+    def invent(rows, rng):
+        sources.append(rows)
+        return rows + rng.normal(size=rows.shape)
+
+    split = kdjax.Split(np.arange(60), validation=np.arange(60, 90))
+    options = {"splits": {"one": split}, "test": (x[90:], y[90:]), "method": Watching()}
+    sweep(x[:90], y[:90], teachers=[counted()], queries=268, invent=invent, **options)
+    assert keys(np.concatenate(sources)) <= keys(x[:60])
+    [problem] = seen
+    assert problem.invented.sum() == 200
+    np.testing.assert_array_equal(problem.labelled, ~problem.invented)
+
+
+def test_a_partial_teacher_is_not_believed_about_invented_rows_of_other_classes(blobs, counted):
+    x, y = blobs
+    teachers = [counted(classes=(0, 1)), counted(classes=(2, 3))]
+    labels = np.where(np.arange(120) < 20, y, np.nan)
+    options = {"steps": 100, "learning_rate": 0.05, "hidden": 8, "devices": 1}
+    student = kdjax.fit(x, labels, teachers=teachers, queries=2000, **options)
+    assert student.predict_proba(x)[np.arange(120), y].mean() > 0.85
+
+
+def test_rows_that_do_not_fit_in_memory_stream(blobs, counted, sweep, monkeypatch):
+    whole = sweep(blobs[0], teachers=[counted()], queries=400)
+    monkeypatch.setattr(spending, "_MEMORY_BYTES", 0)
+    streamed = sweep(blobs[0], teachers=[counted()], queries=400)
+    assert isinstance(streamed._plan.dataset.invented.rows.values, np.memmap)
+    pd.testing.assert_frame_equal(streamed.table, whole.table, rtol=1e-4)
+
+
+def test_training_grows_with_the_invented_rows(blobs, counted):
+    def planned(queries):
+        options = {"method": "uhc", "hidden": 2, "batch_size": 64, "devices": 1}
+        return kdjax.sweep(blobs[0], teachers=[counted()], queries=queries, **options).table.steps[0]
+
+    assert planned(None) == 1500 < planned(6000)
+
+
+def test_a_budget_of_no_use_is_said(blobs, counted, sweep):
+    with pytest.warns(UserWarning, match="Only 120 of the 500 queries"):
+        result = sweep(*blobs, teachers=[counted()], queries=500, method="dkdhtl")
+    assert result.queries == {"teacher 1": 128}
+    with pytest.warns(UserWarning, match="invent= is not used"):
+        sweep(blobs[0], teachers=[counted()], queries=120, invent=lambda rows, rng: rows)
+    with pytest.warns(UserWarning, match="Only 0 new rows"):
+        sweep(blobs[0], teachers=[counted()], queries=500, invent=lambda rows, rng: rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"queries": 0}, "queries"),
+        ({"queries": 2.5}, "queries"),
+        ({"queries": 10**9}, "The limit is 10,000,000"),
+        ({"invent": lambda rows, rng: rows}, "needs queries="),
+        ({"queries": 500, "invent": "munge"}, "must be a function"),
+        ({"queries": 500, "invent": lambda rows, rng: rows[:, :2]}, "What invent= returned"),
+        ({"queries": 500, "invent": lambda rows, rng: rows * np.nan}, "What invent= returned"),
+        ({"queries": 500, "augment": lambda rows, rng: rows}, "augment="),
+    ],
+)
+def test_mistakes_are_refused_before_a_query(blobs, counted, sweep, options, message):
+    with pytest.raises(kdjax.InputError, match=message):
+        sweep(blobs[0], teachers=[teacher := counted()], **options)
+    assert not teacher.count
+
+
+def test_saved_answers_take_no_budget(blobs, counted, sweep):
+    saved = kdjax.Teacher.from_probs(np.eye(4)[blobs[1]], name="a.csv")
+    with pytest.raises(kdjax.InputError, match=r"'a\.csv' is saved.*queries="):
+        sweep(blobs[0], teachers=[counted(), saved], queries=50)
+
+
+def test_version_1_of_the_ledger(tmp_path):
+    ledger = Ledger(Path(shutil.copy(STORED / "v1.sqlite", tmp_path)))
+    assert (ledger.sent(0), ledger.sent(1)) == (3, 0)
+    [(places, probs)] = ledger.answers(0, "round 0")
+    assert (places.tolist(), probs.tolist()) == ([0, 2], [[0.25, 0.75], [1, 0]])
+    assert ledger.note("round 0", None).tolist() == [4, 7, 9]
