@@ -33,7 +33,7 @@ INVENTING = {
     ("Adult", 2_000): (2_000, 20_000, 200_000),
     ("Adult", 30_000): (30_000, 100_000),
 }
-CHOOSING = {"Letter": (250, 500, 2000), "Adult": (250, 500, 2000), "MNIST": (250, 500, 2000)}
+CHOOSING = {"Letter": (250, 500, 2000), "Adult": (250, 500, 2000), "MNIST": (500,)}
 CHOSEN, RANDOM, RANDOM_IN_POOL = "chosen", "random", "random, with the pool"
 
 

@@ -250,6 +250,9 @@ class _Spender:
     def _pilot_probs(self, index: np.ndarray) -> np.ndarray:
         dataset, train = self._plan.dataset, self._plan.dataset.training_rows
         answers = self._answers().take(slice(len(dataset.labels)))
+        # Repeats give every round as many examples, and so one compilation.
+        answered, most = train[answers.probs[train].any(1)], self._plan.queries.cap or 0
+        train = np.r_[train, np.resize(answered, min(most, len(train)) - len(answered))]
         pilot, (values, lengths) = self._pilot(train, answers), dataset.rows
         run: Run = pilot.runs[0]
         with Progress(False) as bar:
