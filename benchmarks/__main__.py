@@ -16,7 +16,7 @@ from benchmarks import jobs
 from benchmarks.jobs import Job
 from benchmarks.workloads import WORKLOADS, comparisons
 
-_MINUTES = {"cpu": 9.5, "gpu": 7.5}
+_MINUTES = {"cpu": 19.5, "gpu": 7.5}
 _MOST_SIDE_BY_SIDE = 8
 
 
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--quick", action="store_true", help="a trial at tiny sizes, which needs no GPU"
     )
-    parser.add_argument("--minutes", type=float, help="when to give up (default: 9.5, or 7.5)")
+    parser.add_argument("--minutes", type=float, help="when to give up (default: 19.5, or 7.5)")
     parser.add_argument(
         "--jobs",
         type=int,

@@ -14,6 +14,7 @@ from tests.tables import shop_teacher, shops
 SMALL = {"model": "mlp", "steps": 60, "learning_rate": 0.05, "options": {"hidden": 8, "devices": 1}}
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated rows change the random batches.",
+    "check_classifiers_classes": "The label -1 may mean 'no label', so it is refused.",
 }
 
 

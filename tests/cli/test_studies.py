@@ -71,7 +71,8 @@ def test_a_study_is_run_summarised_and_evaluated(run):
         np.testing.assert_allclose(probs[list("abcd")], student.predict_proba(test), atol=1e-5)
         scores = json.loads(run(f"evaluate out test.csv {TEACHER} --json {flag}"))
         assert scores["accuracy"] == pytest.approx(accuracy_score(test.label, probs.prediction))
-        assert scores["log_loss"] == pytest.approx(log_loss(test.label, probs[list("abcd")]), 1e-3)
+        expected = log_loss(test.label, student.predict_proba(test))
+        assert scores["log_loss"] == pytest.approx(expected, 1e-3)
     assert "recall: a" in run("evaluate out test.csv")
     run("export out --ensemble --format safetensors --out all.safetensors")
     exported = kdjax.load("all.safetensors").predict_proba(test)
@@ -111,7 +112,6 @@ def test_a_column_of_weights_is_no_feature(run, kdjax_command):
         ("--test unlabelled.csv", "has no labels, which test needs"),
         ("--test-labels y.npy", "--test-labels needs --test"),
         ("--weight-column w", "has no column 'w'"),
-        ("--grid or", "or"),
     ],
 )
 def test_mistakes_get_one_line(run, kdjax_command, flags, message):

@@ -100,9 +100,11 @@ def test_a_large_grid_keeps_its_best_cell(saved, tmp_path, monkeypatch):
 
 def test_curves_follow_the_history(saved):
     result, folder = saved
-    losses, _ = sections(folder)["Learning curves"].iter("svg")
-    lines = [line.get("points").split() for line in losses.iter("polyline")]
-    assert len(lines) == 12
+    scores, *losses = sections(folder)["Learning curves"].iter("svg")
+    assert len(list(scores.iter("polyline"))) == 12
+    assert len(losses) == 4  # for each lam and temperature, since each gives another loss
+    assert sum(len(list(chart.iter("polyline"))) for chart in losses) == 12
+    lines = [line.get("points").split() for line in losses[0].iter("polyline")]
     heights = [-float(point.split(",")[1]) for line in lines[::-1][:2] for point in line]
     history = result.history[result.history["run"].isin([result.best_row, result.best_row + 1])]
     assert np.corrcoef(heights, history["train_loss"])[0, 1] > 0.9999
@@ -110,16 +112,35 @@ def test_curves_follow_the_history(saved):
 
 def test_accuracy_and_trust_by_class(saved, blobs):
     result, folder = saved
-    page, x, y = sections(folder), blobs[0][:42], blobs[1][:42]
+    page, (x, y) = sections(folder), blobs
     right = result.best.predict(x) == NAMES[y]
     assert list(zip(*cells(page["Accuracy by class"]), strict=True)) == [
         ("class", *NAMES),
         ("validation rows", "11", "11", "10", "10"),
-        ("student", *(f"{right[y == c].mean():.2f}" for c in range(4))),
+        ("student", *(f"{right[:42][y[:42] == c].mean():.2f}" for c in range(4))),
         ("training rows", "30", "30", "30", "30"),
+        ("student", *(f"{right[y == c].mean():.2f}" for c in range(4))),
         ("<b>", "0.67", "1.00", "–", "–"),
     ]
     assert [row[2] for row in cells(page["Trust by class"])] == ["<b>", "0.60", "0.90", "–", "–"]
+
+
+def test_the_teacher_and_the_student_are_scored_on_the_same_rows(saved, blobs):
+    result, folder = saved
+    page, (x, y) = sections(folder), blobs
+    answered = np.ones(120, bool)
+    answered[1:60:4] = False
+    said = np.where((y == 0) & (np.arange(120) >= 40), 0, 1)
+    probs, own = result.best.predict_proba(x), answered & (y < 2)
+    shares = [
+        np.mean((probs[:, :2].argmax(1) == said)[answered]),
+        np.mean((said == y)[own]),
+        np.mean((probs.argmax(1) == y)[own]),
+    ]
+    agreement, teacher, student = (f"{share:.2f}" for share in shares)
+    assert cells(page["Agreement"])[1] == ["<b>", "105", agreement, "45", teacher, student]
+    error = result.best.evaluate(x[:42], NAMES[y[:42]])["calibration_error"]
+    assert f"calibration error is {error:.3f}" in page["Calibration"].findtext("p")
 
 
 def test_auto_reports_its_trust_and_asks_nothing_more(blobs, tmp_path):
@@ -135,7 +156,7 @@ def test_auto_reports_its_trust_and_asks_nothing_more(blobs, tmp_path):
     result.save(tmp_path)
     page, found = sections(tmp_path), result.report()
     assert not asked
-    assert "labelled training rows, which flatters" in page["Accuracy by class"].findtext("p")
+    assert "training rows, which flatter" in page["Accuracy by class"].findtext("p")
     trust = [row[1] for row in cells(page["Trust by class"])[1:]]
     assert trust == [f"{value:.2f}" for value in found.trust.iloc[0]]
     assert page["Trust by class"][-1].text == ", ".join(map(str, found.label_next))
