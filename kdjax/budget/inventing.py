@@ -12,10 +12,10 @@ from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import RawRows, Rows, as_rows, is_listed, select
 from kdjax.problem.scaling import sample
 
-_NEIGHBOURS = 5
+_NEIGHBOURS = 15
 _SEARCHED_ROWS = 10_000
-_STRANGERS = 0.25  # Partners from afar lead across the borders between classes.
-_MOST_REDRAWN = 0.3  # of a table row's cells
+_STRANGERS = 0.1  # Partners from afar lead across the borders between classes.
+_MOST_REDRAWN = 0.15  # of a table row's cells
 _MIXED = 0.5  # of the series or images
 _SHIFT, _ZOOM, _SHEAR, _WARP = 0.08, 0.15, 0.15, 0.04  # as shares of the length
 _KNOTS = 5
