@@ -7,7 +7,7 @@ import pandas as pd
 from experiments import pages
 from experiments.dkdhtl.page import gains_over_td
 from experiments.field import results as field
-from experiments.field.contenders import NONE, TEACHERS
+from experiments.field.contenders import LINEAR, NONE, TEACHERS
 from experiments.options import CHECKOUT
 from experiments.ska.page import distinct
 
@@ -49,8 +49,9 @@ def _field(summary: pd.DataFrame) -> dict[str, object]:
     leads = field.leads(summary)
     text = pd.Series([f"{cell.auto:.1f} ({cell.lead:+.1f})" for cell in leads.itertuples()])
     parts = {part: leads[leads["part"] == part] for part in ("set aside", "development")}
+    alike = field.leads(summary[summary["method"] != LINEAR])
     overview = {
-        part: {
+        name: {
             "cells": str(len(cells)),
             "auto": f"{cells['auto'].mean():.1f}",
             "best baseline": f"{cells['best'].mean():.1f}",
@@ -59,7 +60,11 @@ def _field(summary: pd.DataFrame) -> dict[str, object]:
             "worst lead": f"{cells['lead'].min():+.1f}",
             "cells more than 2 under": str((cells["lead"] < -2).sum()),
         }
-        for part, cells in parts.items()
+        for part in parts
+        for name, cells in (
+            (f"{part}: the same student", alike[alike["part"] == part]),
+            (f"{part}: logistic regression too", parts[part]),
+        )
     }
     office = summary[summary["task"].str.startswith("Office") & (summary["regime"] == NONE)]
     office = pages.wide(office, "task", "method", "mean")[[TEACHERS, "uhc", "vote", "auto"]]
