@@ -129,6 +129,8 @@ def write_arrays(folder: Path, tree: "ArrayTree") -> None:
     try:
         with drafting(folder) as draft, _checkpointer() as checkpointer:
             checkpointer.save(draft.resolve(), args=arrays)
+            for marker in draft.glob("commit_success.txt"):
+                marker.write_bytes(b"")  # It names the writer's folder, and students are shared.
     except Exception as error:  # TensorStore reports the system's errors as `ValueError`
         raise OSError(f"Cannot write {folder}: {_brief(error)}") from error
 

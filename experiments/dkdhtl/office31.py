@@ -97,7 +97,8 @@ def _resized(image: np.ndarray, size: int) -> np.ndarray:
 
 
 def task(source: str, target: str, table: int, mode: Mode, seeds: range, devices: int) -> Task:
-    shares, training = PARTITIONS[table], mode.training | {"devices": devices}
+    shares = PARTITIONS[table]
+    training: dict[str, Any] = mode.training | {"devices": devices}
 
     def fit_teacher() -> kdjax.Student:
         x, y, groups = mode.load(source)

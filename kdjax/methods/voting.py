@@ -123,7 +123,7 @@ class DawidSkene(Pooled):
         teachers, labels = problem.teachers, problem.labels
         votes = [choices(own) for own in teachers.own()]
         probs = with_labels(normalised(tally(teachers, votes)), labels)
-        used = probs.any(1, keepdims=True)
+        used = probs.sum(1, keepdims=True) > 0
         for _ in range(_MOST_ITERATIONS):
             scores = np.log(probs.sum(0) + _PSEUDOCOUNT)
             for vote in votes:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,9 @@ import pandas as pd
 
 from kdjax.errors import InputError
 from kdjax.problem import lazy
+
+if TYPE_CHECKING:
+    import jax
 
 MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
@@ -34,7 +37,7 @@ class Rows(NamedTuple):
     values: Any
     lengths: np.ndarray | None = None
 
-    def take(self, index: np.ndarray) -> "Rows":
+    def take(self, index: "np.ndarray | jax.Array") -> "Rows":
         return Rows(self.values[index], None if self.lengths is None else self.lengths[index])
 
     def filled_lengths(self) -> np.ndarray:

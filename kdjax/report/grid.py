@@ -7,6 +7,7 @@ from kdjax.report.markup import Html, join, shaded, table, tag
 from kdjax.report.record import Record
 
 _MOST_ROWS, _MOST_COLUMNS = 200, 25
+_FATES = ("diverged", "pruned")
 
 
 def section(record: Record) -> Html:
@@ -21,8 +22,9 @@ def section(record: Record) -> Html:
     column, column_names = _places(axes[across])
 
     runs = record.table.assign(score=record.table[record.score].mask(record.table["diverged"]))
+    fates = {fate: (fate, "sum") for fate in _FATES if fate in record.board.fates}
     cells = runs.groupby([row, column]).agg(
-        mean=("score", "mean"), spread=("score", "std"), diverged=("diverged", "sum")
+        mean=("score", "mean"), spread=("score", "std"), **fates
     )
     merit = cells["mean"] * (record.plan.options.metric.sign if record.validated else -1)
     cells["share"] = ((merit - merit.min()) / (merit.max() - merit.min())).fillna(0.5)
@@ -71,13 +73,13 @@ def _leading(merit: pd.Series, level: int, most: int) -> list[int]:
 
 def _grid_cell(cell: dict[str, float] | None, *, best: bool) -> Html:
     if cell is None:
-        return tag("td", "skipped", class_="blank")
-    diverged = tag("small", f"{cell['diverged']} diverged") if cell["diverged"] else ""
+        return tag("td", "not run", class_="blank")
+    ended = [tag("small", f"{cell[fate]} {fate}") for fate in _FATES if cell.get(fate)]
     if np.isnan(cell["mean"]):
-        return tag("td", diverged or "–", class_="blank")
+        return tag("td", *ended or "–", class_="blank")
     spread = "" if np.isnan(cell["spread"]) else tag("small", f"± {_number(cell['spread'])}")
     mean = _number(cell["mean"])
-    return shaded(cell["share"], mean, spread, diverged, class_="best" if best else None)
+    return shaded(cell["share"], mean, spread, *ended, class_="best" if best else None)
 
 
 def _number(value: float) -> str:

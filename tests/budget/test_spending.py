@@ -145,7 +145,9 @@ def test_rows_that_do_not_fit_in_memory_stream(blobs, counted, sweep, monkeypatc
 def test_training_grows_with_the_invented_rows(blobs, counted):
     def planned(queries):
         options = {"method": "uhc", "hidden": 2, "batch_size": 64, "devices": 1}
-        return kdjax.sweep(blobs[0], teachers=[counted()], queries=queries, **options).table.steps[0]
+        return kdjax.sweep(blobs[0], teachers=[counted()], queries=queries, **options).table.steps[
+            0
+        ]
 
     assert planned(None) == 1500 < planned(6000)
 

@@ -208,7 +208,9 @@ print(sum(sent))
 def test_hosts_share_one_budget():
     address = free_address()
     options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    hosts = [subprocess.Popen([sys.executable, "-c", BUDGETED, address, n], **options) for n in "01"]
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", BUDGETED, address, n], **options) for n in "01"
+    ]
     try:
         first, second = (host.communicate(timeout=240)[0].splitlines() for host in hosts)
     finally:

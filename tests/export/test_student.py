@@ -93,3 +93,9 @@ def test_a_damaged_student_gives_a_clear_error(tmp_path, change, message):
     description.write_text(json.dumps(json.loads(description.read_bytes()) | change))
     with pytest.raises(kdjax.InputError, match=message):
         kdjax.load(description.parent)
+
+
+def test_a_saved_student_does_not_name_its_writers_folder(blobs, tmp_path):
+    kdjax.fit(*blobs, method="supervised", hidden=8, steps=1).save(tmp_path / "private-name")
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert files and not any(b"private-name" in path.read_bytes() for path in files)

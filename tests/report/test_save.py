@@ -87,6 +87,14 @@ def test_the_grid_shows_the_mean_and_spread_over_seeds(saved):
     assert [cell.text for cell in grid.findall(".//td[@class='best']")] == [f"{best:.3f}"]
 
 
+def test_the_grid_marks_pruned_settings(study):
+    result, folder = study
+    marks = [small.text for small in sections(folder)["Grid"].iter("small")]
+    assert (
+        sum(int(m.split()[0]) for m in marks if "pruned" in m) == result.table["pruned"].sum() > 0
+    )
+
+
 def test_a_large_grid_keeps_its_best_cell(saved, tmp_path, monkeypatch):
     for name in ("_MOST_ROWS", "_MOST_COLUMNS"):
         monkeypatch.setattr(f"kdjax.report.grid.{name}", 1)
