@@ -74,7 +74,7 @@ def publish(text: str, page: Path, mark: str) -> None:
     print(text)
     if page.exists():
         marked = re.compile(f"(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-        content = marked.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8"))
+        content = marked.sub(lambda _: f"{text}\n", page.read_text(encoding="utf-8"), count=1)
         page.write_text(content, encoding="utf-8")
 
 
