@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss
 
 import kdjax
-from experiments.datasets import load_adult
+from experiments.datasets import load_adult, load_letter
 from kdjax import Teacher
 from kdjax.methods import Auto
 
@@ -198,3 +198,10 @@ def test_tiny_and_degenerate_problems_give_valid_targets(prepare, seed, rows, co
         found = prepare(Auto(), x, labels, teachers, classes=range(3))
     assert found.where.any()
     np.testing.assert_allclose(found.arrays[found.where].sum(1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [250, 500])
+def test_a_few_rows_of_many_classes_do_not_outvote_a_good_teacher(prepare, data_dir, rows):
+    x, y = (part[:rows] for part in load_letter())
+    probs = 0.7 * np.eye(26)[y] + 0.3 / 26
+    np.testing.assert_allclose(prepare(Auto(), x, None, [probs]).arrays, probs, atol=1e-5)

@@ -20,6 +20,7 @@ _MOST_SHARPENING = 3
 _SMOOTHING_ROUNDS = 4
 _ODDS_OF_SMOOTHING = 10
 _LEAST_SMOOTHING = 0.1
+_POOR_LEARNERS, _FEW_ROWS_A_CLASS = 0.3, 40
 _LEAST_LIKELIHOOD = 0.02
 _SURE = 0.9
 _FEW_ROWS_A_DIMENSION = 3
@@ -159,7 +160,9 @@ def _smoothed(
     # get more room, and keep less of the teachers' class shares.
     room = 2 * (classes - 1) / classes
     weight = room * skill * max(0, noise) ** 2
-    weight = weight if weight > _LEAST_SMOOTHING else 0
+    # If a class has few rows, even near reaches out of it, and poor learners would pass for noise.
+    in_the_dark = disagreement > _POOR_LEARNERS and answered.sum() < _FEW_ROWS_A_CLASS * classes
+    weight = weight if weight > _LEAST_SMOOTHING and not in_the_dark else 0
     weights = np.where(answered, weight, 1).astype(np.float32)[:, None]
     if not weights.any():
         return scores
