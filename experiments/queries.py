@@ -22,6 +22,7 @@ from experiments import cells, datasets, distilling, pages, records, students, t
 from experiments import options as command_line
 from experiments.datasets import Rows
 from kdjax.problem.rows import select
+from kdjax.training.optimizer import default_batch_size
 
 POOL = 10_000
 #: For some rows of each data set, the budgets to try. The first is the rows themselves.
@@ -86,9 +87,10 @@ def run(
         probs[queries:] = np.nan
         teacher = kdjax.Teacher.from_probs(probs, teacher.classes, missing="skip")
     budget = queries if how == CHOSEN and queries != len(own) else None
-    result = kdjax.sweep(
-        x, teachers=[teacher], queries=budget, model="auto", seeds=[seed], steps=steps
-    )
+    # With `queries=`, the default batch suits the number of answers. The baseline gets the same.
+    batch_size = default_batch_size(queries) if how == RANDOM_IN_POOL else None
+    training: dict[str, Any] = {"seeds": [seed], "steps": steps, "batch_size": batch_size}
+    result = kdjax.sweep(x, teachers=[teacher], queries=budget, model="auto", **training)
     scores = result.best.evaluate(*task.test, teachers=[task.teacher])
     said = np.array(task.teacher.classes)[np.argmax(task.teacher.predict(task.test.x), axis=1)]
     found = {name: scores[name] for name in ("accuracy", "log_loss", "agreement")}

@@ -45,7 +45,8 @@ class Run:
 
     @property
     def batch_size(self) -> int:
-        return self.training.batch_size or default_batch_size(len(self.problem.labels))
+        # A large pool with few answers holds little to learn, which small batches suit.
+        return self.training.batch_size or default_batch_size(int(np.sum(~self.problem.unasked)))
 
 
 class Outcome(NamedTuple):

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -150,6 +151,15 @@ def test_training_grows_with_the_invented_rows(blobs, counted):
         ]
 
     assert planned(None) == 1500 < planned(6000)
+
+
+@pytest.mark.parametrize(("queries", "size"), [(None, 128), (20, 32)])
+def test_the_default_batch_suits_the_answered_rows(
+    blobs, counted, sweep, monkeypatch, tmp_path, queries, size
+):
+    monkeypatch.setattr("kdjax.training.optimizer._MANY_ROWS", 50)
+    sweep(blobs[0], teachers=[counted()], queries=queries).save(tmp_path)
+    assert json.loads((tmp_path / "settings.json").read_text())["runs"][0]["batch_size"] == size
 
 
 def test_a_budget_of_no_use_is_said(blobs, counted, sweep):
