@@ -89,6 +89,7 @@ def test_a_method_that_needs_no_teacher_asks_none():
     assert student.classes == (0, 1, 2, 7)
 
 
+@pytest.mark.slow
 def test_ruled_out_grid_points_are_skipped_with_a_message(blobs, blob_teacher):
     grid = {"lam": [0.1, 0.7], "delta": [0.3, 0.9]}
     with pytest.warns(UserWarning, match="Skipped 1 of 4"):

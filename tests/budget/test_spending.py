@@ -26,6 +26,7 @@ def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, sweep, quer
     assert (keys(blobs[0]) <= keys(teachers[0].rows)) == (queries >= 120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [40, 400])
 @pytest.mark.parametrize("method", ["auto", "vote", "dawid_skene", "tc"])
 def test_methods_learn_within_a_budget(blobs, counted, sweep, method, queries):
@@ -54,6 +55,7 @@ def test_equal_rows_still_fill_a_round():
     assert len(set(picked)) == 10
 
 
+@pytest.mark.slow
 def test_the_rounds_close_in_on_the_border(counted, sweep):
     x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
     teacher = counted(lambda rows: np.c_[rows[:, 0] < 0, rows[:, 0] >= 0], (0, 1))
@@ -62,6 +64,7 @@ def test_the_rounds_close_in_on_the_border(counted, sweep):
     assert np.mean(result.best.predict(x) == (x[:, 0] >= 0)) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [60, 600])
 def test_a_stopped_sweep_pays_for_nothing_twice(blobs, counted, sweep, tmp_path, queries):
     options = {"queries": queries, "checkpoint_dir": tmp_path}
@@ -143,6 +146,7 @@ def test_rows_that_do_not_fit_in_memory_stream(blobs, counted, sweep, monkeypatc
     pd.testing.assert_frame_equal(streamed.table, whole.table, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_training_grows_with_the_invented_rows(blobs, counted):
     def planned(queries):
         options = {"method": "uhc", "hidden": 2, "batch_size": 64, "devices": 1}
@@ -162,6 +166,7 @@ def test_the_default_batch_suits_the_answered_rows(
     assert json.loads((tmp_path / "settings.json").read_text())["runs"][0]["batch_size"] == size
 
 
+@pytest.mark.slow
 def test_a_budget_of_no_use_is_said(blobs, counted, sweep):
     with pytest.warns(UserWarning, match="Only 120 of the 500 queries"):
         result = sweep(*blobs, teachers=[counted()], queries=500, method="dkdhtl")

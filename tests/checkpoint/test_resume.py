@@ -95,6 +95,7 @@ def test_a_finished_sweep_trains_no_more_and_keeps_no_optimiser(
     assert not list(tmp_path.glob("out/checkpoint/running*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [(1, 2), (2, 1)])
 def test_it_resumes_on_other_devices(sweep, stop_at, assert_same, first, then):
     stop_at(4)
@@ -103,6 +104,7 @@ def test_it_resumes_on_other_devices(sweep, stop_at, assert_same, first, then):
     assert_same(sweep(devices=then), sweep(checkpoint_dir=None), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_batch_statistics_and_augmentation_resume(sweep, stop_at, assert_same):
     class Noisy(nn.Module):
         @nn.compact
@@ -148,6 +150,7 @@ def test_another_sweep_is_named_and_changes_nothing(sweep, stop_at, blobs, blob_
         assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_optimisers_differ_by_their_settings(sweep):
     options = {"optimizer": optax.adamw(0.01, weight_decay=0.1), "steps": 1}
     sweep(**options)

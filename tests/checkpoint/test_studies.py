@@ -75,6 +75,7 @@ def test_a_pruned_setting_is_never_best_and_seeds_stay_together(sweep, blobs):
     assert result.best_row == 0
 
 
+@pytest.mark.slow
 def test_a_diverged_run_stops_and_gives_up_its_place(sweep, steps_taken):
     rates = np.ravel([np.arange(1, 7) * 1e30, RATES[:6], np.arange(7, 13) * 1e30, RATES[-6:]])
     table, wild = sweep(rates).table, rates > 1
@@ -109,6 +110,7 @@ def test_patience_holds_out_rows_or_says_that_it_cannot(sweep, blobs):
         sweep(prune=3, steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause", [3, 11, 20, 27])
 def test_a_pruned_and_impatient_sweep_resumes(sweep, stop_at, steps_taken, assert_same, pause):
     options = {"rates": [*RATES[::4], 1e30, 3.0], "prune": 3, "patience": 2, "seeds": 2}
@@ -123,6 +125,7 @@ def test_a_pruned_and_impatient_sweep_resumes(sweep, stop_at, steps_taken, asser
         assert sum(steps_taken) == 2 * steps
 
 
+@pytest.mark.slow
 def test_more_seeds_and_grid_points_train_only_the_new_runs(sweep, steps_taken, assert_same):
     first = sweep([0.01, 0.03], seeds=2, kept=True)
     larger = sweep([0.1, 0.03, 0.01], seeds=[2, 0, 1], kept=True)

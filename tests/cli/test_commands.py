@@ -72,6 +72,7 @@ def test_a_ucr_file_trains_an_lstm(kdjax_command):
     assert kdjax_command("predict student bare.tsv").out == out
 
 
+@pytest.mark.slow
 def test_a_sweep_with_too_few_labels_keeps_its_table(kdjax_command):
     write(data_csv="a,label\n1,x\n2,y\n")
     run = kdjax_command(

@@ -171,6 +171,7 @@ def test_a_teacher_may_skip_rows(answers, file):
     np.testing.assert_array_equal(answers(f"--teacher {file}:missing=skip"), probs.fillna(0))
 
 
+@pytest.mark.slow
 def test_a_student_teaches(answers, kdjax_command):
     kdjax_command("fit data.csv --method supervised --steps 2 --class-map cat=puss --out old")
     probs = answers("--teacher old --class-map puss=cat")

@@ -46,7 +46,9 @@ def test_the_example(kdjax_command):
     assert runs[["lam", "temperature", "seed"]].to_numpy().tolist() == points
     best = runs.loc[runs.groupby(["lam", "temperature"])["val_accuracy"].transform("mean").idxmax()]
     assert (kdjax.load("runs/student").predict(test) == test["label"]).mean() == best.val_accuracy
-    assert run.out.splitlines()[2].split()[:2] == [str(best.lam), str(best.temperature)]
+    header, _, first = (line.split() for line in run.out.splitlines()[:3])
+    leader = dict(zip(header, first, strict=False))
+    assert (leader["lam"], leader["temperature"]) == (str(best.lam), str(best.temperature))
     assert kdjax_command("predict runs test.csv") == kdjax_command("predict runs/student test.csv")
 
 

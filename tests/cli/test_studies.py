@@ -50,6 +50,7 @@ def run(kdjax_command, blobs, monkeypatch):
     return succeed
 
 
+@pytest.mark.slow
 def test_a_study_is_run_summarised_and_evaluated(run):
     grids = "--grid method=supervised --grid or --grid method=hinton --grid temperature=1,2,4"
     printed = run(

@@ -16,6 +16,7 @@ COLUMNS = "--columns age,work,sex,label"
 CENSUS = "39, State-gov, Male, <=50K\n50, ?, Female, >50K\n38, Private, Male, <=50K\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", pytest.param("parquet", marks=pytest.mark.slow)])
 def test_from_a_teacher_of_the_raw_table_to_predictions(kdjax_command, suffix):
     for name, table in {

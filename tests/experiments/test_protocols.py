@@ -15,6 +15,7 @@ from experiments.ska import design, protocol, white_box
 from kdjax.models import CNN, MLP
 
 
+@pytest.mark.slow
 def test_tc_reaches_the_authors_level_with_their_teachers(data_dir, optimised):
     assert tc_authors.run()["accuracy"].mean() >= 0.85
 
@@ -24,6 +25,7 @@ def test_m_mnist_has_the_papers_sizes(data_dir):
     assert list(map(len, mmnist.target([0])[1][0])) == [5500, 500, 1000]
 
 
+@pytest.mark.slow
 def test_the_mnist_teachers_pmap_gradient_is_one_devices():
     rng = np.random.default_rng(0)
     x, labels, rows = (
@@ -99,6 +101,7 @@ def test_the_mmd_is_the_biased_estimate_over_unmasked_rows():
     assert ours == pytest.approx(kernel(a, a) + kernel(b, b) - 2 * kernel(a, b), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_cfl_learns_from_opened_teachers(blobs):
     x, y = blobs
     quick = {"model": MLP(8), "steps": 150, "learning_rate": 0.03}
@@ -109,6 +112,7 @@ def test_cfl_learns_from_opened_teachers(blobs):
     assert np.mean(student.predict(x) == y) > 0.85
 
 
+@pytest.mark.slow
 def test_a_tiny_resnet_is_fine_tuned_end_to_end(tmp_path):
     y = np.arange(32) % 3
     x = np.random.default_rng(0).integers(128, size=(32, 16, 16, 3), dtype="u1")

@@ -181,6 +181,7 @@ def test_bad_requests_give_clear_errors(tmp_path, monkeypatch):
         student.export(tmp_path / "a", "onnx")
 
 
+@pytest.mark.slow
 def test_a_student_saved_from_four_devices_loads_on_three(tmp_path):
     student = make_student(MLP(hidden=4), (5,))
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "runs")

@@ -166,7 +166,7 @@ def assert_flips_are_refused(file, student_path, places):
 def spread_over(file, count):
     """Places in a file, but none in the digits of a number that a float does not keep."""
     data = file.read_bytes()
-    places = np.linspace(0, len(data) - 1, count).astype(int)
+    places = np.linspace(0, len(data) - 1, count).astype(int) if data else []
     return [i for i in places if not data[max(i - 12, 0) : i].isdigit()]
 
 

@@ -154,6 +154,7 @@ def test_padding_changes_no_convolution_feature():
     np.testing.assert_allclose(convolve(x, lengths), convolve(x[:, :20], lengths), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_result_reports_trust_and_rows_to_label():
     y, teachers = labels(), [Teacher.from_probs(LOW, name="low"), Teacher.from_probs(HIGH)]
     split = kdjax.Split(np.arange(1, len(Y)))

@@ -55,6 +55,7 @@ def score(truth, labels, *answers, test=FRESH, method="auto"):
     return np.mean(student.predict(test) == truth(test))
 
 
+@pytest.mark.slow
 def test_rules_that_abstain_are_heard_beside_a_few_labels(prepare):
     rules = [only(side * X[:, 0] > 0.3, binary(sign(X))) for side in (1, -1)]
     labels = some(sign(X), range(6))
@@ -73,6 +74,7 @@ def test_mild_teachers_outweigh_a_confident_one_that_reads_noise(noise):
     assert score(sign, None, *mild, binary(expit(20 * noise))) > 0.96
 
 
+@pytest.mark.slow
 def test_corrections_do_not_discredit_a_good_teacher():
     teacher = softmax(6 * X[:, :3] + 0.3 * FRESH[:, :3], axis=1)
     wrong = np.flatnonzero(teacher.argmax(1) != largest(X))

@@ -21,7 +21,8 @@ def test_two_teachers_and_a_few_labels_give_all_classes(blobs, blob_teacher, met
     x, y = blobs
     teachers = [blob_teacher([0, 1, 2]), blob_teacher([3, 2, 1])]
     student = kdjax.fit(x, few(y), teachers=teachers, method=method, **QUICK)
-    assert np.mean(student.predict(x) == y) > 0.9
+    # On half of the rows one teacher guesses, and a vote is then a tie.
+    assert np.mean(student.predict(x) == y) > (0.75 if method == "vote" else 0.9)
 
 
 @pytest.mark.parametrize("method", ["hinton", "decoupled_kd", "dist", "standardised_kd", "top_k"])
@@ -31,6 +32,7 @@ def test_one_teacher_is_distilled_without_labels(blobs, blob_teacher, method):
     assert np.mean(student.predict(x) == y) > 0.9
 
 
+@pytest.mark.slow
 def test_dkdhtl_learns_a_class_that_its_teacher_lacks_and_scaled_skdhtl_does_not(
     blobs, blob_teacher
 ):
@@ -104,6 +106,7 @@ class Hinted(Method):
         return losses.label_loss(outputs.logits, batch.labels) + self.hint * probed
 
 
+@pytest.mark.slow
 def test_a_two_stage_method_with_parameters_of_its_own(blobs):
     x, y = blobs
     split = kdjax.Split(np.arange(100), validation=np.arange(100, 120))

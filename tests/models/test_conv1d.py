@@ -73,6 +73,7 @@ def test_a_padded_batch_equals_numpy_on_the_rows_themselves(channels, train):
     np.testing.assert_allclose(logits, textbook(variables, rows, train), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_neither_padding_nor_the_implementation_changes_a_gradient_or_a_statistic():
     variables = random_variables(MODEL, 2)
 

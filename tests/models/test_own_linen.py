@@ -41,6 +41,7 @@ def test_an_unfit_module_is_refused_before_the_teacher_is_asked(blobs, module, m
         kdjax.fit(*blobs, teachers=[never, never], model=module, method="tc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.sgd(0.5)], ids=["function", "ready"])
 def test_any_optimiser_takes_its_own_step(blobs, optimizer):
     x, y = blobs
@@ -56,6 +57,7 @@ def test_a_module_that_needs_lengths_gets_them_for_whole_sequences_too():
         check_reads(as_model(Pooled()), (5, 2), ragged=ragged, classes=2)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_training_result():
     rng = np.random.default_rng(0)
     x, y = [rng.normal(size=(n, 2)) + 3 for n in (3, 8, 5, 6)], [0, 1, 0, 1]

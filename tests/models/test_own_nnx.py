@@ -30,6 +30,7 @@ def first_kernel(student):
     return student.variables["params"]["layers"]["0"]["kernel"]
 
 
+@pytest.mark.slow
 def test_a_module_trains_from_its_own_weights_saves_and_comes_back_plain(blobs, tmp_path):
     (x, y), module = blobs, Net(4, nnx.Rngs(0))
     before = np.array(module.layers[0].kernel[...])

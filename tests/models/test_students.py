@@ -114,6 +114,7 @@ class Own(nn.Module):
         return nn.Dense(self.outputs)(nn.Dropout(0.1, deterministic=not train)(nn.relu(x)))
 
 
+@pytest.mark.slow
 def test_the_users_own_module_trains_saves_and_keeps_its_own_variables(blobs, tmp_path):
     x, y = blobs
     student = kdjax.fit(x, y, model=Own(), method="supervised", steps=80, learning_rate=0.03)

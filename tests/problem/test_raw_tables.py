@@ -174,6 +174,7 @@ class Linear(nn.Module):
         return nn.Dense(2)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tabular", Linear()], ids=["tabular", "own"])
 def test_a_student_learns_from_a_teacher_of_the_raw_table(model, tmp_path):
     x, asked = shops(200), []
@@ -195,6 +196,7 @@ def test_a_student_learns_from_a_teacher_of_the_raw_table(model, tmp_path):
     np.testing.assert_allclose(nn.softmax(logits), probs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_knows_its_categories(tmp_path):
     x = pd.DataFrame({"ward": list("abab")})
     with pytest.raises(kdjax.InputError, match="change in the categories of x"):

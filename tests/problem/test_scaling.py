@@ -85,6 +85,7 @@ def test_series_far_from_zero_share_one_origin():
     np.testing.assert_allclose(scaled, (steps - steps.mean()) / steps.std(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:StableHLO takes float32")
 @pytest.mark.parametrize("fault", ["9999", "Unix seconds"])
 def test_the_student_learns_and_leaves_whole(fault, tmp_path):

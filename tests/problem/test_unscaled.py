@@ -38,6 +38,7 @@ def test_a_built_in_model_gets_the_same_values_as_floats(x):
     np.testing.assert_array_equal(problem.scaling(problem.x), x.astype("f4"), strict=True)
 
 
+@pytest.mark.slow
 def test_ragged_token_lists_train_save_and_export(tmp_path):
     rng, y = np.random.default_rng(0), np.arange(64) % 2
     x = [

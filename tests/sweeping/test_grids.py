@@ -90,6 +90,7 @@ def test_the_fields_of_a_linen_module_sweep(blobs, tmp_path):
     np.testing.assert_array_equal(again.predict_proba(blobs[0]), student.predict_proba(blobs[0]))
 
 
+@pytest.mark.slow
 def test_the_arguments_of_an_nnx_class_sweep(blobs):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

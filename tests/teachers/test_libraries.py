@@ -256,6 +256,7 @@ def test_onnx_outputs_are_chosen_and_mistakes_explained(ask, tmp_path):
         Teacher.from_onnx(tmp_path / "absent.onnx")
 
 
+@pytest.mark.slow
 def test_a_student_teaches(ask, blobs, tmp_path):
     student = kdjax.fit(*blobs, method="supervised", steps=2, hidden=4)
     student.save(tmp_path)

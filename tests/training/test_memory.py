@@ -74,6 +74,7 @@ def test_spilling_gives_back_what_was_put(monkeypatch):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+@pytest.mark.slow
 def test_data_larger_than_the_device_streams_to_the_same_result(blobs, blob_teacher, monkeypatch):
     options = {"teachers": blob_teacher([0, 1, 2]), "model": MLP(8), "method": "dkdhtl"}
     splits = {rows: Split(np.arange(rows), validation=np.arange(100, 120)) for rows in (100, 50)}

@@ -75,6 +75,7 @@ def test_the_engine_is_gradient_descent_with_the_tail_of_the_epoch_kept(blobs):
     assert min(outcomes) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["fixed", "host"])
 def test_every_kind_of_loop_takes_the_same_steps(blobs, monkeypatch, loop):
     options = {**SMALL, "steps": 61, "validation": blobs, "metric": "log_loss"}
@@ -83,6 +84,7 @@ def test_every_kind_of_loop_takes_the_same_steps(blobs, monkeypatch, loop):
     assert_alike(kdjax.fit(*blobs, **options), expected)
 
 
+@pytest.mark.slow
 def test_numbers_and_seeds_cause_no_new_compilation(blobs, blob_teacher, caplog):
     options = {
         **SMALL,
@@ -111,6 +113,7 @@ def test_a_diverged_run_is_marked_and_harms_no_other(blobs):
         kdjax.fit(*blobs, learning_rate=1e30, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["log_loss", "auroc", "auprc"])
 def test_the_kept_epoch_is_the_best_by_scikit_learns_metric(blobs, metric):
     x, y = blobs[0], np.random.default_rng(0).integers(2, size=120)  # so later epochs overfit
@@ -136,6 +139,7 @@ def test_the_kept_epoch_is_the_best_by_scikit_learns_metric(blobs, metric):
     assert result.history["step"].tolist() == list(range(2, 31, 2))
 
 
+@pytest.mark.slow
 def test_best_is_the_first_seed_of_the_setting_with_the_best_mean(blobs):
     grid = {"learning_rate": [0, 0.05, 1e-4], "hidden": [8]}
     result = kdjax.sweep(*blobs, grid=grid, seeds=[5, 6], steps=20, metric="log_loss", **SMALL)
@@ -143,6 +147,7 @@ def test_best_is_the_first_seed_of_the_setting_with_the_best_mean(blobs):
     assert_alike(result.best, result.student(result.table.iloc[2]), atol=0)
 
 
+@pytest.mark.slow
 def test_settings_that_change_shapes_train_in_groups_of_their_own(blobs):
     result = kdjax.sweep(*blobs, grid={"hidden": [8, 3]}, steps=2, validation=blobs, **SMALL)
     kernels = [result.student(row).variables["params"]["head"]["kernel"] for row in (0, 1)]
@@ -170,6 +175,7 @@ def test_a_split_may_depend_on_the_seed(blobs):
     np.testing.assert_allclose(result.student(1).scaling.mean, blobs[0][50:90].mean(0), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_streamed_batches_train_as_resident_ones_and_teachers_see_them(blobs, blob_teacher):
     x, y = blobs
     seen, teacher = [], blob_teacher([0, 1, 2])
@@ -271,6 +277,7 @@ def test_every_product_on_a_gpu_has_the_precision(blobs, lowered_for_gpu, precis
     assert all(mark in line for line in products)
 
 
+@pytest.mark.slow
 def test_the_accelerators_loop_makes_one_call_a_check(blobs, monkeypatch):
     plan, advance, calls = layout.plan, feeders.Resident.advance, []
     monkeypatch.setattr(layout, "plan", lambda *a, **k: plan(*a, **k)._replace(loop="fixed"))
@@ -281,6 +288,7 @@ def test_the_accelerators_loop_makes_one_call_a_check(blobs, monkeypatch):
     assert result.table["val_accuracy"].min() > 0.9
 
 
+@pytest.mark.slow
 def test_a_teacher_of_augmented_rows_keeps_its_batch_size_and_is_not_asked_in_vain(
     blobs, blob_teacher
 ):
@@ -303,6 +311,7 @@ def test_other_row_counts_share_a_compilation(blobs, caplog):
     assert "XLA compilation" not in caplog.text
 
 
+@pytest.mark.slow
 def test_old_compilations_are_released_and_the_users_own_are_not(monkeypatch):
     def executables():
         gc.collect()
@@ -319,6 +328,7 @@ def test_old_compilations_are_released_and_the_users_own_are_not(monkeypatch):
     assert users(2.0) == 3
 
 
+@pytest.mark.slow
 def test_weight_decay_and_warmup_sweep_and_are_those_of_optax(blobs):
     def adamw(_):
         def rate(step):
