@@ -183,9 +183,25 @@ class Measured:
         )
 
 
+def _conv1d(path: Path) -> str:
+    if not path.exists():
+        return f"It is {_UNMEASURED}."
+    rows = pd.read_csv(path)
+    table = rows[["steps", "channels"]].assign(
+        batch=rows["batch_size"],
+        **{
+            "PyTorch eager": rows[["torch", "torch_one_thread"]].min(axis=1).map(_number),
+            "kdjax, 1 run": rows["kdjax_one_run"].map(_number),
+            "kdjax, 32 runs": rows["kdjax"].map(_number),
+            "32 runs against PyTorch (1.5×)": rows["ratio"].map(lambda ratio: _ratio(ratio, 1.5)),
+        },
+    )
+    return f"{pages.markdown(table, index=False)}\n\nMeasured on {rows['hardware'][0]}."
+
+
 def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs") -> None:
     cpu, gpu = Measured("cpu", results), Measured("gpu", results)
-    values = {"cold_start": cpu.cold_start()}
+    values = {"cold_start": cpu.cold_start(), "conv1d": _conv1d(results / "conv1d.csv")}
     for measured in (cpu, gpu):
         parts = {
             "setup": measured.setup(),
