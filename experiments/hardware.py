@@ -13,4 +13,5 @@ def describe() -> str:
     if device.platform != "cpu":
         return f"{device.device_kind}, jax {jax.__version__}"
     processor = cpuinfo.get_cpu_info().get("brand_raw", "CPU")
-    return f"{joblib.cpu_count()} cores of {processor}, jax {jax.__version__}"
+    cores = joblib.cpu_count()
+    return f"{cores} core{'s' * (cores > 1)} of {processor}, jax {jax.__version__}"
