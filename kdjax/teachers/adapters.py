@@ -79,7 +79,7 @@ def torch_predictor(module: "torch.nn.Module | torch.export.ExportedProgram") ->
     fixed_batch = next((size for size in sizes if isinstance(size, int)), None)
     constants, evaluating = _frozen_weights(module), _shared(lambda: _evaluating(module))
 
-    def as_tensor(rows: "ArrayLike | torch.Tensor") -> torch.Tensor:
+    def as_tensor(rows: np.ndarray | torch.Tensor) -> torch.Tensor:
         weights = itertools.chain(module.parameters(), module.buffers(), constants, examples)
         like = next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
         tensor = rows if isinstance(rows, torch.Tensor) else torch.from_numpy(_copy(rows))
