@@ -207,7 +207,9 @@ def _from_safetensors(path: Path, module: ModelLike | None) -> Archive:
 
 def _from_csv(path: Path, document: dict[str, Any]) -> Scoreboard:
     """Version 1 has only the table's text, so pandas infers the types."""
-    table = pd.read_csv(path, float_precision="round_trip", keep_default_na=False, na_values=[""])
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""])
+    floats = table.select_dtypes("float").columns
+    table[floats] = pd.read_csv(path, dtype=object)[floats].astype(float)  # exact to the last bit
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].map(lambda cell: unescaped(cell) if cell == str(cell) else cell)
     if table["seed"].tolist() != [run["seed"] for run in document["runs"]]:
