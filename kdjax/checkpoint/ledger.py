@@ -46,7 +46,8 @@ class Ledger:
 
     def charge(self, teacher: int, rows: int) -> None:
         self._write(
-            "INSERT INTO sent VALUES (?1, ?2) ON CONFLICT (teacher) DO UPDATE SET rows = rows + ?2",
+            "INSERT INTO sent VALUES (?, ?) "
+            "ON CONFLICT (teacher) DO UPDATE SET rows = rows + excluded.rows",
             teacher,
             rows,
         )
