@@ -41,6 +41,8 @@ class Model(nn.Module):
 
     default_learning_rate: ClassVar[float] = 1e-3
     reads_lengths: ClassVar[bool] = False
+    # How much of the gradient's residuals an accelerator stores. XLA fuses the rest away.
+    stored_share: ClassVar[float] = 1.0
 
     @nn.nowrap
     def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:

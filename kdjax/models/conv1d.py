@@ -51,6 +51,7 @@ class Conv1D(Model):
 
     default_learning_rate: ClassVar[float] = 1e-2
     reads_lengths: ClassVar[bool] = True
+    stored_share: ClassVar[float] = 0.25  # Most of its residuals are masks and masked copies.
 
     @nn.nowrap
     def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:

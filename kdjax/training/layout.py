@@ -203,6 +203,13 @@ def _peak_activations(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLi
         # A trace that leaves the choice of a kernel to the compiler keeps both forms' arrays.
         traced = kept(model)
         residuals = traced - residuals if traced > residuals else traced
-    # The backward pass also holds the gradients of one layer's input and output.
-    forward = jax.make_jaxpr(portable.apply)(variables, rows).eqns
-    return residuals + 2 * max(size(value) for equation in forward for value in equation.outvars)
+
+    # The backward pass also holds the gradients of one layer's input and output. Only what
+    # depends on the weights has a gradient.
+    forward = jax.make_jaxpr(portable.apply)(variables, rows).jaxpr
+    learned, largest = set(forward.invars[:-1]), 0
+    for equation in forward.eqns:
+        if any(isinstance(value, Var) and value in learned for value in equation.invars):
+            learned.update(equation.outvars)
+            largest = max([largest, *map(size, equation.outvars)])
+    return int(model.stored_share * residuals) + 2 * largest
