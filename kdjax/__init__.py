@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from kdjax import losses, methods, models, report
     from kdjax.api import fit, sweep
     from kdjax.estimator import StudentClassifier
-    from kdjax.evaluation import Student, load
     from kdjax.problem.splits import Split
     from kdjax.result import SweepResult, load_sweep
+    from kdjax.student import Student, load
     from kdjax.teachers.teacher import Teacher
     from kdjax.training.step import Batch, State, init, step
 
@@ -41,8 +41,8 @@ __all__ = [
 _HOMES = {
     "fit": "api",
     "sweep": "api",
-    "Student": "evaluation",
-    "load": "evaluation",
+    "Student": "student",
+    "load": "student",
     "StudentClassifier": "estimator",
     "SweepResult": "result",
     "load_sweep": "result",

@@ -11,7 +11,6 @@ from kdjax.budget import spending
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.store import version_in
 from kdjax.errors import InputError
-from kdjax.evaluation import Student
 from kdjax.methods import Method
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import ModelLike
@@ -21,6 +20,7 @@ from kdjax.problem.rows import RawRows
 from kdjax.problem.splits import Splits
 from kdjax.progress import Progress
 from kdjax.result import SweepResult
+from kdjax.student import Student
 from kdjax.sweeping import identity, pruning
 from kdjax.sweeping.grid import Grid, GridLike, as_seeds
 from kdjax.sweeping.plan import (

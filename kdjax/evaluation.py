@@ -1,17 +1,14 @@
 """Scores a student against labels and teachers."""
 
-import os
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from kdjax import student
 from kdjax.errors import InputError
-from kdjax.models.catalogue import ModelLike
-from kdjax.problem.classes import Classes, as_labels, distinct
+from kdjax.problem.classes import Classes, ClassName, as_labels, distinct
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
 from kdjax.problem.splits import Validation
@@ -22,66 +19,44 @@ CONFIDENCE_BINS = 15
 _BY_LABELS = ("accuracy", "balanced_accuracy", "macro_f1", "log_loss")
 
 
-# A teacher can be made from a student, so what asks teachers cannot stand in `student.py`.
-class Student(student.Student):
-    __doc__ = student.Student.__doc__
+def evaluate(
+    predict: Callable[[RawRows], np.ndarray],
+    own: tuple[ClassName, ...],
+    x: RawRows,
+    y: Labels | None,
+    teachers: Teachers,
+) -> dict[str, Any]:
+    """`Student.evaluate`, for a student that will `predict` logits over its `own` classes."""
+    if not (rows := count_rows(x)):
+        raise InputError("x has no rows.")
+    names, queries = as_labels(y, rows), Queries(teachers, x)
+    check_index(index_of(y), x, "y")
+    if not (labelled := distinct(names)) and not queries.teachers:
+        raise InputError("There is nothing to score the student by. Give labels or teachers.")
+    taught = [name for known in queries.taught.values() for name in known]
+    classes = Classes(taught, labelled, own)
+    try:
+        labels = classes.encode(names, "y")
+        for teacher, known in queries.taught.items():
+            classes.indices(known, f"Teacher {teacher!r}")
+    except InputError as error:  # A trained student cannot take another class.
+        raise InputError(str(error).replace(", or list it in classes=", "")) from None
 
-    def evaluate(
-        self, x: RawRows, y: Labels | None = None, teachers: Teachers = ()
-    ) -> dict[str, Any]:
-        """Scores the student on these rows. Each teacher is asked about each row, once.
-
-        Args:
-            x: The rows.
-            y: A class name for each row. Rows with None or NaN count only for agreement.
-            teachers: Any teachers of the student's classes, as `fit` takes them.
-
-        Returns:
-            With labels: "accuracy", "balanced_accuracy", "macro_f1", "log_loss", the expected
-            "calibration_error" over 15 equal bins of confidence (Guo et al., 2017), and the
-            "recall" of each class, which is NaN if it has no row.
-
-            With teachers: "teacher_agreement", by name, is the share of the rows that a teacher
-            answered on which the student, held to that teacher's classes, picks as it does.
-            "agreement" is that share over all teachers' answers.
-        """
-        if not (rows := count_rows(x)):
-            raise InputError("x has no rows.")
-        names, queries = as_labels(y, rows), Queries(teachers, x)
-        check_index(index_of(y), x, "y")
-        if not (labelled := distinct(names)) and not queries.teachers:
-            raise InputError("There is nothing to score the student by. Give labels or teachers.")
-        taught = [name for own in queries.taught.values() for name in own]
-        classes = Classes(taught, labelled, self.classes)
-        try:
-            labels = classes.encode(names, "y")
-            for teacher, own in queries.taught.items():
-                classes.indices(own, f"Teacher {teacher!r}")
-        except InputError as error:  # A trained student cannot take another class.
-            raise InputError(str(error).replace(", or list it in classes=", "")) from None
-
-        logits, scores = self._logits(x).astype(np.float64), dict[str, Any]()
-        if labelled:
-            held, shown = Validation(np.arange(rows), labels), labels >= 0
-            scores |= {name: float(METRICS[name](logits[None], held)[0]) for name in _BY_LABELS}
-            scores["calibration_error"] = calibration_error(logits[shown], labels[shown])
-            recall = mean_by_class(logits.argmax(1) == labels, labels, len(self.classes))
-            scores["recall"] = dict(zip(self.classes, recall.tolist(), strict=True))
-        if queries.teachers:
-            queries.repeats = 0
-            answers = queries.align(queries.ask(x, np.arange(rows), classes), classes)
-            agreed, answered = agreements(logits, answers)
-            shares = agreed / np.where(answered, answered, np.nan)
-            scores["agreement"] = float(agreed.sum() / (answered.sum() or np.nan))
-            scores["teacher_agreement"] = dict(zip(queries.teachers, shares.tolist(), strict=True))
-        return scores
-
-
-def load(path: str | os.PathLike[str], module: ModelLike | None = None) -> Student:
-    return Student._of(*student.read(Path(path), module))
-
-
-load.__doc__ = student.load.__doc__
+    logits, scores = predict(x).astype(np.float64), dict[str, Any]()
+    if labelled:
+        held, shown = Validation(np.arange(rows), labels), labels >= 0
+        scores |= {name: float(METRICS[name](logits[None], held)[0]) for name in _BY_LABELS}
+        scores["calibration_error"] = calibration_error(logits[shown], labels[shown])
+        recall = mean_by_class(logits.argmax(1) == labels, labels, len(own))
+        scores["recall"] = dict(zip(own, recall.tolist(), strict=True))
+    if queries.teachers:
+        queries.repeats = 0
+        answers = queries.align(queries.ask(x, np.arange(rows), classes), classes)
+        agreed, answered = agreements(logits, answers)
+        shares = agreed / np.where(answered, answered, np.nan)
+        scores["agreement"] = float(agreed.sum() / (answered.sum() or np.nan))
+        scores["teacher_agreement"] = dict(zip(queries.teachers, shares.tolist(), strict=True))
+    return scores
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:

@@ -14,7 +14,6 @@ import pandas as pd
 
 from kdjax import storage
 from kdjax.errors import DivergedError, InputError
-from kdjax.evaluation import Student
 from kdjax.export.description import Description
 from kdjax.models import ensemble
 from kdjax.models.base import Variables
@@ -23,6 +22,7 @@ from kdjax.report import archive
 from kdjax.report import folder as folders
 from kdjax.report.record import Record
 from kdjax.report.scoreboard import Scoreboard
+from kdjax.student import Student
 from kdjax.sweeping.plan import Plan
 from kdjax.sweeping.testing import TestRows
 from kdjax.training.runs import Outcome, Run

@@ -10,16 +10,20 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
+from kdjax import evaluation
 from kdjax.errors import InputError
-from kdjax.export import checks, description, folder, stablehlo, tensors
+from kdjax.export import checks, folder, stablehlo, tensors
 from kdjax.export.description import Description
+from kdjax.export.reading import read
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, ModelLike
 from kdjax.models.ensemble import Ensemble, Scalings
 from kdjax.models.trained import Trained
 from kdjax.problem.classes import ClassName
+from kdjax.problem.dataset import Labels
 from kdjax.problem.encoder import Encoder, RawTableScaling
 from kdjax.problem.rows import RawRows, count_rows
+from kdjax.teachers.queries import Teachers
 
 
 class Student:
@@ -82,6 +86,27 @@ class Student:
         """The likeliest class of each row."""
         return np.asarray(self.classes)[self.predict_proba(x).argmax(1)]
 
+    def evaluate(
+        self, x: RawRows, y: Labels | None = None, teachers: Teachers = ()
+    ) -> dict[str, Any]:
+        """Scores the student on these rows. Each teacher is asked about each row, once.
+
+        Args:
+            x: The rows.
+            y: A class name for each row. Rows with None or NaN count only for agreement.
+            teachers: Any teachers of the student's classes, as `fit` takes them.
+
+        Returns:
+            With labels: "accuracy", "balanced_accuracy", "macro_f1", "log_loss", the expected
+            "calibration_error" over 15 equal bins of confidence (Guo et al., 2017), and the
+            "recall" of each class, which is NaN if it has no row.
+
+            With teachers: "teacher_agreement", by name, is the share of the rows that a teacher
+            answered on which the student, held to that teacher's classes, picks as it does.
+            "agreement" is that share over all teachers' answers.
+        """
+        return evaluation.evaluate(self._logits, self.classes, x, y, teachers)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder. A student already there is replaced whole or not at all.
 
@@ -115,10 +140,7 @@ class Student:
             checks.check_same(exported, self.predict_proba(rows))
 
     def _logits(self, x: RawRows) -> np.ndarray:
-        described = self._description()
-        rows = described.encoder.read(x)
-        described.encoder.check_shape(rows, any_length=self.model.reads_lengths)
-        return Trained(self.model, self.variables, described.scaling).logits(*rows)  # type: ignore[arg-type]
+        return self._description().logits(self.variables, x)
 
     def _description(self) -> Description:
         encoder = Encoder(self.input_shape, self.feature_names, self.fill)
@@ -153,12 +175,3 @@ def load(path: str | os.PathLike[str], module: ModelLike | None = None) -> Stude
     NNX, needs it again.
     """
     return Student._of(*read(Path(path), module))
-
-
-def read(path: Path, module: ModelLike | None) -> tuple[Description, Variables]:
-    path = folder.find(path)
-    document = (tensors if path.is_file() else folder).read_description(path)
-    saved = description.from_json(document, module, source=path)
-    if path.is_file():
-        return saved, tensors.read_variables(path, saved.shapes())
-    return saved, folder.read_variables(path, document, saved.shapes())

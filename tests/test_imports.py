@@ -11,17 +11,18 @@ PACKAGE = Path(kdjax.__file__).parent
 PARTS = sorted({Path(path.relative_to(PACKAGE).parts[0]).stem for path in PACKAGE.rglob("*.py")})
 #: A part may import only from the layers before its own.
 LAYERS = [
-    "losses kernels errors progress runtime",
+    "errors",
+    "losses kernels progress runtime",
     "storage",
     "problem checkpoint",
     "data models",
     "export",
-    "student",
     "teachers",
     "training",
     "methods",
     "sweeping",
     "budget evaluation",
+    "student",
     "report",
     "result",
     "api",

@@ -14,9 +14,11 @@ from kdjax.models import Model, ensemble
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, as_model
 from kdjax.models.ensemble import Ensemble, Scalings
+from kdjax.models.trained import Trained
 from kdjax.problem import scaling as scalings
 from kdjax.problem.classes import ClassName
 from kdjax.problem.encoder import Encoder
+from kdjax.problem.rows import RawRows
 from kdjax.problem.scaling import Scaling
 
 FORMAT = "kdjax-student"
@@ -61,6 +63,11 @@ class Description(NamedTuple):
     def scaling(self) -> Scaling | Scalings:
         """From rows as the encoder reads them to the model's input."""
         return Scalings(self.scalings) if self.scalings else self.encoder.scaling
+
+    def logits(self, variables: Variables, x: RawRows) -> np.ndarray:
+        rows = self.encoder.read(x)
+        self.encoder.check_shape(rows, any_length=self.model.reads_lengths)
+        return Trained(self.model, variables, self.scaling).logits(*rows)  # type: ignore[arg-type]
 
     def shapes(self) -> Variables:
         """Of the variables."""

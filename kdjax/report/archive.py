@@ -21,6 +21,7 @@ from kdjax.data.writing import unescaped
 from kdjax.errors import InputError
 from kdjax.export import description, tensors
 from kdjax.export.description import Description
+from kdjax.export.reading import read as read_student
 from kdjax.models import Model
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import ModelLike, as_model
@@ -28,7 +29,6 @@ from kdjax.report.record import Record
 from kdjax.report.scoreboard import Scoreboard
 from kdjax.report.settings import VERSION
 from kdjax.storage import ARCHIVE, RUNS, SETTINGS, STUDENT, SWEEP_FORMAT
-from kdjax.student import read as read_student
 from kdjax.sweeping import fields
 from kdjax.sweeping.plain import plain
 from kdjax.training.metrics import as_metric

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from kdjax.errors import InputError
+from kdjax.export.reading import read
+from kdjax.problem.classes import ClassName
+from kdjax.problem.rows import RawRows
 from kdjax.teachers.outputs import two_columns
 
 if TYPE_CHECKING:
@@ -201,3 +206,16 @@ def _shared(context: Context) -> Context:
                     entered.close()
 
     return shared
+
+
+def student_predictor(
+    student: Any,
+) -> tuple[Callable[[RawRows], np.ndarray], tuple[ClassName, ...]]:
+    """The probabilities and classes of a `Student` or a saved one."""
+    if isinstance(student, str | os.PathLike):
+        described, variables = read(Path(student), None)
+        return lambda rows: softmax(described.logits(variables, rows), axis=1), described.classes
+    # A student asks teachers when it is evaluated, so its class cannot be imported here.
+    if not hasattr(student, "classes") or not hasattr(student, "predict_proba"):
+        raise InputError(f"Expected a Student or its folder, not {type(student).__name__}.")
+    return student.predict_proba, student.classes

@@ -11,7 +11,6 @@ from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, class_names
 from kdjax.problem.rows import select
-from kdjax.student import Student, load
 from kdjax.teachers import adapters, onnx_file
 from kdjax.teachers.outputs import DECODERS, class_columns, has_named_columns, names_by_column
 
@@ -182,15 +181,11 @@ class Teacher:
 
         `classes` lists the student's classes in any order, or new names in theirs.
         """
-        if isinstance(student, str | os.PathLike):
-            student = load(student)
-        if not isinstance(student, Student):
-            raise InputError(f"Expected a Student or its folder, not {type(student).__name__}.")
+        predict, own = adapters.student_predictor(student)
         if options.get("outputs", "probabilities") != "probabilities":
             raise InputError("A student gives probabilities. Leave outputs= out.")
-        own = student.classes
         names = own if classes is None else names_by_column(own, class_names(classes))
-        return cls(student.predict_proba, names, **options)
+        return cls(predict, names, **options)
 
 
 def _check_calling(concurrency: int, retries: int, backoff: float) -> None:
