@@ -6,7 +6,6 @@ from concurrent import futures
 from typing import Any
 
 import numpy as np
-import tenacity
 
 from kdjax.problem.rows import RawRows, select
 from kdjax.teachers.teacher import Teacher
@@ -35,6 +34,11 @@ def call(
         rows = rows if teacher.preprocess is None else teacher.preprocess(rows)
         reached = True
         return teacher.predict(rows), count
+
+    if not teacher.retries:
+        return attempt()
+
+    import tenacity
 
     def sleep(seconds: float) -> None:
         stop.wait(seconds)
