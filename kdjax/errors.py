@@ -1,4 +1,7 @@
-"""The errors that kdjax raises on purpose."""
+"""The errors and warnings that kdjax raises on purpose."""
+
+import inspect
+import warnings
 
 
 class InputError(ValueError):
@@ -15,3 +18,14 @@ class InputError(ValueError):
 
 class DivergedError(ArithmeticError):
     """A student was asked of a run whose loss or weights stopped being finite."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the user's own line: the caller of the outermost function of kdjax."""
+    frame, depth, level = inspect.currentframe(), 1, 1
+    while frame is not None:
+        depth += 1
+        if frame.f_globals.get("__name__", "").startswith("kdjax."):
+            level = depth
+        frame = frame.f_back
+    warnings.warn(message, category, stacklevel=level)

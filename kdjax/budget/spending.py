@@ -23,7 +23,7 @@ from scipy.special import softmax
 from kdjax.budget import choosing, inventing
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.journal import Journal
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.methods import UHC
 from kdjax.methods.auto import unasked
 from kdjax.methods.auto.embedding import embed
@@ -88,10 +88,9 @@ def divide(plan: Plan) -> Shares:
             wanted, none, 0, (queries - len(wanted) - repeats) * unlabelled_help, repeats
         )
         if not unlabelled_help:
-            warnings.warn(
+            warn(
                 f"Only {len(wanted):,} of the {queries:,} queries are of use, as no method here "
-                "learns from the teachers' answers about rows that have no label.",
-                stacklevel=3,
+                "learns from the teachers' answers about rows that have no label."
             )
     else:
         repeats, aside = min(checks, queries // _QUERIES_A_REPEAT), math.ceil(_SET_ASIDE * queries)
@@ -103,7 +102,7 @@ def divide(plan: Plan) -> Shares:
         pool = rng.permutation(pool)[: max(_CANDIDATES, _CANDIDATES_A_QUERY * chosen)]
         shares = Shares(np.sort(asked), np.sort(pool), chosen, 0, repeats)
     if invent and not shares.invented:
-        warnings.warn("invent= is not used: no queries are left for new rows.", stacklevel=3)
+        warn("invent= is not used: no queries are left for new rows.")
     _check_room(plan, shares.invented)
     return shares
 
@@ -167,10 +166,9 @@ class _Spender:
             "train on the same rows, and if the lowest seed stays",
         )
         if any(self._plan.queries.sent.values()):
-            warnings.warn(
+            warn(
                 "The teachers' earlier answers are reused unchecked, since a check would cost "
-                "queries. If a teacher has changed, choose another folder.",
-                stacklevel=4,
+                "queries. If a teacher has changed, choose another folder."
             )
 
     def ask(self, index: np.ndarray, part: str) -> None:
@@ -281,10 +279,9 @@ class _Spender:
                     end += len(block)
                 spans[key] = np.arange(start, end)
             if end - first < count:
-                warnings.warn(
+                warn(
                     f"Only {end - first:,} new rows could be invented, of {count:,}. The other "
-                    "queries are not spent.",
-                    stacklevel=4,
+                    "queries are not spent."
                 )
             if end == first:
                 return
@@ -380,10 +377,9 @@ class _Spender:
         if checksum != self._checksum:
             raise InputError(f"Host 0 has invented other rows than this one. {_SEEDED}.")
         if missed := {name: rows for name, rows in queries.unasked.items() if rows}:
-            warnings.warn(
+            warn(
                 "Calls that failed or were interrupted count as queries too, so these teachers "
-                f"were not asked about some rows: {missed}.",
-                stacklevel=4,
+                f"were not asked about some rows: {missed}."
             )
         answers = Answers(message["probs"], tuple(map(tuple, columns)), classes)
         return self._plan.with_classes(classes)._replace(answers=answers)

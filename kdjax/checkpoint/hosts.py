@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import time
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from typing import Any, Self
 import jax
 from flax.serialization import msgpack_restore, msgpack_serialize
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 
 Message = dict[str, Any]
 
@@ -55,10 +54,9 @@ class Hosts:
             _store().key_value_set(f"{hosts._root}/verdict/came", str(came))
         if hosts._list("verdict")["came"] == str(True):
             return hosts
-        warnings.warn(
+        warn(
             f"The other hosts did not start the same fit within {_MEETING_SECONDS} s, so host "
-            f"{hosts.index} trains it alone.",
-            stacklevel=1,
+            f"{hosts.index} trains it alone."
         )
         return cls(0, 1, "")
 

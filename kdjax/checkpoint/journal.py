@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from kdjax.checkpoint.signals import Signals
 from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.checkpoint.spill import Spill
 from kdjax.checkpoint.store import VERSION, Checkpoint, locked
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 
 _ARRIVAL_SECONDS = 1800
 _PARTING_SECONDS = 10
@@ -250,7 +249,7 @@ class Journal:
                 if self._checkpoint:
                     self._write(self._checkpoint)
             except OSError as error:
-                warnings.warn(f"The last checkpoint stands: {error}", stacklevel=1)
+                warn(f"The last checkpoint stands: {error}")
 
     def _write(self, checkpoint: Checkpoint) -> None:
         unsaved = [self.snapshots[key] for key in sorted(self._unsaved)]

@@ -16,7 +16,6 @@ import json
 import math
 import os
 import re
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,7 +28,7 @@ from kdjax import storage
 from kdjax.checkpoint.differences import Identity, Sweep
 from kdjax.checkpoint.ledger import Ledger
 from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 
 FORMAT = "kdjax-checkpoint"
 VERSION = 2
@@ -101,10 +100,9 @@ def _acquire(path: Path, out: Path) -> filelock.BaseFileLock:
             f"Another process is working in {out}. Wait for it, or choose another folder."
         ) from None
     except OSError as error:
-        warnings.warn(
+        warn(
             f"The file system cannot lock {out} ({error.strerror}), so the work goes on without a "
-            "lock. Run only one process in that folder, or mount the disk with flock enabled.",
-            stacklevel=1,
+            "lock. Run only one process in that folder, or mount the disk with flock enabled."
         )
     return lock
 
@@ -157,10 +155,9 @@ class Checkpoint:
         ):
             known.update(zip(places.runs, stored or itertools.count(), strict=False))
         if known.keys() == {None}:
-            warnings.warn(
+            warn(
                 f"The runs in {self._out} are trained again, since a sweep of several settings "
-                "holds out rows that they trained on. With validation= given, none would be.",
-                stacklevel=1,
+                "holds out rows that they trained on. With validation= given, none would be."
             )
         self._is_listed = any(len(p.runs) == sweep.runs and None not in p.runs for p in found)
         taken = [max(stored or [_count_runs(identity) - 1]) for identity, stored in self._sweeps]
@@ -309,7 +306,7 @@ def _read_or_set_aside(folder: Path) -> Arrays | None:
     try:
         return read_save(folder)
     except ValueError as error:
-        warnings.warn(f"{folder} is damaged, so its work is done again: {error}.", stacklevel=1)
+        warn(f"{folder} is damaged, so its work is done again: {error}.")
     # Set aside, it cannot count as one of the two saves that are kept.
     aside = folder.with_name(f"{_DAMAGED}{folder.name}")
     while os.path.lexists(aside):

@@ -1,7 +1,6 @@
 """Takes the files on the command line to the library."""
 
 import inspect
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from kdjax.cli.teachers import Source, read_teacher
 from kdjax.data.datafile import DataFile, place
 from kdjax.data.files import read_data_file
 from kdjax.data.tables import RawTable, find_columns
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem.cells import count_missing, is_named_as_id
 from kdjax.problem.classes import ClassName, Spellings, rename_classes
 from kdjax.problem.columns import Category, Date
@@ -94,17 +93,15 @@ class Files:
             say(f"{source.name} knows {listing(sorted(set(self._known(source))))}")
         features = self.data.feature_names or ()
         if features and self.data.labels.isna().all():
-            warnings.warn(
+            warn(
                 f"{self.data.path} has no labels. If a column holds them, name it with "
-                "--label-column, or the student will take it for a feature.",
-                stacklevel=1,
+                "--label-column, or the student will take it for a feature."
             )
         for name in features:
             if is_named_as_id(name):
-                warnings.warn(
+                warn(
                     f"{self.data.path}: the column {name!r} is a feature. If it is an identifier, "
-                    "name it with --id-column or --group-column.",
-                    stacklevel=1,
+                    "name it with --id-column or --group-column."
                 )
         if untaught := self._untaught():
             if self.teachers:
@@ -324,4 +321,4 @@ def _question_placeholders(untaught: Mapping[ClassName, str]) -> None:
                 "If it is a class, rename it with --class-map."
             )
         if str(name).lower() in _MAY_MEAN_NO_LABEL:
-            warnings.warn(f"{where}: {name!r} is read as a class. {remedy}", stacklevel=1)
+            warn(f"{where}: {name!r} is read as a class. {remedy}")

@@ -1,7 +1,6 @@
 """A folder of images, with a folder inside it for each class."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kdjax.data.datafile import DataFile, check_size, clean_labels, import_extra
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem.classes import some
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ def _list(folder: Path) -> list[str]:
     if deep := next((file for file in images if file.count("/") > 1), None):
         raise InputError(f"{folder / deep} lies two folders below {folder}. {remedy}")
     if others := sorted(set(files) - set(images)):
-        warnings.warn(f"{folder}: skipped as not images: {some(others, 3)}.", stacklevel=1)
+        warn(f"{folder}: skipped as not images: {some(others, 3)}.")
     return images
 
 

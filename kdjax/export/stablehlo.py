@@ -1,6 +1,5 @@
 """A student as a serialised `jax.export.Exported`, from raw rows to probabilities."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.export import description
 from kdjax.problem.rows import RawRows
 
@@ -19,7 +18,7 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 def write(path: Path, student: description.Description, variables: Any) -> None:
     model, encoder = student.model.portable(), student.encoder
     if encoder.traced_input_note:
-        warnings.warn(encoder.traced_input_note, stacklevel=3)
+        warn(encoder.traced_input_note)
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 

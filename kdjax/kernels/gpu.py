@@ -1,7 +1,6 @@
 """Whether the fused kernel can run here, and the check that it gives right answers on this card."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdjax.errors import warn
 from kdjax.kernels import scan
 from kdjax.kernels.cell import Cell
 
@@ -66,7 +66,7 @@ def _self_check(device: jax.Device) -> str | None:
             if error <= _TOLERANCE:
                 return None
             fault = f"differs from the scan by {error:.1g} on {device.device_kind}"
-    warnings.warn(f"The fused LSTM {fault}, so 'auto' uses the slower scan.", stacklevel=2)
+    warn(f"The fused LSTM {fault}, so 'auto' uses the slower scan.")
     return fault
 
 

@@ -1,12 +1,12 @@
 """What a method is, and the checks that methods share."""
 
-import warnings
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from kdjax.errors import warn
 from kdjax.training.stage import Problem, Stage
 
 
@@ -52,18 +52,16 @@ def unless_positive(**settings: float) -> str | None:
 def warn_of_untaught_classes(problem: Problem, method: str) -> None:
     taught = problem.teachers.class_mask.sum(0)
     if untaught := [name for name, known in zip(problem.classes, taught, strict=True) if not known]:
-        warnings.warn(
+        warn(
             f"No teacher knows the classes {untaught}, so method {method!r} cannot learn them. "
-            "Method 'auto' learns them from their labels.",
-            stacklevel=2,
+            "Method 'auto' learns them from their labels."
         )
 
 
 def warn_of_disjoint_teachers(problem: Problem) -> None:
     known = problem.teachers.class_mask
     if connected_components(known @ known.T, return_labels=False) > 1:
-        warnings.warn(
+        warn(
             "Some teachers are disjoint: no shared class links them, so without labels nothing "
-            "says which to believe for a row. Label a few rows, for method 'auto' or 'tc'.",
-            stacklevel=2,
+            "says which to believe for a row. Label a few rows, for method 'auto' or 'tc'."
         )

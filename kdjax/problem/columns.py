@@ -1,6 +1,5 @@
 """A raw table's columns, fitted on its training rows, and how each is read into numbers."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem import cells as reading
 from kdjax.problem.cells import Where
 from kdjax.problem.classes import fold, some
@@ -139,10 +138,9 @@ class Table(NamedTuple):
             if isinstance(column, Number) and reading.numbers_the_rows(
                 column.name, rows.iloc[:, at]
             ):
-                warnings.warn(
+                warn(
                     f"The column {column.name!r} is a feature, but looks like ids. If it is, "
-                    "leave it out with .drop().",
-                    stacklevel=5,
+                    "leave it out with .drop()."
                 )
         return cls(tuple(columns))
 
@@ -243,8 +241,7 @@ def _warn(name: str, found: Mapping[str, pd.Series], what: str, stand_in: str) -
         for column, cells in list(found.items())[:8]
     ]
     total = sum(map(len, found.values()))
-    warnings.warn(
+    warn(
         f"{name} has {what} in {total:,} of its cells: {', '.join(places)}. The student takes "
-        f"each for {stand_in}.",
-        stacklevel=5,
+        f"each for {stand_in}."
     )

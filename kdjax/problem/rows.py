@@ -1,7 +1,6 @@
 """The user's rows as checked arrays."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -9,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem import lazy
 
 if TYPE_CHECKING:
@@ -276,11 +275,10 @@ def warn_if_channels_first(rows: Rows, *, sequential: bool) -> None:
         remedy = "x.transpose(0, 2, 1)"
     else:
         return
-    warnings.warn(
+    warn(
         f"The rows have shape {shape}, which looks like the order {orders[0]}. kdjax reads "
         f"{orders[1]}. If that is the cause, pass {remedy}, and transpose it back for the "
-        "teachers with preprocess=.",
-        stacklevel=2,
+        "teachers with preprocess=."
     )
 
 

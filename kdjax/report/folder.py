@@ -3,11 +3,10 @@
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 
 from kdjax import storage
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.export import check_destination
 from kdjax.report import archive, page, settings
 from kdjax.report.record import Record
@@ -79,5 +78,5 @@ def write(path: Path, record: Record, best: Student | None) -> None:
     if best is not None:
         best.save(path / STUDENT)
     elif (path / STUDENT).exists():
-        warnings.warn(f"{path / STUDENT} is still that of an earlier sweep.", stacklevel=3)
+        warn(f"{path / STUDENT} is still that of an earlier sweep.")
     storage.write_text(path / PAGE, page.render(record))

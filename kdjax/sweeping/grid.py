@@ -5,13 +5,12 @@ import functools
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
 from kdjax.models.auto import Choice, choose
@@ -101,14 +100,10 @@ class Grid:
                 "A ready optimizer has its own rate. To sweep it, pass optax.adam, say."
             )
         if ready_optimizer and fixed["learning_rate"] is not None:
-            warnings.warn(
-                "learning_rate= is not used: a ready optimizer has its own.", stacklevel=3
-            )
+            warn("learning_rate= is not used: a ready optimizer has its own.")
         everywhere = (n for n in self._names if all(n in point for point in self.points))
         if both := [n for n in everywhere if n not in _KINDS and fixed.get(n) is not None]:
-            warnings.warn(
-                f"{both[0]}= is not used, since the grid has its own values.", stacklevel=3
-            )
+            warn(f"{both[0]}= is not used, since the grid has its own values.")
         if fixed["model"] is None and dataset.encoder.table:
             fixed = fixed | {"model": "auto"}
         settings = [
@@ -153,10 +148,9 @@ def _allowed(settings: Sequence[Setting]) -> list[Setting]:
         reason = first.method.rules_out()
         if not allowed:
             raise InputError(f"Invalid settings, {first.method}: {reason}.")
-        warnings.warn(
+        warn(
             f"Skipped {len(settings) - len(allowed)} of {len(settings)} grid points, such as "
-            f"{first.point}: {reason}.",
-            stacklevel=4,
+            f"{first.point}: {reason}."
         )
     return allowed
 

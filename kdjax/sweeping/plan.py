@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from kdjax.checkpoint.journal import Journal
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.methods import TC, check_suits
 from kdjax.models import Model
 from kdjax.models.catalogue import MODELS, check_reads
@@ -164,7 +163,7 @@ def _with_checked_budget(plan: Plan) -> Plan:
         )
     if plan.asks or plan.options.metric.asks_teachers:
         return plan
-    warnings.warn("queries= is not used: no method here asks the teachers.", stacklevel=4)
+    warn("queries= is not used: no method here asks the teachers.")
     return plan._replace(budget=None)
 
 

@@ -1,9 +1,8 @@
 """The rows and the metric by which a sweep chooses its epochs and settings."""
 
-import warnings
 from typing import NamedTuple
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem.dataset import Dataset, Labels
 from kdjax.training.metrics import METRICS, Metric, check_defined
 from kdjax.training.options import Options
@@ -64,7 +63,7 @@ class Selection(NamedTuple):
             elif settings == 1 and not _validates(held_out, every_split=False):
                 unused.append(f"metric={name!r} is not used without validation rows.")
         for message in unused:
-            warnings.warn(message, stacklevel=4)
+            warn(message)
 
 
 TOO_FEW = (

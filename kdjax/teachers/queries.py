@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import rich.markup
 
 from kdjax.checkpoint.ledger import Ledger
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem.classes import Classes, ClassName
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of, select
 from kdjax.progress import progress_bars
@@ -261,11 +260,10 @@ class Queries:
             return
         gaps = abs(again - probs[few[: len(again)]]).max(1) * again.any(1)
         if gaps.max() > _REPEAT_SLACK:
-            warnings.warn(
+            warn(
                 f"Teacher {name!r} was asked twice about row {rows[few[gaps.argmax()]]}, and its "
                 f"answers differ by {gaps.max():.2g}. Is it in training mode? If it is meant to be "
-                "random, pass check_repeatable=False.",
-                stacklevel=2,
+                "random, pass check_repeatable=False."
             )
 
 

@@ -1,6 +1,5 @@
 """How all runs of a sweep train."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.models.base import Variables
 from kdjax.training.metrics import Metric, ScoreFunction, as_metric
 from kdjax.training.optimizer import Optimizer
@@ -106,6 +105,6 @@ def _precision(precision: str, device: jax.Device) -> str:
     if (name := str(precision).lower()) not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
     if name != "float32" and device.platform == "cpu":
-        warnings.warn(f"precision={name!r} is not used: a CPU multiplies in float32.", stacklevel=4)
+        warn(f"precision={name!r} is not used: a CPU multiplies in float32.")
         return "float32"
     return name

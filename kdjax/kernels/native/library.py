@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import warnings
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kdjax.errors import warn
 from kdjax.kernels.native import build
 
 #: Kernels take hidden units and output channels in multiples of this.
@@ -73,10 +73,9 @@ def _load() -> ctypes.CDLL | str:
 
 @functools.cache
 def _warn_once(problem: str) -> None:
-    warnings.warn(
+    warn(
         f"kdjax's native CPU code {problem}, so the LSTM runs as a scan and convolutions run in "
         "XLA, several times more slowly. To build it, install a C++ compiler and run "
         "`python -m kdjax.kernels.native`.",
         RuntimeWarning,
-        stacklevel=2,
     )

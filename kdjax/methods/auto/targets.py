@@ -1,10 +1,9 @@
 """From a problem to a soft target for each row, and a report."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
+from kdjax.errors import warn
 from kdjax.methods.auto import invented, report, unasked
 from kdjax.methods.auto.beliefs import Beliefs, infer
 from kdjax.methods.auto.committee import Committee
@@ -76,16 +75,14 @@ def _warn(problem: Problem, beliefs: Beliefs, weights: np.ndarray) -> None:
     overruled = beliefs.teachers_say < _OVERRULED
     aside = [n for n, w in zip(problem.teacher_names, weights, strict=True) if overruled or not w]
     if aside and beliefs.where.any():
-        warnings.warn(
+        warn(
             f"Method 'auto' set aside the teachers {aside}: their answers never vary, or add next "
             "to nothing to the labels, the other teachers and similar rows. If you expected more "
-            "of them, check that their classes are named in the order of their columns.",
-            stacklevel=2,
+            "of them, check that their classes are named in the order of their columns."
         )
     if beliefs.corrections > 0.5 and problem.labelled.sum() >= _FEW_CORRECTIONS:
-        warnings.warn(
+        warn(
             "Nearly every label contradicts the teachers, so method 'auto' takes the labels for "
             "corrections, and does not judge the teachers by them. If they were picked at random, "
-            "check that the teachers' classes are named in the order of their columns.",
-            stacklevel=2,
+            "check that the teachers' classes are named in the order of their columns."
         )
