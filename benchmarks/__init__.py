@@ -1,1 +1,1 @@
-"""kdjax's speed beside PyTorch and stock Flax. See docs/speed.md."""
+"""kdjax's speed beside PyTorch and stock Flax. See docs/results/speed.md."""

@@ -1,4 +1,4 @@
-"""Writes docs/speed.md from the results of `python -m benchmarks`."""
+"""Writes docs/results/speed.md from the results of `python -m benchmarks`."""
 
 import json
 import math
@@ -147,7 +147,8 @@ class Measured:
         axes.set(title=self.hardware(), ylabel=f"speed-up over {rival}")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
         name = "speed" if self.platform == "cpu" else "speed-gpu"
-        return pages.save(figure, docs, name, f"Speed-up of a step over {rival}; higher is faster")
+        figure.savefig(docs / f"{name}.png", dpi=110)
+        return f"![Speed-up of a step over {rival}; higher is faster]({name}.png)"
 
     def sweeps(self) -> str:
         rows = []
@@ -199,7 +200,7 @@ def _conv1d(path: Path) -> str:
     return f"{pages.markdown(table, index=False)}\n\nMeasured on {rows['hardware'][0]}."
 
 
-def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs") -> None:
+def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs/results") -> None:
     cpu, gpu = Measured("cpu", results), Measured("gpu", results)
     values = {"cold_start": cpu.cold_start(), "conv1d": _conv1d(results / "conv1d.csv")}
     for measured in (cpu, gpu):
