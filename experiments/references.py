@@ -10,8 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from kdjax import Batch, losses
+from kdjax.geometry.convolutions import RandomConvolutions
 from kdjax.methods import Method, Problem, Targets, Trained
-from kdjax.methods.auto.convolutions import RandomConvolutions
 from kdjax.models import Outputs
 from kdjax.problem.rows import as_rows
 from kdjax.problem.scaling import fit_scaling

@@ -19,6 +19,7 @@ LAYERS = [
     "export",
     "teachers",
     "training",
+    "geometry",
     "methods",
     "sweeping",
     "budget evaluation",

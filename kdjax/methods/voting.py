@@ -9,6 +9,7 @@ from jax import Array
 from scipy.special import softmax
 
 from kdjax import losses
+from kdjax.geometry.simplex import choices, normalised, with_labels
 from kdjax.methods.base import Method
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
@@ -21,28 +22,12 @@ _TOLERANCE = 1e-4
 _PSEUDOCOUNT = 0.01
 
 
-def choices(probs: np.ndarray) -> np.ndarray:
-    """One vote a row for its likeliest class. A tie shares it, and a row of zeros has none."""
-    return normalised((probs == probs.max(1, keepdims=True)) & (probs > 0))
-
-
-def normalised(weights: np.ndarray) -> np.ndarray:
-    """Rows that sum to 1, or stay zeros."""
-    total = weights.sum(1, keepdims=True, dtype=np.float32)
-    return weights / np.where(total > 0, total, 1)
-
-
 def tally(teachers: Answers, ballots: Sequence[np.ndarray]) -> np.ndarray:
     """`[rows, C]`: the sum of an array for each teacher, each over that teacher's classes."""
     total = np.zeros((len(teachers.probs), teachers.num_classes), np.float32)
     for ballot, classes in zip(ballots, teachers.columns, strict=True):
         total[:, classes] += ballot
     return total
-
-
-def with_labels(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`probs`, but one-hot where a row has a label."""
-    return np.where(labels[:, None] >= 0, labels[:, None] == np.arange(probs.shape[1]), probs)
 
 
 class Pooled(Method):

@@ -8,9 +8,9 @@ from sklearn.linear_model import LogisticRegression
 
 import kdjax
 from kdjax import Teacher
+from kdjax.geometry import structure
+from kdjax.geometry.convolutions import RandomConvolutions
 from kdjax.methods import Auto
-from kdjax.methods.auto import structure
-from kdjax.methods.auto.convolutions import RandomConvolutions
 from tests.plans import planned
 
 pytestmark = pytest.mark.filterwarnings("ignore:Method .auto. set aside")

@@ -10,11 +10,11 @@ import numpy as np
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 
+from kdjax.geometry.simplex import choices, normalised, with_labels
+from kdjax.geometry.structure import Structure
 from kdjax.methods.auto import learners
 from kdjax.methods.auto.calibration import agreement, confidence, log_lift, scale_to
 from kdjax.methods.auto.committee import Committee
-from kdjax.methods.auto.structure import Structure
-from kdjax.methods.voting import choices, normalised, with_labels
 
 _MOST_SHARPENING = 3
 _SMOOTHING_ROUNDS = 4

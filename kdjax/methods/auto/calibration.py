@@ -4,8 +4,8 @@ import numpy as np
 from scipy.optimize import brentq, minimize
 from scipy.special import log_softmax, softmax
 
-from kdjax.methods.auto.embedding import shuffled
-from kdjax.methods.voting import choices
+from kdjax.geometry.embedding import shuffled
+from kdjax.geometry.simplex import choices
 
 _FITTED_ROWS = 3000
 _LARGEST_LOG_SCALE = 4.0

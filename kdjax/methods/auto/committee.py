@@ -8,9 +8,10 @@ import numpy as np
 from scipy.special import betaln, softmax
 from sklearn.metrics.pairwise import euclidean_distances
 
+from kdjax.geometry.embedding import shuffled
+from kdjax.geometry.simplex import choices, normalised, with_labels
 from kdjax.methods.auto.calibration import kappa
-from kdjax.methods.auto.embedding import shuffled
-from kdjax.methods.voting import choices, normalised, tally, with_labels
+from kdjax.methods.voting import tally
 from kdjax.teachers.answers import Answers
 
 _POOLING_STEPS = 3

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from kdjax.geometry.embedding import shuffled
+from kdjax.geometry.simplex import choices, with_labels
+from kdjax.geometry.structure import Structure
 from kdjax.methods.auto.calibration import fit_weights, kappa
 from kdjax.methods.auto.committee import Committee
-from kdjax.methods.auto.embedding import shuffled
-from kdjax.methods.auto.structure import Structure
-from kdjax.methods.voting import choices, with_labels
 
 _FOLDS = 5
 #: Of the near, far and linear learners, where there is no teacher to measure them against.

@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 
 from kdjax.errors import warn
-from kdjax.methods.auto import invented, report, unasked
+from kdjax.geometry import unasked
+from kdjax.geometry.simplex import with_labels
+from kdjax.geometry.structure import Structure, structure_of
+from kdjax.methods.auto import invented, report
 from kdjax.methods.auto.beliefs import Beliefs, infer
 from kdjax.methods.auto.committee import Committee
-from kdjax.methods.auto.structure import Structure, structure_of
-from kdjax.methods.voting import with_labels
 from kdjax.training.stage import Problem
 
 _OVERRULED = 0.05

@@ -1,0 +1,19 @@
+"""Rows of class probabilities, in which a row of zeros says nothing."""
+
+import numpy as np
+
+
+def normalised(weights: np.ndarray) -> np.ndarray:
+    """Rows that sum to 1, or stay zeros."""
+    total = weights.sum(1, keepdims=True, dtype=np.float32)
+    return weights / np.where(total > 0, total, 1)
+
+
+def choices(probs: np.ndarray) -> np.ndarray:
+    """One vote a row for its likeliest class. A tie shares it, and a row of zeros has none."""
+    return normalised((probs == probs.max(1, keepdims=True)) & (probs > 0))
+
+
+def with_labels(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`probs`, but one-hot where a row has a label."""
+    return np.where(labels[:, None] >= 0, labels[:, None] == np.arange(probs.shape[1]), probs)
