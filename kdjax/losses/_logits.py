@@ -10,6 +10,8 @@ from kdjax.losses._softmax_kl import scaled_kl
 
 #: How much of a complete answer's mass may be lost to half precision, or to printing few digits.
 _COARSE_ROUNDING = 0.01
+#: A probability below this logarithm is 0 even in float64. APIs write -9999 for "not listed".
+_LEAST_LOG_PROB = -750
 
 
 def logit_kl_loss(
@@ -95,9 +97,9 @@ def top_k_kl_loss(
     """`KL(teacher || student)` over the teacher's k classes, and one class for all the rest.
 
     It is a lower bound on the KL over every class, and is 0 when the student equals the teacher.
-    An entry with a negative id, or a log-probability of `-inf`, is padding. A class that is
-    listed twice counts once, at its larger value. If the entries sum to 1 but for rounding, or to
-    more, they are scaled to sum to 1 and the rest gets nothing.
+    An entry with a negative id, or a log-probability below -750, such as -9999 or `-inf`, is
+    padding. A class that is listed twice counts once, at its larger value. If the entries sum to 1
+    but for rounding, or to more, they are scaled to sum to 1 and the rest gets nothing.
 
     Args:
         student_logits: `[..., C]`.
@@ -135,7 +137,7 @@ def _top_k_kl(logits: Array, ids: Array, log_probs: Array) -> Array:
     order = jnp.lexsort((-log_probs, ids))
     ids, log_probs = ids[order], log_probs[order]
     repeated = (jnp.diff(ids, prepend=-1) == 0) & ~jnp.isnan(log_probs)
-    listed = (ids >= 0) & ~jnp.isneginf(log_probs) & ~repeated
+    listed = (ids >= 0) & ~(log_probs < _LEAST_LOG_PROB) & ~repeated
     ids = jnp.where(listed, ids, len(logits))  # out of bounds, so neither read nor written
 
     teacher = jnp.where(listed, log_probs, -jnp.inf)
