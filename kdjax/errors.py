@@ -1,7 +1,11 @@
 """The errors and warnings that kdjax raises on purpose."""
 
 import inspect
+import threading
 import warnings
+
+#: Set while the `kdjax` command runs. Teachers are called in threads, so it is no `ContextVar`.
+on_command_line = threading.Event()
 
 
 class InputError(ValueError):
@@ -29,3 +33,13 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
             level = depth
         frame = frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def option(in_python: str, as_flag: str = "") -> str:
+    """Names an argument in a message, in the terms of whoever will read it.
+
+    On the command line, `label_column=` becomes `--label-column`, unless `as_flag` is given.
+    """
+    if not on_command_line.is_set():
+        return in_python
+    return as_flag or "--" + in_python.removesuffix("=").replace("_", "-")

@@ -67,6 +67,11 @@ class Model(nn.Module):
         return self
 
     @nn.nowrap
+    def side_by_side(self) -> Self:
+        """The same function of the same weights, as an accelerator should run it under `vmap`."""
+        return self
+
+    @nn.nowrap
     def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
         """Adds the nodes that take scaled rows to the features that the head reads.
 

@@ -97,7 +97,7 @@ def test_a_memory_mapped_file_is_never_read_whole(tmp_path, monkeypatch, method)
     monkeypatch.setattr(lazy, "BLOCK_BYTES", 2**20)
     monkeypatch.setattr(layout, "_CPU_MEMORY_BYTES", 2**24)
     monkeypatch.setattr(engine, "_STREAMED_BYTES", 2**20)
-    monkeypatch.setattr("kdjax.methods.auto.embedding._SAMPLE_VALUES", 2**18)
+    monkeypatch.setattr("kdjax.geometry.embedding._SAMPLE_VALUES", 2**18)
 
     def accuracy(folder):
         labels = np.where(np.arange(4000) < 200, y, np.nan)
