@@ -1,8 +1,12 @@
-"""The students' convolutions: native on a CPU, and XLA's elsewhere.
+"""The students' convolutions. Channels come last, and kernels are as in `flax.linen.Conv`.
 
-XLA's own are several times slower on a CPU once their gradient is in a loop or under `vmap`.
-Each function takes `implementation`: "native", "xla", or "auto", which is native where it can be.
-Channels come last, and kernels are laid out as in `flax.linen.Conv`.
+Each function takes an `implementation`:
+
+- "xla" is XLA's convolution. A CPU is several times slower at its gradient in a loop or under
+  `vmap`, and `vmap` makes it a convolution with a group for each run.
+- "products" multiplies shifted slices by the kernel, which `vmap` makes one batched product.
+- "native" is C++ for a CPU.
+- "auto" is native where it can be, and otherwise XLA's.
 """
 
 import dataclasses
@@ -15,7 +19,7 @@ from jax import Array, lax
 
 from kdjax.kernels.native import library, primitives
 
-IMPLEMENTATIONS = ("auto", "native", "xla")
+IMPLEMENTATIONS = ("auto", "native", "products", "xla")
 _FEW_CHANNELS = 4
 
 
@@ -74,7 +78,8 @@ def _convolve(
         raise ValueError(f"dilation must be 1 or more, not {dilation}")
     dtype = jnp.result_type(float, x, kernel)
     x, kernel = jnp.asarray(x, dtype), jnp.asarray(kernel, dtype)
-    convolution = _Convolution(x.shape[1:], kernel.shape, dilation, padding, depthwise, pooled)
+    options = dilation, padding, depthwise, pooled
+    convolution = _Convolution(x.shape[1:], kernel.shape, *options, implementation == "products")
     if not is_native(implementation):
         return convolution.plain(kernel, x)
     if obstacle := library.obstacle([x, kernel]):
@@ -102,6 +107,7 @@ class _Convolution:
     padding: int
     depthwise: bool
     pooled: bool
+    by_products: bool
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -118,14 +124,15 @@ class _Convolution:
 
     def plain(self, weights: Array, x: Array) -> Array:
         kernel = weights.reshape(self.kernel)
+        convolve = self._in_products if self.by_products else self._in_xla
         if not self.pooled:
-            return self._in_xla(x, kernel)
+            return convolve(x, kernel)
         if x.shape[-1] <= _FEW_CHANNELS:
             return self._pool_patches(x, kernel)
         # The gradient of `nn.max_pool` is a select-and-scatter, which is slow on a CPU.
         height, width, outputs = self.output_shape
         x = x[:, : 2 * height + self.kernel[0] - 1, : 2 * width + self.kernel[1] - 1]
-        return self._in_xla(x, kernel).reshape(x.shape[0], height, 2, width, 2, outputs).max((2, 4))
+        return convolve(x, kernel).reshape(x.shape[0], height, 2, width, 2, outputs).max((2, 4))
 
     def _in_xla(self, x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated(
@@ -137,6 +144,17 @@ class _Convolution:
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             feature_group_count=x.shape[-1] if self.depthwise else 1,
         )
+
+    def _in_products(self, x: Array, kernel: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, 0), (self.padding // 2, (self.padding + 1) // 2), (0, 0)])
+        height = x.shape[1] - self.kernel[0] + 1
+        width = x.shape[2] - (self.kernel[1] - 1) * self.dilation
+        corners = [(i, j * self.dilation) for i, j in np.ndindex(self.kernel[:2])]
+        shifted = [x[:, top : top + height, left : left + width] for top, left in corners]
+        kernel = kernel.reshape(-1, self.kernel[3])
+        if self.depthwise:
+            return (jnp.stack(shifted, -2) * kernel[None, None, None]).sum(-2)
+        return jnp.dot(jnp.concatenate(shifted, -1), kernel)
 
     def _pool_patches(self, x: Array, kernel: Array) -> Array:
         """As a matrix product for each corner of the pooling window.

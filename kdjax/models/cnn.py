@@ -17,7 +17,7 @@ class CNN(Model):
     """A 3×3 convolution, 2×2 max pooling and ReLU for each of `channels`, then a linear layer.
 
     Takes `[N, height, width]` or `[N, height, width, channels]`. `implementation` is "auto",
-    "native" or "xla"; all use the same parameters.
+    "native", "products" or "xla"; all use the same parameters.
     """
 
     channels: tuple[int, ...] = (32, 64)
@@ -32,11 +32,15 @@ class CNN(Model):
 
     @nn.nowrap
     def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
-        return convolutions.is_native(self.implementation)
+        return self.implementation == "products" or convolutions.is_native(self.implementation)
 
     @nn.nowrap
     def portable(self) -> Self:
-        return self.clone(implementation="xla")
+        return self if self.implementation == "products" else self.clone(implementation="xla")
+
+    @nn.nowrap
+    def side_by_side(self) -> Self:
+        return self.clone(implementation="products") if self.implementation == "auto" else self
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
@@ -48,7 +52,7 @@ class CNN(Model):
             )
         if self.implementation not in convolutions.IMPLEMENTATIONS:
             raise InputError(
-                f"implementation must be auto, native or xla: {self.implementation!r}."
+                f"implementation must be auto, native, products or xla: {self.implementation!r}."
             )
         x = x[..., None] if x.ndim == 3 else x
         for layer, channels in enumerate(self.channels):

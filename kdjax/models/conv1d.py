@@ -40,7 +40,7 @@ class Conv1D(Model):
         layers: The layers after the first. No more than six of them halve the length.
         stride: How many steps are read as one, side by side. More makes a long series cheaper.
         outputs: The number of logits.
-        implementation: "auto", "native" or "xla"; all use the same parameters.
+        implementation: "auto", "native", "products" or "xla"; all use the same parameters.
     """
 
     hidden: int = 32
@@ -59,11 +59,15 @@ class Conv1D(Model):
 
     @nn.nowrap
     def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:
-        return convolutions.is_native(self.implementation)
+        return self.implementation == "products" or convolutions.is_native(self.implementation)
 
     @nn.nowrap
     def portable(self) -> Self:
-        return self.clone(implementation="xla")
+        return self if self.implementation == "products" else self.clone(implementation="xla")
+
+    @nn.nowrap
+    def side_by_side(self) -> Self:
+        return self.clone(implementation="products") if self.implementation == "auto" else self
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
@@ -73,7 +77,7 @@ class Conv1D(Model):
             )
         if self.implementation not in convolutions.IMPLEMENTATIONS:
             raise InputError(
-                f"implementation must be auto, native or xla: {self.implementation!r}."
+                f"implementation must be auto, native, products or xla: {self.implementation!r}."
             )
 
         def layer(x: Array, live: Array, taps: int, number: int) -> Array:

@@ -1,4 +1,4 @@
-"""Both implementations of each convolution against float64 NumPy."""
+"""Every implementation of each convolution against float64 NumPy."""
 
 import functools
 
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kdjax.kernels.convolutions import conv1d, depthwise_conv1d, pooled_conv2d
-from kdjax.models import CNN
+from kdjax.models import CNN, Conv1D
 
 
 def textbook_pooled(x, kernel):
@@ -78,6 +78,30 @@ def test_native_values_and_gradients(instructions, name):
 @pytest.mark.parametrize("name", CASES)
 def test_xla(name):
     check(name, "xla")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_sweeps_products_equal_xlas_convolutions(name):
+    ours, _, *shapes = CASES[name]
+    runs = arrays(*[(2, *shape) for shape in shapes])
+
+    def lowered(implementation):
+        def output_and_gradients(*inputs):
+            convolve = functools.partial(ours, implementation=implementation)
+            output, pull_back = jax.vjp(convolve, *inputs)
+            return output, pull_back(jnp.cos(output))
+
+        return jax.jit(jax.vmap(output_and_gradients)).lower(*runs)
+
+    products, xla = lowered("products"), lowered("xla")
+    assert "stablehlo.convolution" not in products.as_text()
+    chex.assert_trees_all_close(products.compile()(*runs), xla.compile()(*runs), atol=2e-3)
+
+
+@pytest.mark.parametrize("model", [CNN, Conv1D])
+def test_side_by_side_the_default_is_products_and_a_choice_stands(model):
+    assert model().side_by_side().portable() == model(implementation="products")
+    assert model(implementation="xla").side_by_side() == model(implementation="xla")
 
 
 def test_pooling_shows_nan_from_any_corner(instructions):

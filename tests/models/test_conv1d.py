@@ -148,7 +148,7 @@ def test_a_sweep_learns_ragged_series_as_lone_runs_do(tmp_path):
     [
         ((4, 5, 5, 1), {}, "conv1d takes rows of shape"),
         ((4, 9), {"stride": 0}, "stride must be a whole number"),
-        ((4, 9), {"implementation": "scan"}, "auto, native or xla"),
+        ((4, 9), {"implementation": "scan"}, "auto, native, products or xla"),
     ],
 )
 def test_bad_requests(shape, settings, message):
