@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
+from scipy import linalg
 
 from kdjax.geometry.convolutions import RandomConvolutions
 from kdjax.training.stage import Problem
@@ -92,9 +92,7 @@ def _components(
     if standardise:
         scale = seen.std(0) + 1e-6
     seen = (seen - mean) / scale
-    _, sizes, axes = randomized_svd(
-        seen, min(_MOST_DIMENSIONS, *seen.shape), n_iter=2, random_state=0
-    )
+    sizes, axes = _main_axes(seen, min(_MOST_DIMENSIONS, *seen.shape))
     # Where all directions vary alike, as in whitened features, the first few are arbitrary.
     enough = 1 + np.searchsorted(np.cumsum(sizes**2), _VARIANCE_KEPT * np.square(seen).sum())
     axes = axes[: max(_FEWEST_DIMENSIONS, enough)]
@@ -107,3 +105,15 @@ def _components(
     spread = np.sqrt(np.einsum("ij,ij->i", points, points).mean())
     spread = spread if spread > 1e-5 else np.float32(np.inf)
     return points / spread, lambda *rows: project(*rows) / spread
+
+
+def _main_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest singular values and their axes, by a randomised SVD (Halko et al., 2011)."""
+    wide = len(rows) < rows.shape[1]
+    tall = rows.T if wide else rows
+    probes = np.random.RandomState(0).normal(size=(tall.shape[1], count + 10)).astype(np.float32)
+    for _ in range(2):
+        probes = tall.T @ (tall @ probes)
+    basis, _ = linalg.qr(tall @ probes, mode="economic")
+    left, sizes, right = linalg.svd(basis.T @ tall, full_matrices=False)
+    return sizes[:count], ((basis @ left).T if wide else right)[:count]

@@ -5,8 +5,8 @@ import weakref
 import numpy as np
 from scipy import linalg, sparse
 from scipy.special import softmax
-from sklearn.neighbors import NearestNeighbors
 
+from kdjax.geometry.distances import nearest
 from kdjax.geometry.embedding import digest, embed, shuffled
 from kdjax.geometry.simplex import normalised
 from kdjax.training.stage import Problem
@@ -34,10 +34,6 @@ class Structure:
         self.points, self.sequential = points, sequential
         self._core, self._rest = np.split(order, [_CORE_ROWS])
 
-        count = min(_NEIGHBOURS + 1, len(self._core))
-        self._search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(
-            points[self._core]
-        )
         links = self._links(points)
         inner, outer = links[self._core], links[self._rest]
         inner = inner - sparse.diags(inner.diagonal())
@@ -47,10 +43,12 @@ class Structure:
         self._outer = outer.multiply(1 / outer.sum(1)).tocsr()
 
     def _links(self, points: np.ndarray) -> sparse.csr_matrix:
-        links = self._search.kneighbors_graph(points, mode="distance").astype(np.float32)
-        distances = links.data.reshape(len(points), -1)
-        links.data = np.exp(-2 * (distances / (distances[:, -1:] + 1e-9)) ** 2).ravel()
-        return links
+        count = min(_NEIGHBOURS + 1, len(self._core))
+        distances, places = nearest(points, self.points[self._core], count)
+        reach = distances.max(1, keepdims=True) + 1e-9
+        weights = np.exp(-2 * (distances / reach) ** 2, dtype=np.float32)
+        parts = weights.ravel(), places.ravel(), count * np.arange(len(points) + 1)
+        return sparse.csr_matrix(parts, shape=(len(points), len(self._core)))
 
     def opinions(self, examples: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """`[rows, C, 3]`: the log of how far each learner raises each class over an even guess.

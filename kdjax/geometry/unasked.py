@@ -1,8 +1,6 @@
 """Targets for rows that no teacher was asked about, from those of the other rows."""
 
 import numpy as np
-from sklearn.kernel_approximation import Nystroem
-from sklearn.linear_model import Ridge
 
 from kdjax.geometry.simplex import normalised
 from kdjax.geometry.structure import Structure
@@ -18,6 +16,9 @@ def spread(structure: Structure, probs: np.ndarray) -> np.ndarray:
 
     It works on square roots, in which a teacher's second and third choices count too.
     """
+    from sklearn.kernel_approximation import Nystroem  # slow to import
+    from sklearn.linear_model import Ridge
+
     points, known, roots = structure.points, probs.sum(1) > 0, np.sqrt(probs)
     fitted = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_FITTED_ROWS]
     kernel = Nystroem(

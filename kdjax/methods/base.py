@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from kdjax.errors import warn
 from kdjax.training.stage import Problem, Stage
@@ -59,6 +58,8 @@ def warn_of_untaught_classes(problem: Problem, method: str) -> None:
 
 
 def warn_of_disjoint_teachers(problem: Problem) -> None:
+    from scipy.sparse.csgraph import connected_components  # slow to import
+
     known = problem.teachers.class_mask
     if connected_components(known @ known.T, return_labels=False) > 1:
         warn(

@@ -7,8 +7,7 @@ are log-probabilities, up to a constant a row.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
-from scipy.stats import entropy
+from scipy.special import entr, expit, softmax
 
 from kdjax.geometry.simplex import choices, normalised, with_labels
 from kdjax.geometry.structure import Structure
@@ -52,7 +51,7 @@ class Beliefs(NamedTuple):
         if (labels < 0).all():
             return self.probs
         surprise = -_log_likelihoods(self.probs, labels).mean()
-        whole = entropy(np.bincount(labels[labels >= 0])) + 1e-9
+        whole = entr(np.bincount(labels[labels >= 0]) / np.sum(labels >= 0)).sum() + 1e-9
         unexplained = np.clip(surprise / whole, 0, 0.9)
         kept = float(self.teachers_say * (1 - self.corrections) * (1 + unexplained) / 2)
         return kept * self.probs + (1 - kept) * with_labels(self.probs, labels)

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 from scipy.special import betaln, softmax
-from sklearn.metrics.pairwise import euclidean_distances
 
+from kdjax.geometry.distances import squared_distances
 from kdjax.geometry.embedding import shuffled
 from kdjax.geometry.simplex import choices, normalised, with_labels
 from kdjax.methods.auto.calibration import kappa
@@ -240,6 +240,6 @@ def _originals(answers: list[np.ndarray]) -> np.ndarray:
     """For each of some teachers of the same classes, the first with all but the same answers."""
     rows = shuffled(len(answers[0]))[:_COMPARED_ROWS]
     sample = np.array([probs[rows] for probs in answers], np.float64)
-    distances = euclidean_distances(sample.reshape(len(answers), -1), squared=True)
-    same = distances < _COPY_DISTANCE * len(rows) * sample.var(1).sum(1)
+    flat = sample.reshape(len(answers), -1)
+    same = squared_distances(flat, flat) < _COPY_DISTANCE * len(rows) * sample.var(1).sum(1)
     return (same | np.eye(len(answers), dtype=bool)).argmax(1)

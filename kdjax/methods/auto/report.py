@@ -5,10 +5,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.cluster import kmeans_plusplus
-from sklearn.metrics import pairwise_distances_argmin
 
 from kdjax.errors import InputError
+from kdjax.geometry.distances import far_apart, nearest
 from kdjax.teachers.answers import Answers
 
 _SUGGESTIONS = 20
@@ -65,7 +64,6 @@ def worth_labelling(points: np.ndarray, beliefs: np.ndarray, rows: np.ndarray) -
     if len(rows) <= _REGIONS:
         return rows
     doubtful = points[rows[: max(_REGIONS, len(rows) // 20)]]
-    centres, _ = kmeans_plusplus(doubtful, _REGIONS, random_state=0)
-    regions = pairwise_distances_argmin(points[rows], centres)
+    regions = nearest(points[rows], far_apart(doubtful, _REGIONS), 1)[1].ravel()
     taken = pd.Series(regions).groupby(regions).cumcount().to_numpy()
     return rows[np.argsort(-np.log(doubt) - taken * np.log(_WORTH_OF_ANOTHER), kind="stable")]
