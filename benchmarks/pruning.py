@@ -1,7 +1,7 @@
 """What `prune=3` saves and costs on three real sweeps, beside Optuna's pruner over PyTorch.
 
 Each contender runs in a new process, so its time includes compilation. The results go to
-benchmarks/results and to the table in docs/study.md.
+benchmarks/results and to the table in docs/results/pruning.md.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def write_page(table: pd.DataFrame) -> None:
     names = {"whole": "whole", "pruned": "pruned", "Optuna": "Optuna's"}
     shown |= {f"{names[n]} pick": (100 * accuracy[n]).map("{:.1f}".format) for n in names}
     text = pages.markdown(pd.DataFrame(shown).rename_axis(None))
-    tables.insert("study.md", "pruning", f"{text}\n\nMeasured on {table['hardware'][0]}.")
+    tables.insert("pruning.md", "pruning", f"{text}\n\nMeasured on {table['hardware'][0]}.")
 
 
 def main() -> None:

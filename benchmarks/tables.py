@@ -24,8 +24,8 @@ def write(name: str, table: pd.DataFrame) -> None:
 
 
 def insert(page: str, script: str, text: str) -> None:
-    """Puts `text` between the marks that `script` has in a page of the manual."""
-    path = CHECKOUT / "docs" / page
+    """Puts `text` between the marks that `script` has in a page of results."""
+    path = CHECKOUT / "docs/results" / page
     between = rf"(<!-- Written by benchmarks/{script}.py -->\n).*?(<!-- End -->)"
     old = path.read_text(encoding="utf-8")
     new = re.sub(between, lambda found: f"{found[1]}{text}\n{found[2]}", old, flags=re.S)
