@@ -22,11 +22,11 @@ from kdjax.progress import Progress
 from kdjax.result import SweepResult
 from kdjax.student import Student
 from kdjax.sweeping import identity, pruning
+from kdjax.sweeping.augmenting import augmenting
 from kdjax.sweeping.grid import Grid, GridLike, as_seeds
 from kdjax.sweeping.plan import (
     Augment,
     Budget,
-    augmenting,
     make_plan,
     reporting,
     with_answers,

@@ -24,11 +24,11 @@ from kdjax.budget import choosing, inventing
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError, warn
+from kdjax.geometry import unasked
+from kdjax.geometry.embedding import embed
+from kdjax.geometry.simplex import normalised
+from kdjax.geometry.structure import Structure
 from kdjax.methods import UHC
-from kdjax.methods.auto import unasked
-from kdjax.methods.auto.embedding import embed
-from kdjax.methods.auto.structure import Structure
-from kdjax.methods.voting import normalised
 from kdjax.models.trained import Trained
 from kdjax.problem import lazy
 from kdjax.problem.dataset import Invented

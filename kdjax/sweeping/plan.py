@@ -16,18 +16,16 @@ from kdjax.models.tabular import Tabular
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
-from kdjax.problem.rows import RawRows, count_rows, select, warn_if_channels_first
+from kdjax.problem.rows import RawRows, count_rows, warn_if_channels_first
 from kdjax.problem.splits import Split, Validation
 from kdjax.sweeping.grid import Setting, check_size
 from kdjax.sweeping.selection import Selection
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
-from kdjax.training.feeders import Transform
 from kdjax.training.metrics import Asked
 from kdjax.training.options import Options, whole_number
 from kdjax.training.runs import Run
-from kdjax.training.stage import Problem, Stage
-from kdjax.training.step import Batch
+from kdjax.training.stage import Problem
 
 Augment = Callable[[RawRows, np.random.Generator], RawRows]
 
@@ -256,25 +254,6 @@ def _validation(plan: Plan, split: Split) -> Validation | None:
     if held is None or plan.answers is None or not plan.options.metric.asks_teachers:
         return held
     return Asked(held.rows, held.labels, plan.answers.take(held.rows))
-
-
-def augmenting(plan: Plan) -> Transform | None:
-    """A transform that augments a batch, and asks the teachers about what comes out."""
-    dataset, augment = plan.dataset, plan.augment
-    if augment is None:
-        return None
-
-    def transform(stage: Stage, batch: Batch, index: np.ndarray, rng: np.random.Generator) -> Batch:
-        rows = dataset.source_rows[index]
-        x = augment(select(dataset.x, rows), rng)
-        values = np.asarray(dataset.encoder.read(x, "An augmented batch").values)
-        if values.shape != batch.x.shape:
-            raise InputError(f"augment turned the shape {batch.x.shape} into {values.shape}.")
-        if not plan.asks or not stage.asks_teachers:
-            return batch._replace(x=values)
-        return batch._replace(x=values, teachers=plan.queries.ask_changed(x, rows, dataset.classes))
-
-    return transform
 
 
 def reporting(
