@@ -66,7 +66,7 @@ def measure(tasks: Sequence[Task], name: str, options: argparse.Namespace) -> No
     if options.part == "speed" or options.quick:
         rates = pd.concat(map(_speed, tasks))
         rates.to_csv(options.results / f"{name}-speed.csv", index=False, float_format="%.0f")
-    publish(_table(options.results), options.docs / "models.md", "distilling")
+    publish(_table(options.results), options.docs / "students.md", "distilling")
 
 
 def publish(text: str, page: Path, mark: str) -> None:

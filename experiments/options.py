@@ -38,7 +38,7 @@ def parser(
     parser.add_argument(
         "--out",
         type=Path,
-        help="where experiments/results/ and docs/ go (default: the checkout, or a quick cache)",
+        help="where experiments/results and docs/results go (default: the checkout, or a cache)",
     )
     return parser
 
@@ -53,7 +53,7 @@ def running(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
     runtime.cache_compilations()
     options.out = options.out or (cache_dir() / "quick" if options.quick else CHECKOUT)
     options.results = options.out / "experiments" / "results"
-    options.docs = options.out / "docs"
+    options.docs = options.out / "docs" / "results"
     for folder in (options.results, options.docs / "figures"):
         folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -48,6 +48,18 @@ def describe(row: Any) -> str:
     return text if pd.isna(published) else f"{text} ({100 * published:.4g})"
 
 
+def accuracy(results: Path) -> str:
+    """A sentence on a file that has a row a seed."""
+    if not results.exists():
+        return NOT_RUN
+    runs = pd.read_csv(results)
+    percent = 100 * runs["accuracy"]
+    return (
+        f"Test accuracy is {percent.mean():.1f} ± {percent.std():.1f} over {len(runs)} seeds, "
+        f"on {runs['hardware'][0]}."
+    )
+
+
 def wide(rows: pd.DataFrame, index: Any, columns: Any, values: str = "text") -> pd.DataFrame:
     """A pivot that keeps the order in which rows and columns first appear."""
     table = rows.pivot_table(values, index, columns, aggfunc="first", sort=False)

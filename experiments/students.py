@@ -1,4 +1,4 @@
-"""Measures the built-in students on series, and writes three tables in docs/models.md.
+"""Measures the built-in students on series, and writes three tables in docs/results/students.md.
 
 `defaults` compares ways to train `auto`, on the training files of six UCR sets alone. `accuracy`
 trains each student on every label, and scores it on the test rows. `distil` trains them on
@@ -79,7 +79,7 @@ def defaults(options: argparse.Namespace) -> None:
     runs.to_csv(options.results / "students-defaults.csv", index=False, float_format="%.6g")
     table = 100 * pages.wide(runs, ["learning_rate", "weight_decay"], "data", "accuracy")
     table = table.assign(mean=table.mean(axis=1)).map("{:.1f}".format).reset_index()
-    distilling.publish(pages.markdown(table, index=False), options.docs / "models.md", "defaults")
+    distilling.publish(pages.markdown(table, index=False), options.docs / "students.md", "defaults")
 
 
 def with_every_label(name: str, model: str, seeds: int, **budget: Any) -> pd.DataFrame:
@@ -108,7 +108,7 @@ def accuracy(options: argparse.Namespace) -> None:
         for name in names
     )
     runs.to_csv(options.results / "students.csv", index=False, float_format="%.6g")
-    distilling.publish(accuracy_table(runs), options.docs / "models.md", "series")
+    distilling.publish(accuracy_table(runs), options.docs / "students.md", "series")
 
 
 def accuracy_table(runs: pd.DataFrame) -> str:

@@ -1,7 +1,7 @@
 """Distils boosted trees on Adult and a forest on Letter with `kdjax fit`, with no labels.
 
 `accuracy` trains the students, and `speed` times them on an idle machine. Both write the table of
-what distilling buys, in docs/models.md.
+what distilling buys, in docs/results/students.md.
 """
 
 import gzip

@@ -1,4 +1,4 @@
-"""docs/auto.md, from the results of every experiment that includes `auto`."""
+"""docs/results/auto.md, from the results of every experiment that includes `auto`."""
 
 from pathlib import Path
 

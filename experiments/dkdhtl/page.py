@@ -1,4 +1,4 @@
-"""Writes the results, and docs/dkdhtl.md from them."""
+"""Writes the results, and docs/results/dkdhtl.md from them."""
 
 import argparse
 from pathlib import Path
@@ -40,6 +40,7 @@ def write(results: Path, docs: Path) -> None:
         agreement=table(1, "agreement"),
         recall=table(1, "omitted_recall"),
         table_2=_heat_maps(rows.query("table == 2 and metric == 'accuracy'"), docs),
+        grid=pages.accuracy(results / "mnist_grid.csv"),
         table_3=table(3),
         table_4=table(4),
         table_5=pages.markdown(pages.wide(stays, "row", "metric")) if len(stays) else pages.NOT_RUN,

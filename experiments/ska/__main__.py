@@ -1,4 +1,4 @@
-"""Regenerates the Teacher Coordinator paper's tables and figures, and docs/ska.md."""
+"""Regenerates the Teacher Coordinator paper's tables and figures, and docs/results/ska.md."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""docs/ska.md, from the files of results."""
+"""docs/results/ska.md, from the files of results."""
 
 from pathlib import Path
 
@@ -32,6 +32,7 @@ def write(results: Path, docs: Path, name: str) -> None:
         tc=f"{100 * ours['TC'].mean():.1f}",
         published_tc=f"{100 * theirs['TC'].mean():.1f}",
         causes=_causes(results / "ska_causes.csv"),
+        authors=pages.accuracy(results / "tc_authors.csv"),
         claims=_claims(ours, theirs),
         gaps=_gaps(paper),
         hard=_table(rows[rows["method"].str.startswith("TC") & (rows["table"] == 2)]),

@@ -55,6 +55,5 @@ def test_the_example(kdjax_command):
 def test_the_manual_lists_every_flag():
     commands = get_command(app).commands.values()
     flags = {flag for command in commands for option in command.params for flag in option.opts}
-    assert {flag for flag in flags if flag.startswith("--")} == set(
-        re.findall(r"--\w[\w-]*", MANUAL)
-    )
+    listed = set(re.findall(r"--\w[\w-]*", MANUAL)) - {"--help"}
+    assert {flag for flag in flags if flag.startswith("--")} == listed
