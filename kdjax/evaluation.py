@@ -1,14 +1,14 @@
 """Scores a student against labels and teachers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from kdjax.errors import InputError
-from kdjax.problem.classes import Classes, ClassName, as_labels, distinct
+from kdjax.errors import InputError, warn
+from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, distinct, some
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
 from kdjax.problem.splits import Validation
@@ -16,7 +16,7 @@ from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.metrics import METRICS, agreements
 
 CONFIDENCE_BINS = 15
-_BY_LABELS = ("accuracy", "balanced_accuracy", "macro_f1", "log_loss")
+_BY_PICKS = ("accuracy", "balanced_accuracy", "macro_f1")
 
 
 def evaluate(
@@ -35,20 +35,15 @@ def evaluate(
         raise InputError("There is nothing to score the student by. Give labels or teachers.")
     taught = [name for known in queries.taught.values() for name in known]
     classes = Classes(taught, labelled, own)
-    try:
-        labels = classes.encode(names, "y")
-        for teacher, known in queries.taught.items():
-            classes.indices(known, f"Teacher {teacher!r}")
-    except InputError as error:  # A trained student cannot take another class.
-        raise InputError(str(error).replace(", or list it in classes=", "")) from None
+    for teacher, known in queries.taught.items():
+        if unknown := classes.unknown(known):
+            raise InputError(
+                f"Teacher {teacher!r} has the class {unknown[0]!r}, which is not among the "
+                f"student's classes {list(own)}. Correct it."
+            )
 
-    logits, scores = predict(x).astype(np.float64), dict[str, Any]()
-    if labelled:
-        held, shown = Validation(np.arange(rows), labels), labels >= 0
-        scores |= {name: float(METRICS[name](logits[None], held)[0]) for name in _BY_LABELS}
-        scores["calibration_error"] = calibration_error(logits[shown], labels[shown])
-        recall = mean_by_class(logits.argmax(1) == labels, labels, len(own))
-        scores["recall"] = dict(zip(own, recall.tolist(), strict=True))
+    logits = predict(x).astype(np.float64)
+    scores = _by_labels(logits, names, own, classes.unknown(labelled)) if labelled else {}
     if queries.teachers:
         queries.repeats = 0
         answers = queries.align(queries.ask(x, np.arange(rows), classes), classes)
@@ -57,6 +52,27 @@ def evaluate(
         scores["agreement"] = float(agreed.sum() / (answered.sum() or np.nan))
         scores["teacher_agreement"] = dict(zip(queries.teachers, shares.tolist(), strict=True))
     return scores
+
+
+def _by_labels(
+    logits: np.ndarray, names: np.ndarray, own: Sequence[ClassName], unseen: Sequence[ClassName]
+) -> dict[str, Any]:
+    """The `unseen` classes follow the student's `own`, and it never picks them."""
+    classes, rows = (*own, *unseen), np.arange(len(names))
+    labels = Classes((), distinct(names), classes).encode(names, "y")
+    known = np.where(labels < len(own), labels, UNLABELLED)
+    if unseen:
+        warn(
+            f"The student has no class {some(unseen)}, only {some(own)}. So "
+            f"{(labels != known).sum():,} of the rows count as wrong, and are left out of log_loss."
+        )
+    padded = np.pad(logits, [(0, 0), (0, len(unseen))], constant_values=np.finfo(np.float32).min)
+    scores = {name: METRICS[name](padded[None], Validation(rows, labels))[0] for name in _BY_PICKS}
+    scores["log_loss"] = METRICS["log_loss"](logits[None], Validation(rows, known))[0]
+    scores["calibration_error"] = calibration_error(logits[labels >= 0], labels[labels >= 0])
+    recall = mean_by_class(logits.argmax(1) == labels, labels, len(classes))
+    numbers = {name: float(score) for name, score in scores.items()}
+    return numbers | {"recall": dict(zip(classes, recall.tolist(), strict=True))}
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:

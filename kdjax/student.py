@@ -1,5 +1,6 @@
 """A trained model that needs no teacher."""
 
+import copy
 import os
 import warnings
 from pathlib import Path
@@ -17,13 +18,22 @@ from kdjax.export.description import Description
 from kdjax.export.reading import read
 from kdjax.models.base import Variables
 from kdjax.models.catalogue import MODELS, ModelLike
-from kdjax.models.ensemble import Ensemble, Scalings
+from kdjax.models.ensemble import Ensemble
 from kdjax.models.trained import Trained
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels
-from kdjax.problem.encoder import Encoder, RawTableScaling
+from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import RawRows, count_rows
 from kdjax.teachers.queries import Teachers
+
+
+def _of_encoder(field: str) -> Any:
+    """An attribute of a student that its encoder holds."""
+
+    def change(student: "Student", value: object) -> None:
+        student._encoder = student._encoder._replace(**{field: value})  # type: ignore[arg-type]
+
+    return property(lambda student: getattr(student._encoder, field), change)
 
 
 class Student:
@@ -41,6 +51,10 @@ class Student:
             such a scaling for each of its `members`.
     """
 
+    input_shape: tuple[int | None, ...] = _of_encoder("input_shape")
+    feature_names: tuple[str, ...] | None = _of_encoder("feature_names")
+    fill: str | None = _of_encoder("fill")
+
     def __init__(
         self,
         trained: Trained,
@@ -50,25 +64,33 @@ class Student:
         feature_names: tuple[str, ...] | None,
         fill: str | None = None,
     ):
-        self.model, self.variables, self.scaling = trained.model, trained.variables, trained.scaling
-        self.classes, self.input_shape, self.feature_names = classes, input_shape, feature_names
-        self.fill = fill
+        described = Description(trained.model, classes, Encoder(input_shape, feature_names, fill))
+        self._hold(described.with_raw_scaling(trained.scaling))
+        self.variables = trained.variables
 
     @classmethod
     def _of(cls, described: Description, variables: Variables) -> Self:
-        encoder = described.encoder
-        scaling: Any = encoder.raw_scaling
-        if described.scalings:
-            each: Any = [member.encoder._replace(table=None) for member in described.members]
-            scaling = Scalings(tuple(member.raw_scaling for member in each))
-            scaling = scaling if encoder.table is None else RawTableScaling(encoder.table, scaling)
-        return cls(
-            Trained(described.model, variables, scaling),
-            classes=described.classes,
-            input_shape=encoder.input_shape,
-            feature_names=encoder.feature_names,
-            fill=encoder.fill,
-        )
+        student = cls.__new__(cls)
+        student._hold(described)
+        student.variables = variables
+        return student
+
+    def _hold(self, described: Description) -> None:
+        self.model, self.classes = described.model, described.classes
+        # The runs of a split share these arrays, and `scaling` hands them to the user.
+        self._encoder = copy.deepcopy(described.encoder)
+        self._scalings = copy.deepcopy(described.scalings)
+
+    def _description(self) -> Description:
+        return Description(self.model, self.classes, self._encoder, self._scalings)
+
+    @property
+    def scaling(self) -> Any:
+        return self._description().raw_scaling
+
+    @scaling.setter
+    def scaling(self, scaling: Any) -> None:
+        self._hold(self._description().with_raw_scaling(scaling))
 
     def __repr__(self) -> str:
         model = type(self.model).__name__
@@ -93,7 +115,8 @@ class Student:
 
         Args:
             x: The rows.
-            y: A class name for each row. Rows with None or NaN count only for agreement.
+            y: A class name for each row. Rows with None or NaN count only for agreement. A class
+                that the student does not have counts as wrong, and is left out of the log loss.
             teachers: Any teachers of the student's classes, as `fit` takes them.
 
         Returns:
@@ -129,8 +152,8 @@ class Student:
         writer, described = _writer(format), self._description()
         rows, inputs = described.encoder.trial_rows()
         with checks.draft_of(Path(path)) as draft, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "x has (unseen|missing)")  # The trial rows do.
             writer.write(draft, described, self.variables)
+            warnings.simplefilter("ignore", UserWarning)  # The trial rows have unseen values.
             if writer is tensors:
                 own = described.members[0].model
                 module = None if type(own) in MODELS.values() else own
@@ -141,17 +164,6 @@ class Student:
 
     def _logits(self, x: RawRows) -> np.ndarray:
         return self._description().logits(self.variables, x)
-
-    def _description(self) -> Description:
-        encoder = Encoder(self.input_shape, self.feature_names, self.fill)
-        scaling: Any = self.scaling
-        if not isinstance(self.model, Ensemble):
-            return Description(self.model, self.classes, encoder.with_raw_scaling(scaling))
-        if isinstance(scaling, RawTableScaling):
-            encoder, scaling = encoder._replace(table=scaling.table), scaling.scaling
-        each = map(encoder.with_raw_scaling, scaling.members)
-        members = [Description(self.model.member, self.classes, own) for own in each]
-        return Description.of_ensemble(members)
 
 
 def _writer(format: str) -> ModuleType:

@@ -37,6 +37,22 @@ def test_labels_against_scikit_learn(scored):
     assert 0.3 < scores["accuracy"] < 0.9
 
 
+def test_a_label_that_the_student_never_saw_counts_as_wrong(scored):
+    student, x, y = scored
+    known = np.arange(120) >= 9
+    y, picks = np.where(known, y, "eel"), student.predict(x)
+    with pytest.warns(UserWarning, match="no class 'eel'.* 9 of the rows count as wrong"):
+        scores = student.evaluate(x, y)
+    expected = {
+        "accuracy": metrics.accuracy_score(y, picks),
+        "balanced_accuracy": metrics.balanced_accuracy_score(y, picks),
+        "macro_f1": metrics.f1_score(y, picks, average="macro"),
+        "log_loss": metrics.log_loss(y[known], student.predict_proba(x)[known]),
+    }
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert scores["recall"]["eel"] == 0
+
+
 def test_agreement_against_numpy(scored):
     student, x, _ = scored
     rng, asked = np.random.default_rng(0), []
@@ -65,8 +81,7 @@ def test_what_cannot_be_scored_is_refused(scored):
         ((x,), "labels or teachers"),
         ((x[:0], y[:0]), "no rows"),
         ((x, y[:5]), "one class name for each"),
-        ((x[:1], ["eel"]), r"the class 'eel'.*Correct it\.$"),
-        ((x, y, [stranger]), "the class 'eel'"),
+        ((x, y, [stranger]), r"the class 'eel'.*Correct it\.$"),
         ((pd.DataFrame(x), pd.Series(y)[::-1]), "index"),
     ]:
         with pytest.raises(kdjax.InputError, match=message):

@@ -7,13 +7,14 @@ import typer
 
 from kdjax.cli.commands import app
 from kdjax.cli.console import as_flags, say
-from kdjax.errors import DivergedError, InputError
+from kdjax.errors import DivergedError, InputError, on_command_line
 
 __all__ = ["main"]
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
+    on_command_line.set()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(as_flags(f"warning: {message}"))
         try:
@@ -28,4 +29,6 @@ def main(args: Sequence[str] | None = None) -> int:
             if isinstance(error, RuntimeError) and "out of memory" not in str(error).lower():
                 raise
             say("error: Out of memory. Use fewer runs or rows, or a smaller model or batch.")
+        finally:
+            on_command_line.clear()
     return 2

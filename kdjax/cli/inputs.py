@@ -24,7 +24,6 @@ from kdjax.errors import InputError, warn
 from kdjax.problem.cells import count_missing, is_named_as_id
 from kdjax.problem.classes import ClassName, Spellings, rename_classes
 from kdjax.problem.columns import Category, Date
-from kdjax.problem.encoder import RawTableScaling
 
 _WORDS = {Category: "categories", Date: "dates"}
 _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled", "unlabeled"}
@@ -241,9 +240,7 @@ def read_rows_for(
     label_column: str | None = None,
 ) -> DataFile:
     """Reads rows to predict, as the student's training rows were read."""
-    raw = None
-    if isinstance(student.scaling, RawTableScaling):
-        raw = RawTable(trained={column.name: column for column in student.scaling.table.columns})
+    trained = {column.name: column for column in student._encoder.columns}
     return read_data_file(
         path,
         student.feature_names,
@@ -253,7 +250,8 @@ def read_rows_for(
         id_column=id_column,
         keep_gaps=student.fill is not None,
         column_names=parse_columns(columns),
-        raw=raw,
+        raw=RawTable(trained=trained) if trained else None,
+        every_row=id_column is None,
     )
 
 
@@ -268,13 +266,13 @@ def evaluate(
         [dict.fromkeys(own.keys() - renames.keys(), "the student"), *spellings], renames
     )
     known = {found.get(text, text): name for text, name in own.items()}
-    for name, where in (pair for names in spellings for pair in names.items()):
+    for name, where in (pair for source in teachers for pair in source.spellings.items()):
         if found[name] not in known:
             raise InputError(
                 f"{where}: the student has no class {name!r}. "
-                "Correct it, rename it with --class-map, or remove its rows."
+                "Correct it, or rename it with --class-map."
             )
-    classes = {text: known[name] for text, name in found.items()}
+    classes = {text: known.get(name, name) for text, name in found.items()}
     return student.evaluate(rows.x, rows.y(classes), [one.teacher(classes) for one in teachers])
 
 

@@ -1,7 +1,7 @@
 """Readers of users' files.
 
 `files` chooses a reader by the file's name, and every reader returns a `DataFile`. A message names
-a remedy as the argument that it is here, such as `label_column=`.
+a remedy as a flag, since only the command line has these options.
 """
 
 from kdjax.data.arrays import read_idx

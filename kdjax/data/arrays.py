@@ -23,7 +23,7 @@ from kdjax.data.datafile import (
     row_numbers,
 )
 from kdjax.errors import InputError
-from kdjax.problem.classes import some
+from kdjax.problem.classes import ONE_CLASS_A_ROW, some
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
@@ -51,7 +51,7 @@ def array_labels(path: Path, labels: np.ndarray) -> pd.Series:
     if labels.ndim == 0 or labels.size != len(labels):
         raise InputError(
             f"{path} holds labels of shape {labels.shape}. Save one class name a row: "
-            "for one-hot labels, `y.argmax(axis=1)`."
+            f"for one-hot labels, `y.argmax(axis=1)`. {ONE_CLASS_A_ROW}"
         )
     cells = pd.Series(labels.ravel().tolist(), row_numbers(len(labels)), object)
     return clean_labels(path, as_text(cells))

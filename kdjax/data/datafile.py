@@ -17,7 +17,7 @@ from kdjax.problem.classes import ClassName, Spellings, check_class_count
 from kdjax.problem.columns import Column
 
 MAX_BYTES = 2**32
-FILL_REMEDY = "Put a number there, or close the gaps in series with fill='interpolate'"
+FILL_REMEDY = "Put a number there, or close the gaps in series with --fill interpolate"
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def read_data_file(
     column_names: Sequence[str] | None = None,
     ignored_columns: Sequence[str] = (),
     raw: RawTable | None = None,
+    every_row: bool = False,
 ) -> DataFile:
     """Reads rows to train on or, given a student's `features` and `shape`, more rows for it.
 
@@ -81,15 +82,16 @@ def read_data_file(
         column_names: The header of a text table that has none.
         ignored_columns: Columns that are no features.
         raw: Lets a table hold more than finite numbers.
+        every_row: Whether each row needs an answer, even one whose cells are all empty.
     """
     path = Path(path)
     form = form_of(path)
     if labels is not None and form not in ("npy", "npz", "idx"):
         raise InputError(f"A file of labels is for .npy, .npz and IDX data. {path} holds its own.")
     if image_size and form != "images":
-        raise InputError(f"image_size= is for a folder of images, and {path} is none.")
+        raise InputError(f"--image-size is for a folder of images, and {path} is none.")
     if column_names and form != "text":
-        raise InputError(f"column_names= is for a text table with no header, and {path} is none.")
+        raise InputError(f"--columns is for a text table with no header, and {path} is none.")
     read_table = partial(
         from_table,
         features=features,
@@ -102,7 +104,8 @@ def read_data_file(
     )
     match form:
         case "text":
-            sheet = open_sheet(path, column_names)
+            only = features[0] if features and len(features) == 1 else ""
+            sheet = replace(open_sheet(path, column_names, only), every_row=every_row)
             expected = [label_column or LABEL_COLUMN, id_column, group_column, *(features or ())]
             if column_names or _has_header(sheet, [*expected, *ignored_columns]):
                 data = read_table(TextTable(sheet))
@@ -125,11 +128,11 @@ def read_data_file(
     if keep_gaps:
         _check_fillable(data)
     for argument, is_unused in [
-        ("label_column=", label_column and not (data.feature_names or labels)),
-        ("id_column=", id_column and data.ids is None),
-        ("group_column=", group_column and data.groups is None),
-        ("ignored_columns=", ignored_columns and not data.feature_names),
-        ("category_columns=", raw and raw.categories and not data.feature_names),
+        ("--label-column", label_column and not (data.feature_names or labels)),
+        ("--id-column", id_column and data.ids is None),
+        ("--group-column", group_column and data.groups is None),
+        ("--ignore-column", ignored_columns and not data.feature_names),
+        ("--category-column", raw and raw.categories and not data.feature_names),
     ]:
         if is_unused:
             raise InputError(f"{argument} needs a table with a header, and {path} is none.")
@@ -155,13 +158,13 @@ def _check_needs_no_header(sheet: Sheet, length: int | None, *, named: bool) -> 
         raise InputError(
             f"{sheet.path}, line {sheet.first_line}: values stand where the column names should. "
             f"Add a header, or name the {len(sheet.first_row)} columns in order with "
-            f"column_names=, such as age,town,{LABEL_COLUMN}."
+            f"--columns, such as age,town,{LABEL_COLUMN}."
         )
     if named or not (is_ucr or len(sheet.first_row) == length):
         raise InputError(
             f"{sheet.path}, line {sheet.first_line}: numbers stand where the column names should. "
-            "Add a header that names every column, or give column_names=. If this line is one, "
-            "name a column of it with label_column= or id_column=."
+            "Add a header that names every column, or give --columns. If this line is one, "
+            "name a column of it with --label-column or --id-column."
         )
 
 
@@ -187,22 +190,23 @@ def _with_labels(data: DataFile, path: Path, label_column: str | None) -> DataFi
         case "idx":
             labels = array_labels(path, read_idx(path))
         case "text":
-            labels = _text_labels(open_sheet(path), len(data.values), label_column)
+            labels = _text_labels(path, len(data.values), label_column)
         case _:
             raise InputError(f"{path} is no file of labels. Save them as text, .npy or IDX.")
     if len(labels) != len(data.values):
         raise InputError(
             f"{path} has {len(labels):,} labels, but {data.path} has {len(data.values):,} rows. "
             f"It needs one for each, in order. A header must be {LABEL_COLUMN!r} or be named "
-            "with label_column=."
+            "with --label-column."
         )
     in_place = labels.set_axis(data.labels.index)
     return replace(data, labels=in_place, outside_spellings=label_spellings(path, labels))
 
 
-def _text_labels(sheet: Sheet, count: int, label_column: str | None) -> pd.Series:
+def _text_labels(path: Path, count: int, label_column: str | None) -> pd.Series:
     """Reads a label a line, or the label column of a table. A blank line is a row with no label."""
     name = label_column or LABEL_COLUMN
+    sheet = open_sheet(path, only=name)
     if sheet.separator == BLANKS:  # Labels may hold blanks.
         sheet = replace(sheet, separator="\t")
     cells = sheet.cells(1, range(len(sheet.first_row)))
@@ -214,7 +218,7 @@ def _text_labels(sheet: Sheet, count: int, label_column: str | None) -> pd.Serie
             cells = cells.dropna(how="all")
     elif label_column or cells.iloc[:, 1:].notna().any(axis=None):
         raise InputError(
-            f"{sheet.path} has no column {name!r}. Name its labels with label_column=, "
+            f"{sheet.path} has no column {name!r}. Name its labels with --label-column, "
             "or write one label a line and nothing else."
         )
     labels = cells[column or 0]

@@ -32,7 +32,7 @@ def read_images(
     paths = [folder / file for file in files]
     resize = bool(shape or size)
     shape = shape or _shape(paths, size)
-    check_size(folder, len(files) * math.prod(shape), "Make the images smaller with image_size=")
+    check_size(folder, len(files) * math.prod(shape), "Make the images smaller with --image-size")
     values = np.empty((len(files), *shape), np.uint8)
     for pixels, path in zip(values, paths, strict=True):
         with _open(path) as file:
@@ -40,7 +40,7 @@ def read_images(
         if not resize and (image.height, image.width) != shape[:2]:
             raise InputError(
                 f"{path} is {image.width} by {image.height} pixels, but {paths[0]} is {shape[1]} "
-                f"by {shape[0]}. Give image_size= to resize them all."
+                f"by {shape[0]}. Give --image-size to resize them all."
             )
         pixels[:] = np.asarray(image.resize((shape[1], shape[0]))).reshape(shape)
 

@@ -10,15 +10,12 @@ import pandas as pd
 
 from kdjax.data.datafile import FILL_REMEDY, place
 from kdjax.data.sheet import Sheet, is_unnamed, share_of_numbers
-from kdjax.errors import InputError
-from kdjax.problem.cells import AS_CATEGORY, DATE, GAPS, TIME, TRUTH_VALUES, kind_of
+from kdjax.errors import InputError, warn
+from kdjax.problem.cells import DATE, GAPS, TIME, TRUTH_VALUES, as_category, kind_of, parse_numbers
 
 _DECIMAL_COMMA = r"[-+−]?\d*,\d+(?:[eE][-+]?\d+)?"
 _THOUSANDS = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
-_TO_PLAIN = {
-    ".": str.maketrans({"−": "-"}),
-    ",": str.maketrans({"−": "-", ",": ".", ".": ","}),
-}
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 _TOTAL = re.compile(r"((grand|sub)\W?)?(totals?|sum):?", re.IGNORECASE)
 _SUMMARY = re.compile(rf"{_TOTAL.pattern}|(mean|average|avg):?", re.IGNORECASE)
 
@@ -36,7 +33,8 @@ class Raw(NamedTuple):
 
     Attributes:
         text: The features that are text even if they look like numbers.
-        is_sample: Whether the rows may be so few that a feature has no value at all.
+        is_sample: Whether training has settled what each feature holds, so that nothing is to be
+            concluded from these rows.
     """
 
     text: Collection[int] = ()
@@ -64,19 +62,26 @@ def read_numbers(
     features, positions = columns, range(len(sheet.first_row))
     columns = {at: name for at, name in features.items() if not (raw and at in raw.text)}
     all_rows = sheet.cells(start, [column for column in positions if column not in columns])
-    if raw:
-        unparsed = all_rows[list(columns)].select_dtypes(exclude="number")
-        words = {column for column, text in unparsed.items() if kind_of(text) != "number"}
-        columns = {column: name for column, name in columns.items() if column not in words}
+    is_sample = raw is not None and raw.is_sample
+    if raw and not is_sample:
+        columns = _numeric(sheet, all_rows, columns)
     others = [column for column in positions if column not in columns]
     decimal = "," if _has_decimal_commas(sheet, all_rows, columns) else "."
     if decimal == ",":
         all_rows = sheet.cells(start, others, decimal)
     cells = all_rows.dropna(how="all")
+    last_line = sheet.content.rstrip(b"\n").count(b"\n") + 1  # Editors leave empty lines after it.
+    blank = [line for line in all_rows.index.difference(cells.index) if line <= last_line]
+    if sheet.every_row and (empty := sheet.empty_rows(blank)):
+        fate = "taken for rows whose values are all missing" if raw else "skipped"
+        warn(f"{sheet.path}: lines of empty cells, first line {empty[0]}, are {fate}.")
+        cells = all_rows.loc[cells.index.union(empty)] if raw else cells
     if cells.empty:
         raise InputError(f"{sheet.path} has a header but no rows.")
     _check_stray_cells(sheet, cells, features, header=header, keep_gaps=keep_gaps)
-    if header and not (keep_gaps or (raw and raw.is_sample)):
+    if not is_sample:
+        _check_last_row(sheet, cells, features, keep_gaps=keep_gaps)
+    if header and not (keep_gaps or raw):
         _check_filled(sheet, cells, features)
     check_summary_rows(sheet.path, cells, columns)
 
@@ -102,9 +107,19 @@ def read_numbers(
     if not (keep_gaps or raw):
         refuse(np.isnan(values), "the value is missing or NaN", remedy if header else FILL_REMEDY)
     refuse(np.abs(values) > np.finfo(np.float32).max, "the value is infinite or too large", remedy)
-    last_line = sheet.content.rstrip(b"\n").count(b"\n") + 1  # Editors leave empty lines after it.
-    blank = all_rows.index.difference(cells.index)
-    return Cells(values, cells[others], blank[blank <= last_line].tolist())
+    return Cells(values, cells[others].astype("string"), blank)
+
+
+def _numeric(sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str]) -> dict[int, str]:
+    """Those of `columns` that hold numbers. One with no value may hold anything in other rows."""
+    text = cells[list(columns)].select_dtypes(exclude="number")
+    others = {column for column, words in text.items() if kind_of(words) != "number"}
+    filled = cells.notna().to_numpy().any(axis=0)
+    if filled.any() and (empty := [column for column in columns if not filled[column]]):
+        where = _place(sheet.path, sheet.first_line, columns[empty[0]])
+        warn(f"{where}: there is no value under this name, so the student learns nothing from it.")
+        others.update(empty)
+    return {column: name for column, name in columns.items() if column not in others}
 
 
 def is_word(cell: str) -> bool:
@@ -119,7 +134,7 @@ def _place(path: Path, line: int, column: str) -> str:
 def _check_stray_cells(
     sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str], *, header: bool, keep_gaps: bool
 ) -> None:
-    """Refuses a cell beside or below the table, which would make other cells seem to be missing."""
+    """Refuses a cell beside the table, which would make other cells seem to be missing."""
     counts, last = cells.notna().to_numpy().sum(axis=0), max(columns, default=0)
     if header:
         # Only an index, left of the named columns, may have no name.
@@ -136,6 +151,12 @@ def _check_stray_cells(
             f"{sheet.path}, line {cells[last].first_valid_index()}: no other line has a value in "
             f"column {last + 1}. Look for a stray cell or separator."
         )
+
+
+def _check_last_row(
+    sheet: Sheet, cells: pd.DataFrame, columns: Mapping[int, str], *, keep_gaps: bool
+) -> None:
+    """Refuses a note below the table."""
     final = cells.iloc[-1].dropna()
     if len(final) == 1 and min(cells.shape) > 1:
         text, is_feature = str(final.iloc[0]), final.index[0] in columns
@@ -244,9 +265,10 @@ def _check_points(sheet: Sheet, text: pd.DataFrame, columns: Mapping[int, str]) 
 
 
 def _parse(path: Path, text: pd.Series, column: str, decimal: str, *, raw: bool) -> pd.Series:
-    plain = text.str.lower().str.translate(_TO_PLAIN[decimal]).replace(TRUTH_VALUES)
-    numbers = pd.to_numeric(plain, errors="coerce")
-    bad = text[numbers.isna() & text.notna() & ~plain.isin(GAPS)]
+    plain = text.str.translate(_SWAPPED_MARKS) if decimal == "," else text
+    places, values = pd.factorize(plain)
+    numbers = pd.Series(np.append(parse_numbers(values), np.nan)[places], text.index)
+    bad = text[numbers.isna() & text.notna() & ~text.str.lower().isin(GAPS)]
     if bad.empty:
         return numbers
     where, cell = _place(path, bad.index[0], column), bad.iloc[0][:40]
@@ -259,7 +281,7 @@ def _parse(path: Path, text: pd.Series, column: str, decimal: str, *, raw: bool)
     else:
         remedy = "Write 1234.5, with no units or thousands marks, under one row of column names"
     message = f"{where}: {cell!r} is not a number. {remedy}."
-    raise InputError(f"{message} {AS_CATEGORY}" if raw else message)
+    raise InputError(f"{message} {as_category()}" if raw else message)
 
 
 def not_a_number(where: str, cell: str, *, is_date: bool) -> InputError:
@@ -267,9 +289,9 @@ def not_a_number(where: str, cell: str, *, is_date: bool) -> InputError:
     if is_date:
         return InputError(
             f"{where}: {cell} is a date or time, not a number. Turn it into one, such as the "
-            "days since a start, remove the column, or name it with id_column= or group_column=."
+            "days since a start, remove the column, or name it with --id-column or --group-column."
         )
     return InputError(
         f"{where}: {cell} is not a number. Encode or remove the column, or name it with "
-        "label_column=, id_column= or group_column= if it is one of those."
+        "--label-column, --id-column or --group-column if it is one of those."
     )

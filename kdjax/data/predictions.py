@@ -46,7 +46,7 @@ def read_predictions(
     if form not in ("text", "parquet"):
         raise InputError(f"{path} is no file of probabilities. Save them as CSV, Parquet or .npy.")
     table = ParquetTable(path) if form == "parquet" else TextTable(open_sheet(path))
-    id_ = table.require(id_column, "id_column=")
+    id_ = table.require(id_column, "--id-column")
     if id_column is None and data.ids is not None and _PREDICTION in table.names.values():
         [id_] = table.find([str(data.ids.name)])  # A student names images by their files.
     names, cells, index = _read_answers(table, id_, data)
@@ -83,7 +83,7 @@ def _read_answers(
             if min(names) < likeliest:
                 raise InputError(
                     f"{table.header}: the column {names[min(names)]!r} is no class. "
-                    "Name it with id_column=, or remove it."
+                    "Name it with --id-column, or remove it."
                 )
             text = cells.text[ids].map(unescaped, na_action="ignore")
             return tuple(map(unescaped, classes.values())), cells._replace(text=text), index
@@ -104,7 +104,7 @@ def _check_gaps(
     if blank.any() and not keep_blank:
         raise InputError(
             f"{place(path, lines, int(blank.argmax()))}: the row has no probabilities. "
-            "Fill it in or, if the teacher has no answer there, pass missing='skip'."
+            "Fill it in or, if the teacher has no answer there, add :missing=skip to its --teacher."
         )
     if len(partial := np.argwhere(gaps & ~blank[:, np.newaxis])):
         row, column = partial[0]
@@ -138,7 +138,7 @@ def _check_count(path: Path, count: int, data: DataFile, hint: str = "") -> None
     if count != len(data.values):
         raise InputError(
             f"{path} has {count:,} rows, but {data.path} has {len(data.values):,}. A teacher's "
-            f"file needs a row for each row of the data, in order or joined by id_column=.{hint}"
+            f"file needs a row for each row of the data, in order or joined by --id-column.{hint}"
         )
 
 
@@ -157,7 +157,7 @@ def _check_index(path: Path, index: pd.Series | None, data: DataFile) -> None:
         row = int(differ.argmax())
         raise InputError(
             f"{place(path, index.index, row)}: the pandas index is {have[row]!r}, but that of "
-            f"{data.place(row)} is {want[row]!r}. Join the files with id_column=, or, if the "
+            f"{data.place(row)} is {want[row]!r}. Join the files with --id-column, or, if the "
             "rows are in the same order, save the teacher's file with index=False."
         )
 

@@ -72,8 +72,8 @@ def _check_no_header(sheet: Sheet, labels: pd.Series) -> None:
     if not others_are_alike or fold(word) in _NAMES_OF_LABELS:
         raise InputError(
             f"{sheet.path}, line {sheet.first_line}: no other line has the label {word!r}, so "
-            "this one may be a header. If it is, name its column with label_column= or "
-            "id_column=. If it is a series, move it further down."
+            "this one may be a header. If it is, name its column with --label-column or "
+            "--id-column. If it is a series, move it further down."
         )
 
 

@@ -62,6 +62,15 @@ class Sheet:
     """The line after that row, which a quoted cell can spread over several."""
     starts_with_data: bool = False
     """Whether the first row is so like those below it that it cannot be their header."""
+    every_row: bool = False
+    """Whether each row needs an answer, so that none may be skipped in silence for being empty."""
+
+    def empty_rows(self, blank_lines: Sequence[int]) -> list[int]:
+        """Those of the lines with no value that have cells all the same, as `,,` does."""
+        if len(self.first_row) == 1 or not blank_lines:
+            return list(blank_lines)
+        lines = self.content.split(b"\n")
+        return [line for line in blank_lines if self.separator.encode() in lines[line - 1]]
 
     def cells(self, start: int, text: Collection[int], decimal: str = ".") -> pd.DataFrame:
         """The rows from line `start` on, indexed by line, with columns by position.
@@ -141,10 +150,11 @@ def _not_text(path: Path, fault: str) -> InputError:
     return InputError(f"{fault}. Save it as 'CSV UTF-8'.")
 
 
-def open_sheet(path: Path, names: Sequence[str] | None = None) -> Sheet:
+def open_sheet(path: Path, names: Sequence[str] | None = None, only: str = "") -> Sheet:
     """Reads a text file, and finds its layout from the first lines.
 
-    `names` stand in for a header that it lacks.
+    `names` stand in for a header that it lacks. If a line holds `only` that name, the table is
+    one column under it, whose cells may have blanks.
     """
     text = read_text(path)
     if _JSON.match(text) or re.search(r"\.(nd)?jsonl?(\.gz)?$", path.name, re.IGNORECASE):
@@ -152,7 +162,11 @@ def open_sheet(path: Path, names: Sequence[str] | None = None) -> Sheet:
             f"{path} is JSON, which kdjax does not read. Save it as CSV: `pandas.read_json` "
             "opens it, with lines=True for JSON Lines."
         )
-    separator, head, ends = _split(text[:_HEAD_CHARACTERS])
+    start = text[:_HEAD_CHARACTERS]
+    for line, cell in enumerate(start.split("\n", _HEAD_ROWS)[:_HEAD_ROWS] if only else (), 1):
+        if fold(name := cell.strip(' "')) == fold(only) and "\t" not in cell:
+            return Sheet(path, text.encode(), "\t", line, [name], line + 1)
+    separator, head, ends = _split(start)
     if not head:
         raise InputError(f"{path} holds no table.")
     if separator == BLANKS:
@@ -255,7 +269,7 @@ def _first_full_line(path: Path, head: _Head, columns: int) -> int:
     width = Counter(map(len, head.values())).most_common(1)[0][0]
     full = {line: row for line, row in head.items() if len(row) == width}
     if width < columns or all(any(row[columns:]) for row in full.values()):
-        raise InputError(f"{path} has {width} columns, but column_names= names {columns}.")
+        raise InputError(f"{path} has {width} columns, but --columns names {columns}.")
     return next((line for line, row in full.items() if any(row[1:])), min(full))
 
 

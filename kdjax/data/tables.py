@@ -1,6 +1,7 @@
 """Tables with named columns, as text or Parquet, and what each column is for."""
 
 import datetime
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -28,11 +29,11 @@ from kdjax.data.sheet import Sheet, check_table_size, is_unnamed
 from kdjax.errors import InputError
 from kdjax.problem.cells import Where, as_numbers, tidy
 from kdjax.problem.classes import fold, some
-from kdjax.problem.columns import Category, Column, Number, fit_column
+from kdjax.problem.columns import Category, Column, Date, Number, fit_column
 
 LABEL_COLUMN = "label"
 
-_WHOLE = r"-?(0|[1-9]\d{0,14})(\.0)?"
+_WHOLE = re.compile(r"-?(0|[1-9]\d{0,14})(\.0)?")
 
 
 class RawTable(NamedTuple):
@@ -197,14 +198,14 @@ def from_table(
     raw: RawTable | None = None,
 ) -> DataFile:
     """Reads the named `features`, or else all but the labels, ids, groups and `ignored`."""
-    path, label = table.path, table.require(label_column, "label_column=")
+    path, label = table.path, table.require(label_column, "--label-column")
     if label is None:
         [label] = table.find([LABEL_COLUMN])
-    id_ = table.require(id_column, "id_column=")
-    group = table.require(group_column, "group_column=")
+    id_ = table.require(id_column, "--id-column")
+    group = table.require(group_column, "--group-column")
     others = [column for column in dict.fromkeys((label, id_, group)) if column is not None]
     if features is None:
-        left_out = [*others, *(table.require(name, "ignored_columns=") for name in ignored)]
+        left_out = [*others, *(table.require(name, "--ignore-column") for name in ignored)]
         features = [name for column, name in table.names.items() if column not in left_out]
     if not features:
         raise InputError(f"{path} has no column of features.")
@@ -238,9 +239,9 @@ def _text_columns(table: Table, features: Mapping[int, str], raw: RawTable) -> l
     if raw.trained is not None:
         known = {name for name, column in raw.trained.items() if not isinstance(column, Number)}
         return [column for column, name in features.items() if name in known]
-    named = {table.require(name, "category_columns="): name for name in raw.categories}
+    named = {table.require(name, "--category-column"): name for name in raw.categories}
     if unused := [name for column, name in named.items() if column not in features]:
-        raise InputError(f"category_columns= names {unused[0]!r}, which is no feature.")
+        raise InputError(f"--category-column names {unused[0]!r}, which is no feature.")
     return [column for column in features if column in named]
 
 
@@ -259,9 +260,9 @@ def _with_text(
     for at in sorted(features.keys() - values.keys()):
         name, where = features[at], _places(path, text.index, features[at])
         column = None if trained is None else trained.get(name, Number(name, 0, True))
-        is_category = isinstance(column, Category) if column else at in declared
-        values[at] = _as_given(text[at], is_category=is_category).rename(name)
-        if column is None and is_category:
+        values[at] = _as_given(text[at], has_codes=_has_codes(column, text[at], at in declared))
+        values[at] = values[at].rename(name)
+        if column is None and at in declared:
             values[at] = values[at].astype("category")
         columns[name] = column or fit_column(name, values[at], where)
         columns[name].read(values[at], where)
@@ -278,15 +279,23 @@ def _places(path: Path, places: pd.Index, column: str) -> Where:
     return lambda row: f"{place(path, places, row)}, column {column!r}"
 
 
-def _as_given(cells: pd.Series, *, is_category: bool) -> pd.Series:
+def _has_codes(trained: Column | None, cells: pd.Series, is_declared: bool) -> bool:
+    """Whether the cells are categories that are all whole numbers, and were so in training."""
+    if cells.dtype != pd.StringDtype() or not is_declared or isinstance(trained, Date):
+        return False
+    known = trained.codes if isinstance(trained, Category) else ()
+    filled = [value for value in (*known, *cells.dropna().unique()) if tidy(value)]
+    return bool(filled) and all(map(_WHOLE.fullmatch, filled))
+
+
+def _as_given(cells: pd.Series, *, has_codes: bool) -> pd.Series:
     """As `pandas.read_csv` would hand them to a teacher: NaN for no text, and codes as numbers."""
     cells = cells.reset_index(drop=True)
     if cells.dtype != pd.StringDtype():
         return cells
-    filled = pd.Series([value for value in cells.dropna().unique() if tidy(value)], dtype="string")
-    if is_category and len(filled) and filled.str.fullmatch(_WHOLE).all():
-        return pd.Series(as_numbers(cells, str))
-    return pd.Series(cells.to_numpy(object, na_value=np.nan))
+    return pd.Series(
+        as_numbers(cells, str) if has_codes else cells.to_numpy(object, na_value=np.nan)
+    )
 
 
 def column_key(name: str) -> str:
@@ -320,7 +329,7 @@ def unique_ids(path: Path, ids: pd.Series) -> pd.Series:
         raise InputError(
             f"{place(path, ids.index, row)}: the id {ids.iloc[row]!r} is also that of "
             f"{unit(ids.index)} {(ids == ids.iloc[row]).idxmax()}. Give each row its own id. "
-            "For rows that belong together, use group_column=."
+            "For rows that belong together, use --group-column."
         )
     return ids
 

@@ -17,12 +17,12 @@ from kdjax.models.ensemble import Ensemble, Scalings
 from kdjax.models.trained import Trained
 from kdjax.problem import scaling as scalings
 from kdjax.problem.classes import ClassName
-from kdjax.problem.encoder import Encoder
+from kdjax.problem.encoder import Encoder, RawTableScaling
 from kdjax.problem.rows import RawRows
 from kdjax.problem.scaling import Scaling
 
 FORMAT = "kdjax-student"
-VERSION = 2
+VERSION = 3
 KEY = "description"  # what an export calls it
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
@@ -41,14 +41,7 @@ class Description(NamedTuple):
     def of_ensemble(cls, members: Sequence[Self]) -> Self:
         """The members have one model, and encoders that differ only in scaling and origin."""
         model, classes, encoder, _ = members[0]
-
-        def from_first_origin(own: Encoder) -> Scaling:
-            scaling: Any = own.scaling
-            if own.origin is None:
-                return scaling
-            return scaling._replace(mean=np.float32(own.origin - encoder.origin + scaling.mean))
-
-        each = tuple(from_first_origin(member.encoder) for member in members)
+        each = tuple(member.encoder.scaling_after(encoder) for member in members)
         return cls(Ensemble(model, len(members)), classes, encoder, each)
 
     @property
@@ -64,10 +57,38 @@ class Description(NamedTuple):
         """From rows as the encoder reads them to the model's input."""
         return Scalings(self.scalings) if self.scalings else self.encoder.scaling
 
+    @property
+    def raw_scaling(self) -> Scaling | Scalings | RawTableScaling:
+        """From rows as the user gives them to the model's input."""
+        own = self.encoder.raw_scaling
+        if not self.scalings:
+            return own
+        if isinstance(own, RawTableScaling):
+            return own._replace(scaling=self.scaling)  # type: ignore[arg-type]
+        return Scalings(tuple(one.raw_scaling for one in self.members))  # type: ignore[misc]
+
+    def with_raw_scaling(self, scaling: Any) -> Self:
+        if not isinstance(self.model, Ensemble):
+            return self._replace(encoder=self.encoder.with_raw_scaling(scaling))
+        if isinstance(scaling, RawTableScaling):
+            each = [scaling._replace(scaling=own) for own in scaling.scaling.members]  # type: ignore[attr-defined]
+        else:
+            each = scaling.members
+        member = self._replace(model=self.model.member, scalings=())
+        return self.of_ensemble([member.with_raw_scaling(own) for own in each])
+
     def logits(self, variables: Variables, x: RawRows) -> np.ndarray:
         rows = self.encoder.read(x)
         self.encoder.check_shape(rows, any_length=self.model.reads_lengths)
-        return Trained(self.model, variables, self.scaling).logits(*rows)  # type: ignore[arg-type]
+        logits = Trained(self.model, variables, self.scaling).logits(*rows)  # type: ignore[arg-type]
+        if len(lost := np.flatnonzero(~np.isfinite(logits.max(1)))):
+            raise InputError(
+                f"The student has no finite answer for {len(lost):,} of the rows, first for row "
+                f"{lost[0]}. Look there for a value far beyond those of training, or an id that "
+                "the model's embedding does not have.",
+                row=int(lost[0]),
+            )
+        return logits
 
     def shapes(self) -> Variables:
         """Of the variables."""
@@ -106,8 +127,8 @@ def _describe(model: Model) -> dict[str, Any]:
 
 def from_json(document: Any, module: Any, source: Path) -> Description:
     try:
-        # Version 2 only added fields, so version 1 needs no migration.
-        if (document["format"], document["version"]) not in ((FORMAT, 1), (FORMAT, VERSION)):
+        # Version 2 added fields, and version 3 lets "NA" be a category. Neither needs a migration.
+        if document["format"] != FORMAT or document["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"{source} is {document['format']} version {document['version']}, and this kdjax "
                 f"reads {FORMAT} up to version {VERSION}. Upgrade kdjax."

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto
-from onnx.helper import make_tensor_value_info
+from onnx.helper import make_tensor_value_info, np_dtype_to_tensor_dtype
 
 from kdjax.export.onnx_graph import Graph
-from kdjax.problem.cells import GAPS
+from kdjax.problem.cells import NULLS
 from kdjax.problem.columns import UNSEEN, Category, Date, Number, Table
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.scaling import RANK_REACH, Integers, NumberScaling, Ranks, TableScaling
@@ -31,12 +31,11 @@ def encode(graph: Graph, encoder: Encoder, *, feature_axis: bool) -> Encoded:
     """Without a `feature_axis` in the rows, the model's input gains one."""
     scaling = encoder.scaling
     if isinstance(scaling, TableScaling):
-        assert encoder.table is not None
-        table = _table(graph, encoder.table, scaling)
+        table = _table(graph, Table(encoder.columns), scaling)
         return table if feature_axis else table._replace(x=graph("Unsqueeze", table.x, [-1]))
 
     x, lengths = "x", "lengths" if encoder.ragged else ""
-    dtype = TensorProto.INT32 if encoder.integers else _FLOAT
+    dtype = np_dtype_to_tensor_dtype(encoder.dtype)
     if encoder.origin is not None:
         x, dtype = graph("Cast", graph("Sub", x, encoder.origin), to=_FLOAT), TensorProto.DOUBLE
     shape = ["rows", *(size or "steps" for size in encoder.input_shape)]
@@ -45,7 +44,7 @@ def encode(graph: Graph, encoder: Encoder, *, feature_axis: bool) -> Encoded:
         inputs.append(make_tensor_value_info(lengths, TensorProto.INT32, ["rows"]))
     if not feature_axis:
         x = graph("Unsqueeze", x, [-1])
-    if encoder.fill:
+    if encoder.fills_gaps:
         x = _interpolate(graph, x, lengths)
     if isinstance(scaling, Integers):
         return Encoded(inputs, x, lengths, _invalid(graph, graph("Cast", x, to=_FLOAT), lengths))
@@ -108,16 +107,18 @@ def _with_quarter_turn(graph: Graph, angles: str) -> tuple[str, str]:
 
 
 def _one_hot(graph: Graph, column: Category, shares: np.ndarray) -> str:
-    codes = dict(column.codes)
-    if "" in codes:
-        gaps = (form for gap in GAPS for form in (gap, gap.upper(), gap.title(), "NaN"))
-        codes = dict.fromkeys(gaps, codes[""]) | codes
+    # A runtime gets a missing value as its `str`, which means missing unless it is a category.
+    nulls = [null for null in NULLS if null not in column.codes]
+    codes = column.spellings()
+    codes |= dict.fromkeys(nulls, codes[""])
+    # What a sweep knows from another split, this student has not seen.
+    seen = {text: code for text, code in codes.items() if code != UNSEEN and shares[code]}
     code = graph(
         "LabelEncoder",
         column.name,
         domain="ai.onnx.ml",
-        keys_strings=list(codes),
-        values_int64s=[code if shares[code] else UNSEEN for code in codes.values()],
+        keys_strings=list(seen),
+        values_int64s=list(seen.values()),
         default_int64=UNSEEN,
     )
     code = graph("Unsqueeze", code, [1])

@@ -8,12 +8,14 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.export import description
 from kdjax.export.onnx_encoder import Encoded, encode
 from kdjax.export.onnx_graph import Graph
 from kdjax.models import ensemble
 from kdjax.models.base import Variables
+from kdjax.problem.cells import NULLS
+from kdjax.problem.columns import Category, Column
 from kdjax.problem.rows import RawRows
 
 # Old enough for runtimes from 2022 on.
@@ -29,6 +31,8 @@ def write(path: Path, student: description.Description, variables: Variables) ->
             "ResNets and your own modules do not export to ONNX. Export this student as stablehlo "
             "or safetensors."
         )
+    for column in student.encoder.columns:
+        _warn_of_nulls(column)
     graph, inputs = _graph(student, jax.tree.map(np.asarray, variables))
     shape: list[str | int] = ["rows", len(student.classes)]
     outputs = [helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, shape)]
@@ -42,6 +46,17 @@ def write(path: Path, student: description.Description, variables: Variables) ->
     helper.set_model_props(model, {description.KEY: description.dumps(student)})
     onnx.checker.check_model(model, full_check=True)
     path.write_bytes(model.SerializeToString())
+
+
+def _warn_of_nulls(column: Column) -> None:
+    if isinstance(column, Category):
+        missing, *codes = column.codes_of(["", *NULLS])
+        if alike := [null for null, code in zip(NULLS, codes, strict=True) if code != missing]:
+            warn(
+                f"The column {column.name!r} has a category like {alike[0]!r}, which ONNX cannot "
+                "tell from a missing value. Give the file '' for a missing value, and that "
+                "category as the training rows spelled it."
+            )
 
 
 def _graph(

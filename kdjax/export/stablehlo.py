@@ -22,8 +22,8 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 
-    def predict(x: Array, lengths: Array | None = None) -> dict[str, Any]:
-        x = _interpolate(x, lengths) if encoder.fill else x
+    def probabilities(x: Array, lengths: Array | None = None) -> Array:
+        x = _interpolate(x, lengths) if encoder.fills_gaps else x
         if lengths is not None:
             x = jnp.where(_live(x, lengths), x, 0)
         with jax.default_matmul_precision("highest"):
@@ -34,9 +34,17 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
         valid = (~jnp.isinf(x) if encoder.takes_gaps else jnp.isfinite(x)).all(range(1, x.ndim))
         if lengths is not None:
             valid &= (lengths > 0) & (lengths <= x.shape[1])
-        return {"probabilities": jnp.where(valid[:, None], probs, np.nan), description.KEY: text}
+        return jnp.where(valid[:, None], probs, np.nan)
 
-    rows, steps = jax.export.symbolic_shape("rows, steps")
+    def predict(*inputs: Array) -> dict[str, Any]:
+        padded = [jnp.pad(x, [(0, 1)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
+        return {
+            "probabilities": probabilities(*padded)[: inputs[0].shape[0]],
+            description.KEY: text,
+        }
+
+    # A symbolic size is 1 or more. To take no rows too, the file adds one of its own.
+    rows, steps = jax.export.symbolic_shape("padded - 1, steps")
     inputs = [
         jax.ShapeDtypeStruct((rows, *(n or steps for n in encoder.read_shape)), encoder.dtype)
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, option
 from kdjax.models.base import Graph, Model, Outputs, Variables
 from kdjax.models.mlp import MLP
 from kdjax.problem.encoder import Encoder
@@ -40,14 +40,19 @@ class Tabular(Model):
     outputs: int | None = None
 
     default_learning_rate: ClassVar[float] = 1e-2
+    takes_integers: ClassVar[bool] = False
+
+    @nn.nowrap
+    def rank_bins(self) -> int:
+        return self.bins
 
     @nn.nowrap
     def reading(self, encoder: Encoder) -> Self:
         """This model for the rows that `encoder` gives."""
         if not encoder.scales:
             raise InputError(
-                "The tabular model reads the ranks of its numbers, so it cannot take scale=False. "
-                "Use the MLP or your own module."
+                "The tabular model reads the ranks of its numbers, so it cannot take "
+                f"{option('scale=False', '--no-scale')}. Use the MLP or your own module."
             )
         return self.clone(numbers=encoder.numbers)
 

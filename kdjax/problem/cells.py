@@ -6,29 +6,31 @@ Text is examined once for each distinct value, so long columns cost little.
 import datetime
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, option
 
 #: Names the place of the cell at a position, for a message.
 Where = Callable[[int], str]
 Kind = Literal["number", "date", "category"]
 
 GAPS = ("nan", "na", "n/a", "#n/a", "null", "?")
+#: What `str` makes of Python's and pandas' missing values, as an ONNX runtime does.
+NULLS = ("None", "nan", "<NA>", "NaT")
 TRUTH_VALUES = {"true": "1", "false": "0"}  # As `pandas.get_dummies` writes them.
 NUMERIC = re.compile(r"[-+−]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 DATE = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d{4}[-/]\d\d?[-/]\d"
-    r"|(\d\d?[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[- ]\d",
+    r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d{4}[-/]\d\d?[-/]\d|(\d\d?[- ])?"
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?[- ]\d",
     re.IGNORECASE,
 )
 TIME = re.compile(r"\d\d?:\d\d")
-AS_CATEGORY = "If the column holds categories, convert it with .astype('category')."
 
 _AMOUNT = re.compile(
     r"[-+−(]{0,2}([$€£¥₹]|usd|eur|gbp|chf)?\s?[-−]?\d[\d.,'\u2019\s]*"
@@ -36,23 +38,39 @@ _AMOUNT = re.compile(
     re.IGNORECASE,
 )
 _ISO = "ISO8601"
+_UTC = re.compile(r"\s*(UTC|GMT)$")
+_ZONE = re.compile(r"\d:\d\d[\d:.]*\s*([AP]M )?(Z|UTC|GMT|[-+]\d)")
 _DAYS = [
     mark.join(parts)
     for mark in "/.-"
-    for year in ("%Y", "%y")
-    for parts in (("%d", "%m", year), ("%m", "%d", year), ("%d", "%b", year))
+    for parts in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%d", "%b", "%Y"))
 ] + ["%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]
 _DATE_FORMATS = [
     day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-]
+] + ["%b %Y", "%B %Y", "%b-%Y", "%B-%Y"]
 _FEW_VALUES = 12
 _MANY_VALUES = 20
 _SENTENCE_WORDS = 5
 
 
+def as_category() -> str:
+    """The remedy for any column that is refused."""
+    declare = option("convert it with .astype('category')", "name it with --category-column")
+    return f"If the column holds categories, {declare}."
+
+
+def leave_out() -> str:
+    return f"leave it out with {option('.drop()', '--ignore-column')}"
+
+
+def is_declared(cells: pd.Series) -> bool:
+    """Whether its type says that it holds categories, as pandas' or as an Arrow dictionary."""
+    return cells.dtype.type is pd.CategoricalDtype.type
+
+
 def kind_of(cells: pd.Series) -> Kind:
     """A column that is mostly numbers, or dates, is one of those, and its other cells are typos."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
+    if is_declared(cells):
         return "category"
     if types.is_datetime64_any_dtype(cells) or isinstance(cells.dtype, pd.PeriodDtype):
         return "date"
@@ -67,7 +85,7 @@ def kind_of(cells: pd.Series) -> Kind:
         return "number"
     if most(_matching(DATE.match, text)):
         return "date"
-    plain = _matching(NUMERIC.fullmatch, text) | ~np.isnan(_parsed(text))
+    plain = _matching(NUMERIC.fullmatch, text) | ~np.isnan(parse_numbers(text))
     measured = plain | _matching(_AMOUNT.fullmatch, text) | _matching(TIME.match, text)
     # A few values that recur, such as "36 months" and "60 months", lose nothing as categories.
     recur = len(text) <= min(_FEW_VALUES, counts.sum() / 4)
@@ -76,7 +94,7 @@ def kind_of(cells: pd.Series) -> Kind:
 
 def check_categories(cells: pd.Series, where: Where) -> None:
     """Refuses text that hardly ever repeats, from which categories would teach nothing."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
+    if is_declared(cells):
         return
     text, counts = _filled(cells)
     share, first = len(text) / max(1, counts.sum()), int(cells.notna().to_numpy().argmax())
@@ -86,17 +104,18 @@ def check_categories(cells: pd.Series, where: Where) -> None:
     if np.mean([len(value.split()) for value in text]) >= _SENTENCE_WORDS:
         raise InputError(
             f"{where(first)}: the column is free text, with {distinct}. Replace it with sentence "
-            f"embeddings, as docs/tables.md shows, or leave it out with .drop(). {AS_CATEGORY}"
+            f"embeddings, as docs/tables.md shows, or {leave_out()}. {as_category()}"
         )
     if share > 0.8:
+        as_id = option("Make it the index with .set_index()", "Name it with --id-column")
         raise InputError(
-            f"{where(first)}: the column looks like ids or names, with {distinct}. Make it the "
-            f"index with .set_index(), or leave it out with .drop(). {AS_CATEGORY}"
+            f"{where(first)}: the column looks like ids or names, with {distinct}. {as_id}, or "
+            f"{leave_out()}. {as_category()}"
         )
 
 
 def count_missing(cells: pd.Series) -> int:
-    return len(cells) - int(_filled(cells)[1].sum())
+    return int(cells.isna().sum() if is_declared(cells) else len(cells) - _filled(cells)[1].sum())
 
 
 def is_named_as_id(name: str) -> bool:
@@ -123,9 +142,13 @@ def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     return np.where(places < 0, len(values), places), [*map(value_text, values), ""]
 
 
+def trimmed(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
 def tidy(text: str) -> str:
     """Without the blanks around it, and empty if it stands for a missing value."""
-    text = unicodedata.normalize("NFC", text.strip())
+    text = trimmed(text)
     return "" if text.lower() in GAPS else text
 
 
@@ -138,7 +161,7 @@ def as_numbers(cells: pd.Series, where: Where) -> np.ndarray:
     else:
         places, text = _tidied(cells)
         remedy = "Write numbers as 1234.5, with no units or thousands marks"
-        numbers = _checked(_parsed(text), places, text, where, f"a number. {remedy}")
+        numbers = _checked(parse_numbers(text), places, text, where, f"a number. {remedy}")
     if (huge := abs(numbers) > np.finfo(np.float32).max / 2).any():
         raise InputError(
             f"{where(int(huge.argmax()))}: the value is infinite or too large. Put a number there, "
@@ -157,12 +180,21 @@ def as_seconds(cells: pd.Series, where: Where, format: str | None) -> np.ndarray
     seconds = _seconds(text, _ISO)
     if np.isnan(seconds[text != ""]).any() and (format := format or date_format(cells, where)):
         seconds = np.where(np.isnan(seconds), _seconds(text, format), seconds)
-    return _checked(seconds, places, text, where, "a date. Write dates as 2024-01-31")
+    remedy = "Write dates as 2024-01-31, with all four digits of the year"
+    return _checked(seconds, places, text, where, f"a date. {remedy}")
+
+
+def have_zones(cells: pd.Series) -> np.ndarray:
+    """Whether each of these dates names its time zone."""
+    if types.is_datetime64_any_dtype(cells):
+        return np.full(len(cells), cells.dt.tz is not None)
+    places, text = _tidied(cells)
+    return _matching(_ZONE.search, text)[places]
 
 
 def date_format(cells: pd.Series, where: Where) -> str | None:
     """How the dates that are not in ISO 8601 are written, if the column leaves no doubt."""
-    if not types.is_string_dtype(cells.dtype):
+    if types.is_datetime64_any_dtype(cells) or isinstance(cells.dtype, pd.PeriodDtype):
         return None
     places, text = _tidied(cells)
     others = np.flatnonzero(np.isnan(_seconds(text, _ISO)) & (text != ""))
@@ -208,12 +240,15 @@ def _matching(match: Callable[[str], object], text: np.ndarray) -> np.ndarray:
     return np.array([bool(match(value)) for value in text], bool)
 
 
-def _parsed(text: np.ndarray) -> np.ndarray:
+def parse_numbers(text: Iterable[str]) -> np.ndarray:
+    """NaN for what is no number."""
     plain = [str(TRUTH_VALUES.get(value.lower(), value)).replace("−", "-") for value in text]
     return pd.to_numeric(pd.Series(plain, dtype=object), errors="coerce").to_numpy(np.float64)
 
 
 def _seconds(dates: pd.Series | np.ndarray, format: str | None = None) -> np.ndarray:
+    if isinstance(dates, np.ndarray):
+        dates = np.array([_UTC.sub("", text) for text in dates], object)
     times = pd.to_datetime(pd.Series(dates), format=format, utc=True, errors="coerce")
     naive = times.dt.tz_localize(None).to_numpy("datetime64[us]")
     return (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
@@ -225,5 +260,7 @@ def _checked(
     """The value of each cell, unless some text has none."""
     if (unread := (np.isnan(values) & (text != ""))[places]).any():
         row = int(unread.argmax())
-        raise InputError(f"{where(row)}: {text[places[row]][:40]!r} is not {wanted}. {AS_CATEGORY}")
+        raise InputError(
+            f"{where(row)}: {text[places[row]][:40]!r} is not {wanted}. {as_category()}"
+        )
     return values[places]

@@ -22,6 +22,9 @@ Spellings = Mapping[str, str]
 
 UNLABELLED = -1
 MOST_CLASSES = 100_000
+ONE_CLASS_A_ROW = (
+    "kdjax learns one class for each row: not several labels, an amount, or a class for each step."
+)
 
 _Name = TypeVar("_Name", bound=ClassName)
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*|,(?!\d{3}$)\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
@@ -33,7 +36,7 @@ def fold(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def some(names: Sequence[str], most: int = 8) -> str:
+def some(names: Sequence[ClassName], most: int = 8) -> str:
     """The first few names, quoted, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
@@ -59,25 +62,39 @@ def _class_name(value: object) -> ClassName:
         return value
     if isinstance(value, numbers.Real) and float(value).is_integer():
         return int(float(value))  # a NaN among integer labels turns them all into floats
-    raise InputError(f"{value!r} is no class name: use strings or whole numbers.")
+    raise InputError(f"{value!r} is no class name: use strings or whole numbers. {ONE_CLASS_A_ROW}")
 
 
 def as_labels(y: object, rows: int, name: str = "y") -> np.ndarray:
     """`y` as a vector with an entry a row; None or NaN where a row has no label."""
     if y is None:
         return np.full(rows, np.nan)
-    # From a list, NumPy would turn a NaN among strings into the string "nan".
-    labels = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    if hasattr(y, "to_pylist"):  # NumPy would give a null in an Arrow dictionary a value.
+        y = y.to_pylist()
+    try:
+        # From a list, NumPy would turn a NaN among strings into the string "nan".
+        labels = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    except ValueError:
+        raise InputError(f"{name} holds arrays of several shapes. {ONE_CLASS_A_ROW}") from None
     if labels.shape not in ((rows,), (rows, 1)):
+        limit = f" {ONE_CLASS_A_ROW}" if labels.ndim != 1 else ""
         raise InputError(
             f"{name} has shape {labels.shape}, but needs one class name for each of {rows} rows, "
-            "with None or NaN where a row has no label."
+            f"with None or NaN where a row has no label.{limit}"
         )
     return labels.reshape(rows)
 
 
 def distinct(labels: np.ndarray) -> tuple[ClassName, ...]:
-    return class_names(pd.factorize(labels)[1])
+    return _factorized(labels)[1]
+
+
+def _factorized(labels: np.ndarray) -> tuple[np.ndarray, tuple[ClassName, ...]]:
+    try:
+        codes, names = pd.factorize(labels)
+    except TypeError:
+        raise InputError(f"The labels hold lists or other containers. {ONE_CLASS_A_ROW}") from None
+    return codes, class_names(names)
 
 
 class Classes:
@@ -114,10 +131,13 @@ class Classes:
     def _spell(self, names: Iterable[ClassName]) -> tuple[ClassName, ...]:
         return tuple(self._spelling.get(name, name) for name in names)
 
+    def unknown(self, names: Iterable[ClassName]) -> list[ClassName]:
+        return [name for name in dict.fromkeys(self._spell(names)) if name not in self._index]
+
     def indices(self, names: Iterable[ClassName], source: str) -> list[int]:
         """The position of each name. `source` says whose names they are, for the error."""
         names = self._spell(names)
-        if unknown := [name for name in names if name not in self._index]:
+        if unknown := self.unknown(names):
             raise InputError(
                 f"{source} has the class {unknown[0]!r}, which is not among the student's "
                 f"classes {list(self.names)}. Correct it, or list it in classes=."
@@ -126,8 +146,8 @@ class Classes:
 
     def encode(self, labels: np.ndarray, source: str) -> np.ndarray:
         """Labels as class indices, `UNLABELLED` where there is none."""
-        codes, names = pd.factorize(labels)
-        return np.array([*self.indices(class_names(names), source), UNLABELLED], np.int32)[codes]
+        codes, names = _factorized(labels)
+        return np.array([*self.indices(names, source), UNLABELLED], np.int32)[codes]
 
 
 def _common_spelling(names: set[ClassName]) -> dict[ClassName, ClassName]:
@@ -156,7 +176,7 @@ def resolve_classes(files: Sequence[Spellings]) -> dict[str, ClassName]:
     places: dict[str, str] = {}
     for spellings in files:
         places |= {name: at for name, at in spellings.items() if name not in places}
-    values = {name: value for name in places if isinstance(value := _meaning(name), Decimal)}
+    values = {name: value for name in places if isinstance(value := meaning(name), Decimal)}
     if len(values) < len(places):
         _refuse_twins(places, {name: fold(name) for name in places}, "only in case or spacing")
         _refuse_twins(places, values, "only in how the number is written")
@@ -179,19 +199,20 @@ def rename_classes(files: Sequence[Spellings], renames: Mapping[str, str]) -> di
     {'1.0': 'walk', 'walk': 'walk'}
     """
     names = [name for spellings in files for name in spellings]
-    known = set(map(_meaning, names))
-    if unknown := [old for old in renames if _meaning(old) not in known]:
+    known = set(map(meaning, names))
+    if unknown := [old for old in renames if meaning(old) not in known]:
         raise InputError(
-            f"class_map= renames {unknown[0]!r}, which is not among the classes: "
+            f"--class-map renames {unknown[0]!r}, which is not among the classes: "
             f"{some(sorted(set(names)))}."
         )
-    by_meaning = {_meaning(old): new for old, new in renames.items()}
-    new = {name: renames.get(name) or by_meaning.get(_meaning(name), name) for name in names}
+    by_meaning = {meaning(old): new for old, new in renames.items()}
+    new = {name: renames.get(name) or by_meaning.get(meaning(name), name) for name in names}
     classes = resolve_classes([{new[name]: at for name, at in file.items()} for file in files])
     return {name: classes[new[name]] for name in names}
 
 
-def _meaning(name: str) -> Decimal | str:
+def meaning(name: str) -> Decimal | str:
+    """The number that it spells, or else itself."""
     return Decimal(name.replace(",", ".")) if _NUMBER.fullmatch(name) else name
 
 
@@ -209,5 +230,5 @@ def _refuse_twins(places: Spellings, keys: Mapping[str, object], difference: str
         first, second = (f"{name!r} ({places[name]})" for name in twins)
         raise InputError(
             f"The classes {first} and {second} differ {difference}. Spell them alike, merge them "
-            "with class_map=, or rename one if they are two classes."
+            "with --class-map, or rename one if they are two classes."
         )

@@ -1,7 +1,9 @@
 """A raw table's columns, fitted on its training rows, and how each is read into numbers."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +12,8 @@ import pandas as pd
 from kdjax.errors import InputError, warn
 from kdjax.problem import cells as reading
 from kdjax.problem.cells import Where
-from kdjax.problem.classes import fold, some
+from kdjax.problem.classes import fold, meaning, some
+from kdjax.problem.frames import as_pandas
 from kdjax.problem.rows import RawRows, by_name, feature_names
 
 MOST_CATEGORIES = 256
@@ -18,6 +21,7 @@ UNSEEN = -1
 
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+_BLANKS = ("", " ", "  ")
 _TRIAL_TEXT = "a category that was never seen"
 
 
@@ -37,13 +41,17 @@ class Number(NamedTuple):
 
 
 class Date(NamedTuple):
-    """Read as its seconds from `origin`, and then their sines and cosines over some `periods`."""
+    """Read as its seconds from `origin`, and then their sines and cosines over some `periods`.
+
+    It is `zoned` if the training rows named their time zone, which older students do not record.
+    """
 
     name: str
     origin: float
     gaps: bool
     periods: tuple[float, ...]
     format: str | None
+    zoned: bool | None = None
 
     @property
     def width(self) -> int:
@@ -67,12 +75,33 @@ class Category(NamedTuple):
 
     def read(self, cells: pd.Series, where: Where) -> np.ndarray:
         places, text = reading.distinct(cells)
-        tidied = [reading.tidy(value) for value in text]
-        codes = [self.codes.get(value, UNSEEN) for value in tidied]
-        if UNSEEN in codes[:-1]:
-            alike = {fold(value): code for value, code in reversed(list(self.codes.items()))}
-            codes = [self.codes.get(v, alike.get(fold(v), UNSEEN)) for v in tidied]
-        return np.array(codes)[places, None]
+        return np.array(self.codes_of(text))[places, None]
+
+    def codes_of(self, spellings: Sequence[str]) -> list[int]:
+        """Each is looked up as written, then in any case, spacing or form of its number."""
+        missing = self.codes.get("", UNSEEN)
+        exact = {"": missing, **self.codes}
+        spellings = [reading.trimmed(text) for text in spellings]
+        if not (others := set(spellings) - exact.keys()):
+            return [exact[text] for text in spellings]
+        alike = {meaning(fold(text)): code for text, code in reversed(list(self.codes.items()))}
+        for text in others:
+            is_gap = text in reading.NULLS or not reading.tidy(text)
+            exact[text] = alike.get(meaning(fold(text)), missing if is_gap else UNSEEN)
+        return [exact[text] for text in spellings]
+
+    def spellings(self) -> dict[str, int]:
+        """The codes of the usual spellings, for an export, which can only look text up."""
+        words = {*map(reading.trimmed, self.codes), *reading.GAPS, "NaN", ""}
+        numbers = [float(value) for value in map(meaning, words) if isinstance(value, Decimal)]
+        words |= {spell(number) for number in numbers for spell in (str, reading.value_text)}
+        widest = max(map(len, self.codes))
+        cased = {case(word) for word in words for case in (str.lower, str.upper, str.title)}
+        aligned = {align(word, widest) for word in words for align in (str.ljust, str.rjust)}
+        padded = map("".join, itertools.product(_BLANKS, words, _BLANKS))
+        after_comma = (f" {word}" for word in cased | aligned)
+        found = sorted({*self.codes, *cased, *aligned, *padded, *after_comma})
+        return dict(zip(found, self.codes_of(found), strict=True))
 
 
 Column = Number | Date | Category
@@ -82,6 +111,8 @@ _KINDS: dict[str, type[Column]] = {"number": Number, "date": Date, "category": C
 def fit_column(name: str, cells: pd.Series, where: Where) -> Column:
     """Decides what a column holds, and refuses a cell that does not fit."""
     kind = reading.kind_of(cells)
+    if kind == "number" and cells.dtype.kind == "O" and reading.count_missing(cells) == len(cells):
+        kind = "category"  # It says nothing, so whatever comes later is merely unseen.
     if kind == "category":
         reading.check_categories(cells, where)
         return Category(name, _codes(cells))
@@ -93,7 +124,8 @@ def fit_column(name: str, cells: pd.Series, where: Where) -> Column:
     known = seconds[~np.isnan(seconds)]
     # A cycle says something of its own only where the dates go through it.
     periods = [p for p in _PERIODS if len(known) and np.ptp(known) > p and np.ptp(known % p) > 0]
-    return Date(name, _median(known), len(known) < len(seconds), tuple(periods), format)
+    zoned = bool(reading.have_zones(cells).any())
+    return Date(name, _median(known), len(known) < len(seconds), tuple(periods), format, zoned)
 
 
 def _median(values: np.ndarray) -> float:
@@ -104,13 +136,15 @@ def _median(values: np.ndarray) -> float:
 def _codes(cells: pd.Series) -> dict[str, int]:
     """The commonest category is 0. The rarest share the last code, if there are too many."""
     places, text = reading.distinct(cells)
+    # Among declared categories, "NA" may be North America.
+    category = reading.trimmed if reading.is_declared(cells) else reading.tidy
     counts = Counter[str]()
     for value, count in zip(text, np.bincount(places, minlength=len(text)), strict=True):
-        counts[reading.tidy(value)] += int(count)
+        counts[category(value)] += int(count)
     ranked = sorted(+counts, key=lambda value: (-counts[value], value))
     codes = {value: min(rank, MOST_CATEGORIES - 1) for rank, value in enumerate(ranked)}
     # An export tidies nothing, so it needs the spellings too.
-    return codes | {value: codes[reading.tidy(value)] for value in text[:-1]}
+    return codes | {value: codes[category(value)] for value in text[:-1]}
 
 
 def is_raw(x: RawRows, *, gaps: bool) -> bool:
@@ -122,14 +156,23 @@ def is_raw(x: RawRows, *, gaps: bool) -> bool:
 
 
 class Table(NamedTuple):
-    """Reads a raw table as float32: the features of its numbers and dates, and then its codes."""
+    """Reads a raw table as float32: the features of its numbers and dates, and then its codes.
+
+    It is `plain` if its training rows are finite numbers, and only held-out rows hold more.
+    """
 
     columns: tuple[Column, ...]
+    plain: bool = False
 
     @classmethod
-    def fit(cls, x: pd.DataFrame, index: np.ndarray) -> Self:
-        """From the rows `index`."""
+    def fit(cls, x: pd.DataFrame, index: np.ndarray, held_out: RawRows | None = None) -> Self:
+        """From the rows `index`. The `held_out` rows only show which empty columns are of text."""
         rows, names = x.iloc[index], feature_names(x) or ()
+        plain = not is_raw(rows, gaps=True)
+        if isinstance(held_out, pd.DataFrame):
+            pairs = zip(rows.items(), held_out.dtypes, strict=True)
+            empty = [name for (name, own), its in pairs if its.kind in "OM" and own.isna().all()]
+            rows = rows.astype(dict.fromkeys(empty, object))
         columns = [
             fit_column(name, rows.iloc[:, at], _where("x", name, index))
             for at, name in enumerate(names)
@@ -140,9 +183,9 @@ class Table(NamedTuple):
             ):
                 warn(
                     f"The column {column.name!r} is a feature, but looks like ids. If it is, "
-                    "leave it out with .drop()."
+                    f"{reading.leave_out()}."
                 )
-        return cls(tuple(columns))
+        return cls(tuple(columns), plain)
 
     @property
     def numbers(self) -> list[Number | Date]:
@@ -170,30 +213,38 @@ class Table(NamedTuple):
         """The rows `index` of `x`, by default all. It warns of what training never showed."""
         frame = self._frame(x, name)
         frame = frame if index is None else frame.iloc[index]
-        features, unseen, missing = [], {}, {}
+        features, unseen, missing, unzoned = [], {}, {}, {}
         for column in (*self.numbers, *self.categories):
             cells = frame[column.name]
             values = column.read(cells, _where(name, column.name, index))
             features.append(values)
+            gaps = np.isnan(values[:, 0])
             if isinstance(column, Category):
                 unseen[column.name] = cells[values[:, 0] == UNSEEN]
             elif not column.gaps:
-                missing[column.name] = cells[np.isnan(values[:, 0])]
-        _warn(name, unseen, "unseen categories", "an average of the categories that it knows")
-        _warn(name, missing, "missing values where training had none", "the column's median")
+                missing[column.name] = cells[gaps]
+            if isinstance(column, Date) and column.zoned is not None:
+                unzoned[column.name] = cells[~gaps & (reading.have_zones(cells) != column.zoned)]
+        _warn(name, unseen, "unseen categories", "each for an average of the known ones")
+        _warn(name, missing, "missing values where training had none", "each for the median")
+        what = "times that have no zone where training had one, or the reverse,"
+        _warn(name, unzoned, what, "a time with no zone for UTC")
         return np.hstack(features, dtype=np.float32)
 
     def _frame(self, x: RawRows, name: str) -> pd.DataFrame:
         names = tuple(column.name for column in self.columns)
-        if not isinstance(x, pd.DataFrame):
-            try:
-                records = isinstance(x, list) and isinstance(x[0], Mapping)
-                x = pd.DataFrame(x, columns=None if records else names)
-            except ValueError:
-                raise InputError(
-                    f"{name} must be a DataFrame with the columns {some(names)}."
-                ) from None
-        return pd.DataFrame(by_name(x, names, name)).set_axis(names, axis="columns")
+        x = as_pandas(by_name(x, names, name))
+        if isinstance(x, pd.DataFrame):
+            return x.set_axis(names, axis="columns")
+        rows = list(x) if isinstance(x, pd.Series) else x
+        try:
+            records = isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows[:1])
+            frame = pd.DataFrame(rows, columns=None if records and rows else names)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{name} must be a DataFrame with the columns {some(names)}."
+            ) from None
+        return self._frame(frame, name)
 
     def trial_rows(self, numbers: np.ndarray) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
         """A table whose numbers and dates are read as `numbers`, and the same for an export.
@@ -215,17 +266,21 @@ class Table(NamedTuple):
             frame[date.name] = inputs[date.name].astype("datetime64[s]")
         return frame, inputs
 
-    def to_json(self) -> list[dict[str, object]]:
-        return [{"kind": type(c).__name__.lower(), **c._asdict()} for c in self.columns]
+    def to_json(self) -> dict[str, object]:
+        """`zoned` stands apart, since checkpoints are known by the `columns` that they had."""
+        columns = [{"kind": type(c).__name__.lower(), **c._asdict()} for c in self.columns]
+        zoned = {c["name"]: c.pop("zoned") for c in columns if "zoned" in c}
+        return {"columns": columns, "zoned": zoned}
 
     @classmethod
-    def from_json(cls, document: list[dict[str, Any]]) -> Self:
+    def from_json(cls, document: dict[str, Any]) -> Self:
         def column(kind: str, **fields: Any) -> Column:
             if kind == "date":
                 fields["periods"] = tuple(fields["periods"])
+                fields["zoned"] = document.get("zoned", {}).get(fields["name"])
             return _KINDS[kind](**fields)
 
-        return cls(tuple(column(**fields) for fields in document))
+        return cls(tuple(column(**fields) for fields in document["columns"]))
 
 
 def _where(table: str, column: str, index: np.ndarray | None) -> Where:
@@ -243,5 +298,5 @@ def _warn(name: str, found: Mapping[str, pd.Series], what: str, stand_in: str) -
     total = sum(map(len, found.values()))
     warn(
         f"{name} has {what} in {total:,} of its cells: {', '.join(places)}. The student takes "
-        f"each for {stand_in}."
+        f"{stand_in}."
     )

@@ -9,10 +9,9 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem import lazy
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, class_names, distinct
-from kdjax.problem.columns import Table, is_raw
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import (
     RawRows,
@@ -22,11 +21,9 @@ from kdjax.problem.rows import (
     concatenate,
     count_rows,
     feature_names,
-    holds_integers,
     index_of,
     select,
 )
-from kdjax.problem.scaling import Integers
 from kdjax.problem.splits import (
     Split,
     Splits,
@@ -39,6 +36,7 @@ from kdjax.problem.splits import (
 Labels: TypeAlias = npt.ArrayLike | Sequence[ClassName | None] | pd.Series
 
 _VALIDATION = "The validation data"
+_FEW_LABELS = 20
 
 
 class Invented(NamedTuple):
@@ -148,17 +146,13 @@ class Dataset:
 
     def with_origin(self, *, per_feature: bool) -> Self:
         """Reads the rows again from an origin, if float32 has lost a feature's differences."""
-        if self.encoder.origin is not None:
-            return self
-        train = self.training_rows
-        rows = Rows(lazy.subset(self.rows.values, train, self.rows.values.dtype))
-        rows = (
-            rows if self.rows.lengths is None else rows._replace(lengths=self.rows.lengths[train])
-        )
+        train, (values, lengths) = self.training_rows, self.rows
+        lengths = None if lengths is None else lengths[train]
+        rows = Rows(lazy.subset(values, train, values.dtype), lengths)
         encoder = self.encoder.fit_origin(
             self.x, self.source_rows[train], rows, per_feature=per_feature
         )
-        if encoder.origin is None:
+        if encoder is self.encoder:
             return self
         held = self.validation and (encoder.read(self.validation_x), self.validation[1])
         rows = encoder.read(self.x, index=self.source_rows)
@@ -219,18 +213,14 @@ def read_dataset(
     y[~shown] = None
 
     known = _classes(taught or {}, distinct(y), classes)
-    encoder = Encoder((), feature_names(x), fill, scales=scale)
-    if not scale and not fill and holds_integers(x):
-        encoder = encoder._replace(scaling=Integers())
-    elif scale and not fill and isinstance(x, pd.DataFrame):
-        held_out = validation and by_name(validation[0], encoder.feature_names, _VALIDATION)
-        # A gap in a series is for `fill` to close.
-        if any(is_raw(rows, gaps=not sequential) for rows in (select(x, used), held_out)):
-            train = np.unique(np.concatenate([split.train for split in given]))
-            encoder = encoder._replace(table=Table.fit(x, train))
+    if classes is None:
+        _warn_if_regression(y, taught or {})
+    train = np.unique(np.concatenate([split.train for split in given]))
+    held_x = validation and by_name(validation[0], feature_names(x), _VALIDATION)
+    encoder = Encoder.of(x, train, used, held_x, fill=fill, scale=scale, sequential=sequential)
     labels, rows = known.encode(y, "y"), encoder.read(x, "x", used)
     shape: tuple[int | None, ...] = rows.values.shape[1:]
-    ragged, held, held_x = rows.lengths is not None, None, None
+    ragged, held = rows.lengths is not None, None
     if validation is not None:
         held_x, held = read_held_out(validation, encoder, _VALIDATION, by_labels=by_labels)
         found = held[0].values.shape[1:]
@@ -240,9 +230,7 @@ def read_dataset(
     if ragged:
         shape = (None, *shape[1:])
     given, weights = _renumbered(given, used), None if weights is None else weights[used]
-    encoder = encoder._replace(
-        input_shape=(len(encoder.table.columns),) if encoder.table else shape
-    )
+    encoder = encoder.with_shape(shape)
     return Dataset(x, used, rows, labels, known, given, numbers, encoder, held, held_x, weights)
 
 
@@ -291,6 +279,18 @@ def _classes(
     for teacher, own in taught.items():
         classes.indices(own, f"Teacher {teacher!r}")
     return classes
+
+
+def _warn_if_regression(y: np.ndarray, taught: Mapping[str, Sequence[ClassName]]) -> None:
+    known = {str(name) for names in taught.values() for name in names}
+    own = [name for name in distinct(y) if isinstance(name, int) and str(name) not in known]
+    count = np.count_nonzero(~pd.isna(y))
+    if count > _FEW_LABELS and 2 * len(own) > count:
+        warn(
+            f"The {count:,} labels are {len(own):,} different numbers, which looks like "
+            "regression. kdjax learns classes, and takes each number for a class of its own. If "
+            "they measure an amount, cut them into a few ranges."
+        )
 
 
 def read_held_out(

@@ -2,13 +2,21 @@
 
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 
 from kdjax.errors import InputError
 from kdjax.problem import scaling as scalings
-from kdjax.problem.columns import Table
-from kdjax.problem.rows import RawRows, Rows, as_rows, by_name
+from kdjax.problem.columns import Column, Table, is_raw
+from kdjax.problem.frames import as_pandas
+from kdjax.problem.rows import (
+    RawRows,
+    Rows,
+    as_rows,
+    by_name,
+    feature_names,
+    holds_integers,
+    select,
+)
 from kdjax.problem.scaling import IDENTITY, Integers, Scaling, TableScaling, cells, sample
 
 _COARSE = 2**-13  # Over this share of its size, float32 gives a feature a thousand values.
@@ -35,7 +43,8 @@ class Encoder(NamedTuple):
     """A model reads `encoder.scaling(encoder.read(x).values)`.
 
     `read` runs on the host, and is the same for a whole sweep. `scaling` is a pytree that runs on
-    the device, and each split fits its own.
+    the device, and each split fits its own. Other modules ask its properties, and leave `fill`,
+    `origin` and `table` alone.
 
     Attributes:
         input_shape: A row's shape. Its first size is None if sequences may have any length.
@@ -54,9 +63,61 @@ class Encoder(NamedTuple):
     table: Table | None = None
     scales: bool = True
 
+    @classmethod
+    def of(
+        cls,
+        x: RawRows,
+        train: np.ndarray,
+        used: np.ndarray,
+        validation: RawRows | None,
+        *,
+        fill: str | None,
+        scale: bool,
+        sequential: bool,
+    ) -> Self:
+        """One that can read the rows `used` and `validation`. It has no shape or scaling yet."""
+        encoder, x = cls((), feature_names(x), fill, scales=scale), as_pandas(x)
+        if not scale and not fill and holds_integers(x):
+            return encoder._replace(scaling=Integers())
+        if not scale or fill or encoder.feature_names is None:
+            return encoder
+        validation = as_pandas(validation)
+        # A gap in a series is for `fill` to close.
+        if any(is_raw(rows, gaps=not sequential) for rows in (select(x, used), validation)):
+            return encoder._replace(table=Table.fit(x, train, validation))
+        return encoder
+
+    def with_shape(self, shape: tuple[int | None, ...]) -> Self:
+        """For rows that have this shape once they have been `read`."""
+        return self._replace(input_shape=(len(self.columns),) if self.columns else shape)
+
     @property
     def ragged(self) -> bool:
         return self.input_shape[0] is None
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self.fill is not None
+
+    @property
+    def is_series(self) -> bool:
+        """Whether the rows can only be sequences."""
+        return self.ragged or self.fills_gaps
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the training rows are a table of more than finite numbers."""
+        return self.table is not None and not self.table.plain
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether a value between those of two training rows makes sense."""
+        return not self.is_table and not self.integers
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """How each column is read, if they are read one by one."""
+        return () if self.table is None else self.table.columns
 
     @property
     def integers(self) -> bool:
@@ -88,8 +149,8 @@ class Encoder(NamedTuple):
 
     @property
     def raw_scaling(self) -> Scaling | RawTableScaling:
-        """A copy of `scaling` for rows that have not been `read`. An origin makes it float64."""
-        scaling = jax.tree.map(np.array, self.scaling)
+        """`scaling` for rows that have not been `read`. An origin makes it float64."""
+        scaling: Any = self.scaling
         if self.table is not None:
             return RawTableScaling(self.table, scaling)
         return scaling if self.origin is None else scaling._replace(mean=self.origin + scaling.mean)
@@ -101,6 +162,17 @@ class Encoder(NamedTuple):
             return self._replace(origin=None, scaling=scaling)
         zeros = np.zeros_like(scaling.mean, np.float32)
         return self._replace(origin=scaling.mean, scaling=scaling._replace(mean=zeros))
+
+    def scaling_after(self, other: Self) -> Scaling:
+        """`scaling` for rows that `other` has read, which may have another origin."""
+        scaling: Any = self.scaling
+        if self.origin is None:
+            return scaling
+        return scaling._replace(mean=np.float32(self.origin - other.origin + scaling.mean))
+
+    def filled(self, x: RawRows) -> Rows:
+        """Rows of numbers with their gaps closed, and nothing subtracted."""
+        return as_rows(x, fill=self.fill)
 
     def read(self, x: RawRows, name: str = "x", index: np.ndarray | None = None) -> Rows:
         """The rows `index` of `x`, by default all, as checked numbers."""
@@ -119,19 +191,16 @@ class Encoder(NamedTuple):
 
     def fit_origin(self, x: RawRows, index: np.ndarray, rows: Rows, *, per_feature: bool) -> Self:
         """With an origin, if `rows`, which were read from `x[index]`, lost too much."""
-        if self.table is not None or not self.scales:
+        if self.table is not None or self.origin is not None or not self.scales:
             return self
-        width, some = (
-            rows.values.shape[-1] if per_feature else 1,
-            sample(rows, np.arange(len(index))),
-        )
+        width = rows.values.shape[-1] if per_feature else 1
+        some = sample(rows, np.arange(len(index)))
         rounded = cells(rows, some, width)
         if rounded.dtype != np.float32 or getattr(x, "dtype", None) == np.float32:
             return self
         by_feature = np.sort(np.ascontiguousarray(rounded.T), axis=1)
-        low, median, high = by_feature[:, np.array([1, 10, 19]) * len(rounded) // 20].T.astype(
-            float
-        )
+        twentieths = np.array([1, 10, 19]) * len(rounded) // 20
+        low, median, high = by_feature[:, twentieths].T.astype(float)
         if not (coarse := high - low < _COARSE * abs(median)).any():
             return self
         shifted = self._replace(origin=median).read(x, index=index[some])
@@ -224,7 +293,7 @@ class Encoder(NamedTuple):
             "feature_names": self.feature_names,
             "fill": self.fill,
             "origin": self.origin,
-            "columns": self.table and self.table.to_json(),
+            **({"columns": None} if self.table is None else self.table.to_json()),
             "scaling": scalings.to_json(self.scaling),
         }
 
@@ -234,12 +303,11 @@ class Encoder(NamedTuple):
         if (fill := document.get("fill")) not in (None, "interpolate"):
             raise ValueError(f"unknown fill {fill!r}")
         names, origin = document["feature_names"], document.get("origin")
-        columns = document.get("columns")
         return cls(
             tuple(document["input_shape"]),
             names and tuple(names),
             fill,
             None if origin is None else np.array(origin, np.float64),
             scalings.from_json(document["scaling"]),
-            None if columns is None else Table.from_json(columns),
+            None if document.get("columns") is None else Table.from_json(document),
         )

@@ -5,7 +5,7 @@ import re
 from typing import Literal
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import Rows
@@ -24,12 +24,12 @@ def kind_of(
     shape = rows.values.shape[1:]
     if len(shape) > 2:
         return "image" if len(shape) == 3 and min(shape[:2]) >= _SMALLEST_IMAGE else "other"
-    if encoder.ragged or encoder.fill:
+    if encoder.is_series:
         return "series"
     x = np.asarray(rows.values[sample(rows, train)], float)
     if len(shape) == 2:
         return "image" if _are_grey_images(x) else "series"
-    may_be_series = encoder.table is None and _may_name_steps(encoder.feature_names)
+    may_be_series = not encoder.is_table and _may_name_steps(encoder.feature_names)
     return "series" if may_be_series and _are_series(x) else "table"
 
 
@@ -50,7 +50,7 @@ def _are_series(x: np.ndarray) -> bool:
     """Whether neighbouring columns of `[rows, columns]` are alike, and no image explains it."""
     if x.shape[1] < _SHORTEST_SERIES:
         return False
-    z = _standardised(rankdata(x, axis=0))  # A few spikes would hide the likeness.
+    z = _standardised(pd.DataFrame(x).rank().to_numpy())  # A few spikes would hide the likeness.
     lag = min(_NEIGHBOURS, key=lambda lag: _distance(z, lag))
     low, high = np.sort([x[:, lag:].std(0), x[:, :-lag].std(0)], axis=0)
     share_a_unit = np.mean(high <= 2 * low) > 0.5

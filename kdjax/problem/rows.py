@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import pandas as pd
 
-from kdjax.errors import InputError, warn
-from kdjax.problem import lazy
+from kdjax.errors import InputError, option, warn
+from kdjax.problem import frames, lazy
 
 if TYPE_CHECKING:
     import jax
@@ -18,12 +18,9 @@ MOST_ROWS = 100_000_000
 MOST_PADDED_VALUES = 2**32  # 16 GiB of float32
 
 _FEW_CHANNELS = 4
-_GAP_REMEDY = (
-    "Fill or drop it first. A student takes NaN only if it is trained on a DataFrame that has "
-    "missing values or categories, or on series with fill='interpolate'."
-)
 
 #: Rows as the user gives them: an array, a table, or sequences that may differ in length.
+#: A table may also be of Polars or Arrow.
 RawRows: TypeAlias = np.ndarray | pd.DataFrame | Sequence[npt.ArrayLike]
 
 
@@ -48,6 +45,8 @@ def select(x: RawRows, index: np.ndarray) -> RawRows:
     """Some rows of `x`, in the container that the user chose."""
     if isinstance(x, pd.DataFrame | pd.Series):
         return x.iloc[index]
+    if frames.is_foreign(x):
+        return frames.wrapped(x)[index].to_native()
     if isinstance(x, list | tuple):
         return [x[row] for row in index]
     return x[index]  # type: ignore[call-overload]
@@ -81,6 +80,8 @@ def check_index(index: pd.Index | None, x: RawRows, name: str, teacher: str | No
 
 
 def feature_names(x: RawRows) -> tuple[str, ...] | None:
+    if frames.is_foreign(x):
+        return tuple(frames.wrapped(x).columns)
     if not isinstance(x, pd.DataFrame):
         return None
     names = tuple(map(str, x.columns))
@@ -91,13 +92,19 @@ def feature_names(x: RawRows) -> tuple[str, ...] | None:
 
 
 def by_name(x: RawRows, names: tuple[str, ...] | None, name: str = "x") -> RawRows:
-    """A DataFrame's columns `names`, in that order. Anything else is taken as it is."""
-    if names is None or not isinstance(x, pd.DataFrame):
+    """A table's columns `names`, in that order. Anything else is taken as it is."""
+    if names is None:
         return x
-    position = {column: index for index, column in enumerate(feature_names(x) or ())}
+    if isinstance(x, pd.Series) and set(names) <= set(map(str, x.index)):  # `table.iloc[0]`
+        x = x.to_frame().T.infer_objects()
+    if (own := feature_names(x)) is None:
+        return x
+    position = {column: index for index, column in enumerate(own)}
     if missing := [column for column in names if column not in position]:
         raise InputError(f"{name} lacks columns that the student reads: {missing[:10]}.")
-    return x.iloc[:, [position[column] for column in names]]
+    if isinstance(x, pd.DataFrame):
+        return x.iloc[:, [position[column] for column in names]]
+    return frames.wrapped(x)[:, list(names)].to_native()
 
 
 def as_rows(
@@ -116,6 +123,7 @@ def as_rows(
     """
     if fill not in (None, "interpolate"):
         raise InputError(f"fill must be 'interpolate' or None, not {fill!r}.")
+    x = frames.as_pandas(x)
     some = index if index is not None and len(index) < count_rows(x, name) else None
     try:
         with np.errstate(over="ignore"):
@@ -125,7 +133,8 @@ def as_rows(
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             f"{name} must hold only numbers, in rows of one shape or sequences of one width: "
-            f"{error}. Categories and dates need a DataFrame, without scale=False or fill=."
+            f"{error}. Categories and dates need a DataFrame, without "
+            f"{option('scale=False', '--no-scale')} or {option('fill=')}."
         ) from None
     if rows.values.ndim < 2 or 0 in rows.values.shape[1:]:
         raise InputError(f"{name} has shape {rows.values.shape}; it must be [rows, features, ...].")
@@ -133,7 +142,6 @@ def as_rows(
         raise InputError(f"{name} holds an empty sequence.")
     if fill:
         rows = _interpolated(rows._replace(values=np.asarray(rows.values)))
-    remedy = "Interpolating fills only NaN, in a series that has a value."
     for block in lazy.blocks(np.arange(len(rows.values)), rows.values):
         if not (finite := np.isfinite(rows.values[block])).all():
             first, *place = np.argwhere(~finite)[0].tolist()
@@ -141,10 +149,20 @@ def as_rows(
             column = repr(x.columns[place[0]]) if isinstance(x, pd.DataFrame) else place
             raise InputError(
                 f"{name} holds NaN, infinity or a value too large for float32 in row {row}, at "
-                f"{column}. {remedy if fill else _GAP_REMEDY}",
+                f"{column}. {_gap_remedy(fill)}",
                 row=row,
             )
     return rows
+
+
+def _gap_remedy(fill: str | None) -> str:
+    if fill:
+        return "Interpolating fills only NaN, in a series that has a value."
+    interpolate = option("fill='interpolate'", "--fill interpolate")
+    return (
+        "Fill or drop it first. A student takes NaN only if it is trained on a DataFrame that has "
+        f"missing values or categories, or on series with {interpolate}."
+    )
 
 
 def _interpolated(rows: Rows) -> Rows:
@@ -183,8 +201,9 @@ def _as_int32(values: npt.ArrayLike) -> np.ndarray:
         whole = given.astype(np.int32)
     if (changed := whole != given).any():
         raise InputError(
-            f"With scale=False the model reads 32-bit integers, and {given[changed][0]} is not "
-            "one. Number the ids from 0, with pandas.factorize for example."
+            f"With {option('scale=False', '--no-scale')} the model reads 32-bit integers, and "
+            f"{given[changed][0]} is not one. Number the ids from 0, with pandas.factorize for "
+            "example."
         )
     return whole
 

@@ -54,6 +54,12 @@ def test_labels_as_text(write, text):
     assert rows.spellings["NA"].startswith("y.txt, line ")
 
 
+@pytest.mark.parametrize("header", ["", "label\n", "Our labels\n\nLabel\n"])
+def test_labels_may_all_have_blanks(write, header):
+    path = Path(write(header + "very good\nvery bad\nvery good\n", "y.txt"))
+    assert labels_of(read_data_file("x.npy", labels=path)) == ["very good", "very bad", "very good"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -42,7 +42,7 @@ def test_a_photograph_is_turned_upright(save):
 def test_sizes(save):
     save("cat/a.png")
     save("cat/b.png", size=(8, 8))
-    with pytest.raises(InputError, match=r"b.png is 8 by 8 pixels.*image_size="):
+    with pytest.raises(InputError, match=r"b.png is 8 by 8 pixels.*--image-size"):
         read_data_file("pets")
     assert read_data_file("pets", image_size=4).shape == (4, 4, 1)
     assert read_data_file("pets", None, (5, 6, 3)).shape == (5, 6, 3)

@@ -9,7 +9,7 @@ import pytest
 from kdjax.data.files import read_data_file
 from kdjax.data.tables import RawTable
 from kdjax.errors import InputError
-from kdjax.problem.columns import Table
+from kdjax.problem.columns import Category, Table
 
 HEADER = "town,age,since,new,label\n"
 ROWS = "Lund,1.5,2024-01-05,True,a\n?,?,2024-03-31,False,b\nOslo,3,,,a\nLund,,2024-01-05,True,b\n"
@@ -74,12 +74,42 @@ def test_later_rows_are_read_as_the_training_rows_were(write):
         read(write("age,zip,ward\nold,007,2\n"), **later)
 
 
+def test_an_empty_column_may_hold_text_in_later_rows(write):
+    with pytest.warns(UserWarning, match="line 1, column 'a': there is no value under this name"):
+        rows = read(write("t,a\n1,\n2,\n"))
+    later = read(write("t,a\n1,late\n"), features=["t", "a"], raw=RawTable(trained=rows.columns))
+    assert later.x["a"].tolist() == ["late"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("town,z\nLund,1\n,\nOslo,3\n", ["Lund", "", "Oslo"]),
+        ("town\tz\nLund\t1\n\n\t\n\n", ["Lund", ""]),
+        ("town,z\n,\n", [""]),
+        ('town\nNew York\n\n""\nSan Jose\n\n', ["New York", "", "", "San Jose"]),
+    ],
+)
+def test_a_row_of_empty_cells_is_a_row_to_predict(write, content, cells):
+    names = content.split("\n")[0].replace(",", " ").split()
+    raw = RawTable(trained={"town": Category("town", {"Lund": 0})})
+    with pytest.warns(UserWarning, match="taken for rows whose values are all missing"):
+        rows = read(write(content), features=names, raw=raw, every_row=True)
+    assert rows.x["town"].fillna("").tolist() == cells
+
+
+def test_a_student_that_takes_no_gaps_says_that_it_skips_an_empty_row(write):
+    with pytest.warns(UserWarning, match="first line 3, are skipped"):
+        rows = read_data_file(write("a,b\n1,2\n,\n3,4\n"), ["a", "b"], every_row=True)
+    assert rows.values.tolist() == [[1, 2], [3, 4]]
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
         (ROWS, {}, "line 1: values stand where the column names should.*the 5 columns"),
         ("red,big,x\nred,small,y\nblue,big,x\n", {}, "values stand where the column names"),
-        (ROWS, {"column_names": NAMES[:4]}, "has 5 columns, but column_names= names 4"),
+        (ROWS, {"column_names": NAMES[:4]}, "has 5 columns, but --columns names 4"),
         (CLEAN, {"raw": RawTable(["label"])}, "'label', which is no feature"),
         (CLEAN, {"ignored_columns": ["colour"]}, "no column 'colour'"),
         (CLEAN.replace(",3,", ",3o,"), {}, "line 4, column 'age': '3o' is not a number"),
@@ -92,7 +122,6 @@ def test_later_rows_are_read_as_the_training_rows_were(write):
         ('t,a\nx,"1,234"\ny,\n', {}, "may mark decimals or thousands"),
         ("t;a\nx;1.234\nx;\n", {}, "may mark decimals or thousands"),
         ("t,a\nx,$5\ny,$7\n", {}, r"line 2, column 'a': '\$5' is not a number"),
-        ("t,a\nx,\nx,\n", {}, "there is no value under this name"),
         ("t,a\n1/2/2024,1\n", {}, "line 2, column 't': '1/2/2024' may have the day or the month"),
         ('t,a\n"x,1\ny,2\nz",3\nx,4\n', {}, "line 2, column 't': the value runs over a line break"),
         ("t,a\n" + "".join(f"p{n},1\n" for n in range(20)), {}, "line 2, column 't'.*like ids"),

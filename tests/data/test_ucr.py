@@ -83,7 +83,7 @@ CLASSES = np.arange(40) % 2
     [
         ("class\t400\t410\n" + lines(CLASSES, *MEASURED[:2]), "label 'class', so .* a header"),
         ("kind\t9\t4\ncat\t1\t2\ndog\t3\t4\ncat\t5\t6\n", "label 'kind', so .* a header"),
-        ("Class\t400\t410\ncat\t1\t2\ndog\t3\t4\n", "may be a header.*label_column="),
+        ("Class\t400\t410\ncat\t1\t2\ndog\t3\t4\n", "may be a header.*--label-column"),
         ("400\t410\tclass\n1\t2\t0\n", "line 1 ends in the word 'class'"),
         ("5.1\t3.5\tsetosa\n4.9\t3\tsetosa\n", "line 1 ends in the word 'setosa'"),
         ("5.1\t3.5\t0\n4.9\t3\t1\n", "first column looks like measurements"),

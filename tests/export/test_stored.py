@@ -1,4 +1,4 @@
-"""Students of version 2 of the format, as users have stored them. These files never change."""
+"""Students of versions 2 and 3, as users have stored them. These files never change."""
 
 import json
 from pathlib import Path
@@ -29,11 +29,20 @@ class Bag(nn.Module):
         "v2-conv1d.safetensors",
         "v2-origin.safetensors",  # Unix seconds, and a limit on outliers
         "v2-tokens.safetensors",
+        "v3-table.safetensors",  # "NA" as a category, and times with a zone
     ],
 )
 def test_a_stored_student_answers_as_it_did(name):
-    expected = json.loads((STORED / "v2-expected.json").read_bytes())[Path(name).stem]
+    expected = json.loads((STORED / f"{name[:2]}-expected.json").read_bytes())[Path(name).stem]
     x = pd.DataFrame(expected["x"]) if "table" in name else expected["x"]
     loaded = kdjax.load(STORED / name, Bag() if "tokens" in name else None)
     np.testing.assert_allclose(loaded.predict_proba(x), expected["probs"], atol=1e-5)
     assert loaded.predict(x).tolist() == expected["classes"]
+
+
+def test_an_id_beyond_the_embedding_is_named():
+    loaded = kdjax.load(STORED / "v2-tokens.safetensors", Bag())
+    ids = np.ones((3, *loaded.input_shape), int)
+    ids[1, 0] = 25
+    with pytest.raises(kdjax.InputError, match=r"first for row 1\..*embedding"):
+        loaded.predict(ids)

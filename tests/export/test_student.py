@@ -1,12 +1,16 @@
+import copy
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import kdjax
+from kdjax.models import MLP
+from tests.tables import untrained
 
 STORED = Path(__file__).parent / "students"
 
@@ -17,9 +21,8 @@ def frame(blobs):
 
 
 @pytest.fixture(scope="module")
-def student(frame, blobs):
-    y = np.array(["None", "Rosé", "=1+1", "01"])[blobs[1]]
-    return kdjax.fit(frame, y, method="supervised", hidden=8, steps=5)
+def student(frame):
+    return untrained(frame, MLP(hidden=4), classes=("01", "=1+1", "None", "Rosé"))
 
 
 def test_a_saved_student_predicts_the_same(student, frame, tmp_path, monkeypatch):
@@ -53,6 +56,31 @@ def test_any_number_of_rows_but_only_their_shape(student, blobs):
         student.predict(blobs[0][:, :4])
 
 
+def test_one_row_of_a_table_is_a_row(student, frame):
+    np.testing.assert_allclose(
+        student.predict_proba(frame.iloc[3, ::-1]), student.predict_proba(frame)[[3]], atol=1e-6
+    )
+    with pytest.raises(kdjax.InputError, match=r"must be \[rows, features"):
+        student.predict(frame.iloc[3, :2])
+
+
+def test_a_row_with_no_finite_answer_is_named(student, frame):
+    wild = copy.copy(student)
+    wild.variables = jax.tree.map(lambda weights: 100 * weights, student.variables)
+    with pytest.raises(kdjax.InputError, match=r"1 of the rows, first for row 2\.") as error:
+        wild.predict(np.r_[frame[:2], np.full((1, 5), 3e38)])
+    assert error.value.row == 2
+
+
+def test_a_students_attributes_may_be_set(student, frame):
+    changed = copy.copy(student)
+    changed.feature_names, changed.classes = tuple("vwxyz"), tuple("abcd")
+    changed.scaling = student.scaling._replace(mean=student.scaling.mean + 1)
+    probs = changed.predict_proba(frame.set_axis(list("vwxyz"), axis="columns") + 1)
+    np.testing.assert_allclose(probs, student.predict_proba(frame), atol=1e-5)
+    assert student.feature_names == tuple("abcde")
+
+
 def test_saving_replaces_a_student_and_nothing_else(student, tmp_path):
     student.save(tmp_path / "a")
     (tmp_path / "a" / "notes.txt").write_text("mine")
@@ -81,7 +109,7 @@ def test_a_save_that_is_cut_short_leaves_the_old_student(student, tmp_path, monk
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "Upgrade kdjax"),
+        ({"version": 4}, "Upgrade kdjax"),
         ({"model": {"kind": "os.system", "settings": {}}}, "damaged"),
         ({"model": {"kind": "mlp", "settings": {"hidden": 9}}}, "do not fit"),
         ({"weights": "../elsewhere"}, "names no folder"),
@@ -95,7 +123,7 @@ def test_a_damaged_student_gives_a_clear_error(tmp_path, change, message):
         kdjax.load(description.parent)
 
 
-def test_a_saved_student_does_not_name_its_writers_folder(blobs, tmp_path):
-    kdjax.fit(*blobs, method="supervised", hidden=8, steps=1).save(tmp_path / "private-name")
+def test_a_saved_student_does_not_name_its_writers_folder(student, tmp_path):
+    student.save(tmp_path / "private-name")
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert files and not any(b"private-name" in path.read_bytes() for path in files)

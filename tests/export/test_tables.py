@@ -9,22 +9,10 @@ import pandas as pd
 import pytest
 
 import kdjax
-from kdjax.export.description import Description
-from kdjax.models import LSTM, MLP, Tabular
-from tests.plans import planned
-from tests.tables import shops
+from kdjax.models import LSTM, MLP
+from tests.tables import SMALL, shops, untrained
 
-SMALL = Tabular(hidden=4, bins=5, embedding=2)
 pytestmark = pytest.mark.filterwarnings("ignore:x has (unseen|missing)")
-
-
-def make_student(x, model):
-    """Random weights, behind an encoder that was fitted on `x`."""
-    run, rng = planned(x, np.arange(len(x)) % 2, model=model).runs[0], np.random.default_rng(0)
-    model, encoder = run.model.sized(2), run.problem.encoder
-    shapes = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, *encoder.model_shape())))
-    variables = jax.tree.map(lambda a: rng.uniform(-0.7, 0.7, a.shape).astype("f4"), shapes)
-    return kdjax.Student._of(Description(model, ("bad", "good"), encoder), variables)
 
 
 def new_shops():
@@ -56,7 +44,7 @@ def onnx_inputs(x):
     ids=["tabular", "mlp", "lstm", "only categories", "no categories"],
 )
 def test_onnx_predicts_from_raw_columns(model, columns, tmp_path):
-    student, x = make_student(shops(60).loc[:, columns], model), new_shops().loc[:, columns]
+    student, x = untrained(shops(60).loc[:, columns], model), new_shops().loc[:, columns]
     student.export(tmp_path / "s", "onnx")
     session = onnxruntime.InferenceSession(tmp_path / "s")
     assert [value.name for value in session.get_inputs()] == list(x)
@@ -70,17 +58,17 @@ def test_onnx_predicts_from_raw_columns(model, columns, tmp_path):
 
 
 def test_safetensors_holds_the_encoder_and_stablehlo_says_what_it_takes(tmp_path):
-    student, x = make_student(shops(60), SMALL), new_shops()
+    student, x = untrained(shops(60), SMALL), new_shops()
     expected = student.predict_proba(x)
     student.export(tmp_path / "s", "safetensors")
     np.testing.assert_array_equal(kdjax.load(tmp_path / "s").predict_proba(x), expected)
 
     with pytest.warns(UserWarning, match=r"student\.scaling\.read\(table\)"):
         student.export(tmp_path / "h", "stablehlo")
-    out = jax.export.deserialize(bytearray((tmp_path / "h").read_bytes())).call(
-        student.scaling.read(x)
-    )
-    np.testing.assert_allclose(out["probabilities"], expected, atol=1e-5)
+    exported = jax.export.deserialize(bytearray((tmp_path / "h").read_bytes()))
+    assert exported.call(student.scaling.read(x[:0]))["probabilities"].shape == (0, 2)
+    out = exported.call(student.scaling.read(x[:7]))
+    np.testing.assert_allclose(out["probabilities"], expected[:7], atol=1e-5)
     kinds = [column["kind"] for column in json.loads(out["description"].tobytes())["columns"]]
     assert kinds == ["category", "number", "date", "number", "category"]
 
@@ -88,7 +76,7 @@ def test_safetensors_holds_the_encoder_and_stablehlo_says_what_it_takes(tmp_path
 @pytest.mark.parametrize("offset", [0, 1.7e9])
 def test_the_tabular_model_of_an_array_exports_with_one_input(offset, tmp_path):
     x = offset + np.random.default_rng(0).normal(size=(50, 3))
-    student = make_student(x, SMALL)
+    student = untrained(x, SMALL)
     student.export(tmp_path / "s", "safetensors")
     student.export(tmp_path / "o", "onnx")
     inputs = {"x": x if offset else x.astype("f4")}
@@ -97,7 +85,33 @@ def test_the_tabular_model_of_an_array_exports_with_one_input(offset, tmp_path):
     assert len(np.unique(probs[:, 0])) == 50
 
 
+def test_onnx_reads_the_spellings_that_the_student_does(tmp_path):
+    student = untrained(pd.DataFrame({"town": ["Lund", "Lund", "San Jose", None, 2]}))
+    groups = [
+        ["Lund", " Lund", "Lund  ", " Lund    ", "LUND", " lund"],
+        ["2", 2, 2.0, " 2.0"],
+        ["", None, pd.NA, pd.NaT, np.nan, " ?", "N/A", "None", " "],
+        ["Rome"],
+    ]
+    student.export(tmp_path / "s", "onnx")
+    session, answers = onnxruntime.InferenceSession(tmp_path / "s"), set()
+    for group in groups:
+        cells = np.array(group, object)
+        probs = student.predict_proba(pd.DataFrame({"town": cells[:8]}))
+        np.testing.assert_allclose(probs, probs[[0] * len(probs)], atol=1e-6)
+        (exported,) = session.run(None, {"town": cells})
+        np.testing.assert_allclose(exported, probs[[0] * len(group)], atol=1e-6)
+        answers.add(probs[0, 0].round(4))
+    assert len(answers) == len(groups)
+
+
+def test_onnx_warns_of_a_category_that_looks_like_a_missing_value(tmp_path):
+    student = untrained(pd.DataFrame({"town": ["Lund", "Lund", "None", None, 2]}))
+    with pytest.warns(UserWarning, match="'town' has a category like 'None'"):
+        student.export(tmp_path / "s", "onnx")
+
+
 def test_a_column_cannot_take_the_name_of_the_output(tmp_path):
-    student = make_student(pd.DataFrame({"probabilities": list("abab")}), SMALL)
+    student = untrained(pd.DataFrame({"probabilities": list("abab")}), SMALL)
     with pytest.raises(kdjax.InputError, match="cannot be named 'probabilities'"):
         student.export(tmp_path / "s", "onnx")

@@ -1,16 +1,20 @@
 """DataFrames with categories, booleans, dates and missing values."""
 
 import datetime
+import json
 import warnings
 
 import flax.linen as nn
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import kdjax
 from kdjax.models import MLP, Tabular
 from kdjax.problem.columns import MOST_CATEGORIES, Category, Date, Number, fit_column
+from kdjax.problem.dataset import read_dataset
+from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import RANK_REACH, fit_ranks
 from tests.plans import planned
@@ -19,6 +23,10 @@ from tests.tables import shop_teacher, shops
 
 def column_of(cells):
     return fit_column("c", pd.Series(cells), lambda row: f"row {row}")
+
+
+def fitted(x):
+    return read_dataset(x).encoder
 
 
 def problem_of(x, **options):
@@ -88,7 +96,9 @@ def test_numbers_in_any_form(cells, values):
         [datetime.date(2024, 1, 5), datetime.date(2024, 3, 31), None],
         ["2024-01-05", "2024-03-31T00:00:00Z", ""],
         ["05.01.2024", "31.03.2024", "NA"],
-        ["1/5/24 0:00", "3/31/24 0:00", None],
+        ["1/5/2024 0:00", "3/31/2024 0:00", None],
+        ["2024-01-05 00:00:00 UTC", "2024-03-31 02:00:00 +0200 UTC", None],
+        pd.Series(["5 January 2024 ", "31 March 2024", None], dtype=object),
         ["5 Jan 2024", "31 Mar 2024", None],
     ],
 )
@@ -98,6 +108,62 @@ def test_dates_in_any_form(cells):
     week = 2 * np.pi * seconds / (7 * 86400)
     expected = np.c_[seconds - seconds[:2].mean(), np.sin(week), np.cos(week)]
     np.testing.assert_allclose(column.read(pd.Series(cells), str), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("cell", ["Jan 2024", "January 2024", "Jan-2024"])
+def test_a_month_is_its_first_day(cell):
+    assert column_of([cell]).origin == 1704067200
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_times_that_gain_or_lose_their_zone_get_a_warning(as_text):
+    clock = pd.DataFrame({"at": pd.date_range("2024-01-05 09:00", periods=4, freq="h")})
+    zoned = clock.assign(at=clock["at"].dt.tz_localize("America/New_York"))
+    paris = clock.assign(at=zoned["at"].dt.tz_convert("Europe/Paris"))
+    if as_text:
+        clock, zoned, paris = (table.astype(str) for table in (clock, zoned, paris))
+    for old, new in [(zoned, clock), (clock, zoned)]:
+        encoder = Encoder.from_json(
+            json.loads(json.dumps(fitted(old).to_json(), default=np.ndarray.tolist))
+        )
+        with pytest.warns(UserWarning, match="no zone.* 4 of its cells: 4 in 'at'"):
+            encoder.read(new)
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(*(fitted(zoned).read(x).values for x in (zoned, paris)))
+
+
+def test_declared_categories_are_taken_at_their_word():
+    cells = pd.Series(["EU", "EU", "EU", "NA", "NA", None])
+    later = pd.Series(["EU", " NA", None, "?"])
+    assert column_of(cells.astype("category")).read(later, str)[:, 0].tolist() == [0, 1, 2, 2]
+    assert column_of(cells).read(later, str)[:, 0].tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("later", [["2.0"], [2.0], ["2"], ["2,0"], [2, "big"], ["2.00", 1.5]])
+@pytest.mark.parametrize("cells", [["1.5", "2.0"], [1.5, 2.0]])
+def test_a_number_is_one_category_however_it_is_written(cells, later):
+    assert column_of(pd.Categorical(cells)).read(pd.Series(later), str)[0, 0] == 1
+
+
+def test_a_text_column_may_be_empty_in_the_training_rows():
+    x, y = pd.DataFrame({"a": [1, 2, 3, 4], "note": [None, None, "late", "ok"]}), [0, 1] * 2
+    for rows, options in [
+        (x, {"splits": {"first": kdjax.Split([0, 1], validation=[2, 3])}}),
+        (x.assign(note=np.nan), {"validation": (x, y)}),
+    ]:
+        with pytest.warns(UserWarning, match="unseen categories in 2 of its cells"):
+            plan = planned(rows, y, **options)
+        assert np.ptp(plan.runs[0].problem.scaling(plan.dataset.all_rows.values)[:, 1:]) == 0
+
+
+def test_one_row_of_a_raw_table_is_a_row():
+    x = shops(20)
+    encoder = fitted(x)
+    for row in (x.iloc[3], x.iloc[3, ::-1], [x.iloc[3].to_dict()], [x.iloc[3].tolist()]):
+        np.testing.assert_array_equal(encoder.read(row).values, encoder.read(x).values[[3]])
+    for wrong in (x.iloc[3, :2], x.iloc[3].tolist(), x.to_numpy()[3]):
+        with pytest.raises(kdjax.InputError, match="must be a DataFrame with the columns"):
+            encoder.read(wrong)
 
 
 def test_later_dates_are_read_in_the_order_of_training():
@@ -111,6 +177,10 @@ def test_later_dates_are_read_in_the_order_of_training():
         ["11th", "9th", "HS-grad", "7th-8th"],
         ["1st", "2nd", "3rd"],
         ["10-19", "20-29"],
+        ["Decile 1", "Market 1", "Junior 1"],
+        pd.array(
+            pa.array([7, 8]).dictionary_encode(), pd.ArrowDtype(pa.dictionary("int32", "int64"))
+        ),
         ["36 months", "60 months"] * 4,
         pd.Categorical([1, 2, "3+"]),
         pd.Categorical([f"user{n}" for n in range(30)]),
@@ -136,6 +206,8 @@ def test_the_rarest_of_many_categories_share_a_code():
         (["1,234"] * 30, "thousands marks"),
         ([np.inf, None] * 15, "row 0, column 'c': the value is infinite"),
         (["2024-01-05"] * 29 + ["2024-13-45"], "row 29, column 'c': '2024-13-45' is not a date"),
+        (["3/25/61", "1/15/69"] * 15, "'3/25/61' is not a date.*four digits of the year"),
+        (["1.13.10"] * 30, r"'1\.13\.10' is not a date.*holds categories"),
         (["01/02/2024"] * 30, "may have the day or the month first"),
         ([f"user{n}" for n in range(30)], r"looks like ids.*set_index"),
         ([f"I have said it {n} times" for n in range(30)], "free text.*sentence embeddings"),
@@ -162,8 +234,11 @@ def test_only_a_raw_table_changes_the_default_model():
     assert (plain.model, plain.problem.encoder.table) == (MLP(), None)
     gappy = x.assign(a=[1, None, 3, 4])
     assert isinstance(planned(gappy, y).runs[0].model, Tabular)
-    with pytest.warns(UserWarning, match="The validation data has missing values"):
-        assert planned(x, y, validation=(gappy, y)).dataset.encoder.table
+    in_split = {"splits": {"first": kdjax.Split([0, 2, 3], validation=[1])}}
+    for rows, options in [(x, {"validation": (gappy, y)}), (gappy, in_split)]:
+        with pytest.warns(UserWarning, match="has missing values where training had none"):
+            plan = planned(rows, y, **options)
+        assert np.isfinite(plan.runs[0].problem.scaling(plan.dataset.all_rows.values)).all()
     with pytest.raises(kdjax.InputError, match="fill='interpolate'"):
         planned(gappy, y, model="lstm")
 
