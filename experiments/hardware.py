@@ -1,8 +1,8 @@
 """What a figure was measured on."""
 
 import functools
+import platform
 
-import cpuinfo
 import jax
 import joblib
 
@@ -12,6 +12,13 @@ def describe() -> str:
     device = jax.devices()[0]
     if device.platform != "cpu":
         return f"{device.device_kind}, jax {jax.__version__}"
-    processor = cpuinfo.get_cpu_info().get("brand_raw", "CPU")
     cores = joblib.cpu_count()
-    return f"{cores} core{'s' * (cores > 1)} of {processor}, jax {jax.__version__}"
+    return f"{cores} core{'s' * (cores > 1)} of {_processor()}, jax {jax.__version__}"
+
+
+def _processor() -> str:
+    try:
+        import cpuinfo
+    except ImportError:  # The benchmarks' trial runs without it.
+        return platform.machine()
+    return cpuinfo.get_cpu_info().get("brand_raw", "CPU")

@@ -1,15 +1,27 @@
 """TC with `fit`'s defaults and the authors' own teachers, on SyntheticControl with 2% labels."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 import kdjax
 from experiments import options as command_line
-from experiments.datasets import load_series, load_ska_teachers
+from experiments.datasets import Rows, load_series, load_ska_teachers
 from experiments.records import record_by_devices
 from experiments.sampling import few_labels, split_off
 
 SEEDS = range(5)
+
+
+class Task(NamedTuple):
+    data: Rows
+    probs: tuple[pd.DataFrame, ...]
+
+
+def prepare() -> Task:
+    """The rows, and what each teacher says about them."""
+    return Task(load_series("SYN")[1], load_ska_teachers())
 
 
 def parts(y: np.ndarray, seed: int) -> tuple[kdjax.Split, np.ndarray]:
@@ -18,13 +30,13 @@ def parts(y: np.ndarray, seed: int) -> tuple[kdjax.Split, np.ndarray]:
     return kdjax.Split(train, few_labels(train, y, round(0.02 * len(train)), seed)), test
 
 
-def run(devices: int | None = None, steps: int | None = None) -> pd.DataFrame:
+def run(task: Task, devices: int | None = None, steps: int | None = None) -> pd.DataFrame:
     """Test accuracy, a row a seed."""
-    x, y = load_series("SYN")[1]
+    x, y = task.data
     result = kdjax.sweep(
         x,
         y,
-        teachers=[kdjax.Teacher.from_probs(probs) for probs in load_ska_teachers()],
+        teachers=[kdjax.Teacher.from_probs(probs) for probs in task.probs],
         model="lstm",
         method="tc",
         splits={"80/20": lambda seed: parts(y, seed)[0]},
@@ -41,7 +53,7 @@ def run(devices: int | None = None, steps: int | None = None) -> pd.DataFrame:
 
 def main() -> None:
     with command_line.running(command_line.parser(__doc__)) as options:
-        table = run(options.devices, steps=10 if options.quick else None)
+        table = run(prepare(), options.devices, steps=10 if options.quick else None)
         record_by_devices(table, options.results / "tc_authors.csv", options.devices)
 
 

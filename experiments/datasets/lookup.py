@@ -3,14 +3,16 @@
 import os
 from pathlib import Path, PurePosixPath
 
-import pooch
-
 from kdjax.errors import InputError
 
 
 def cache_dir() -> Path:
     """The folder for downloads and derived arrays: `KDJAX_CACHE`, or the system's cache."""
-    return Path(os.environ.get("KDJAX_CACHE") or pooch.os_cache("kdjax")).expanduser()
+    if folder := os.environ.get("KDJAX_CACHE"):
+        return Path(folder).expanduser()
+    import pooch
+
+    return pooch.os_cache("kdjax")
 
 
 def find(
@@ -45,6 +47,8 @@ def find(
     download = cache_dir() / "downloads" / PurePosixPath(names[0])
     if os.environ.get("KDJAX_OFFLINE") and not download.exists():
         raise InputError(f"{names[0]} was not found, and KDJAX_OFFLINE is set. {advice}")
+    import pooch
+
     try:
         return Path(pooch.retrieve(url, sha256, fname=download.name, path=download.parent))
     except (OSError, ValueError) as error:  # pooch reports a wrong hash as a ValueError.

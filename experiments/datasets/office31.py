@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from PIL import Image
 
 from experiments.datasets.archives import read_files
 from experiments.datasets.cache import cached
@@ -79,6 +78,8 @@ def _read(domain: str, per_class: int | None) -> _Files:
 
 
 def _decode(files: _Files) -> Office31:
+    from PIL import Image
+
     images = np.empty((len(files), _SIZE, _SIZE, 3), np.uint8)
     for row, (path, content) in enumerate(files.items()):
         try:

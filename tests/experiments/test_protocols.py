@@ -17,7 +17,7 @@ from kdjax.models import CNN, MLP
 
 @pytest.mark.slow
 def test_tc_reaches_the_authors_level_with_their_teachers(data_dir, optimised):
-    assert tc_authors.run()["accuracy"].mean() >= 0.85
+    assert tc_authors.run(tc_authors.prepare())["accuracy"].mean() >= 0.85
 
 
 def test_m_mnist_has_the_papers_sizes(data_dir):
