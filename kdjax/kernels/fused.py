@@ -1,7 +1,12 @@
 """An LSTM layer as two GPU kernels, one forward and one backward.
 
-A lane of a warp owns one hidden unit of one row for the whole sequence, and keeps that unit's
-state, weights and weight gradients in registers. `docs/gpu.md` explains the scheme.
+A lane of a warp owns one hidden unit of one row for the whole sequence, with the units padded to a
+power of two. It keeps its state, weights and weight gradients in registers, and reads its
+neighbours' state by shuffles, so there is no shared memory and no barrier between steps.
+
+The forward pass stores only `h` and `c`, and the backward pass computes the gates again. XLA does
+what the registers cannot hold: the product with an input of more than 4 features at 16 units, or 8
+at 8 units, and above 16 units the weights' gradient.
 """
 
 import functools

@@ -3,6 +3,9 @@
 A program is written for one thread ("lane"). On a GPU its values are Pallas scalars, one register
 each, which differ between lanes because they derive from the thread's index. Pallas's interpreter
 has no threads, so there a value is a vector with an element for each lane.
+
+JAX 0.12.2 has no Triton back end, and Mosaic GPU's array operations have no shuffles or stores for
+a single thread, so those few instructions are inlined.
 """
 
 import functools
