@@ -1,9 +1,7 @@
-"""Measures every target of the speed page on this machine, the most important first."""
+"""Measures the figures of the speed page on this machine, the most important first."""
 
 import argparse
 import json
-import multiprocessing
-import os
 import shutil
 import sys
 import tempfile
@@ -14,31 +12,36 @@ import joblib
 
 from benchmarks import jobs
 from benchmarks.jobs import Job
-from benchmarks.workloads import WORKLOADS, comparisons
+from benchmarks.workloads import COMPARISONS, WORKLOADS
 
 _MINUTES = {"cpu": 19.5, "gpu": 7.5}
-_MOST_SIDE_BY_SIDE = 8
+_MOST_SIDE_BY_SIDE = 16
+_TRIED = ("SYN-8", "MLP", "CNN", "conv1d-96")  # a workload of each kind
 
 
 def plan(platform: str, *, quick: bool) -> list[list[Job]]:
     """The jobs, in groups that may be prepared side by side."""
+
+    def job(name: str, prepare: str, *args: object) -> Job:
+        return Job(name, f"benchmarks.{prepare}", (*args, quick))
+
     steps = [
-        Job(name, "benchmarks.steps:prepare", (WORKLOADS[name], contenders, quick))
-        for name, contenders in comparisons(platform).items()
+        job(name, "steps:prepare", WORKLOADS[name], contenders)
+        for name, contenders in COMPARISONS[platform].items()
+        if name in _TRIED or not quick
     ]
-    peak = Job("peak", "benchmarks.peak:prepare", (quick,))
-    tc = Job("TC", "benchmarks.sweeps:prepare_tc", (quick,))
-    dkdhtl = Job("dkdHTL", "benchmarks.sweeps:prepare_dkdhtl", (quick,))
-    if platform == "gpu":
-        tests = Job("tests", "benchmarks.processes:prepare_kernel_tests", (quick,))
-        return [[tests], [tc, dkdhtl], [*steps, peak]]
-    cold_start = Job("cold-start", "benchmarks.processes:prepare_cold_start", (quick,))
-    return [[tc, peak], steps, [dkdhtl, cold_start]]
+    peak = job("peak", "peak:prepare")
+    tc, dkdhtl = (job(name, "sweeps:prepare", name) for name in ("TC", "dkdHTL"))
+    if platform == "cpu":
+        return [[tc, peak], steps, [dkdhtl, job("cold-start", "processes:prepare")]]
+    kernel, losses = job("kernel", "kernel:prepare"), job("losses", "losses:prepare")
+    validated, width = (job(name, "widths:prepare", name) for name in ("validated", "width"))
+    return [[kernel, validated, *steps, width, peak, losses, tc, dkdhtl]]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("platform", choices=_MINUTES, help="whose targets to measure")
+    parser.add_argument("platform", choices=_MINUTES, help="what to measure")
     parser.add_argument("--only", nargs="+", metavar="JOB", help="such as TC, ELEC-8 or CNN")
     parser.add_argument(
         "--quick", action="store_true", help="a trial at tiny sizes, which needs no GPU"
@@ -56,25 +59,6 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder (default: benchmarks/results, or with --quick a temporary one)",
     )
     return parser
-
-
-def _set_up(*, on_gpu: bool, quick: bool) -> str:
-    """Sets the environment that the jobs inherit, and returns how to start their processes."""
-    # A trial may share the machine, where threads that wait for each other crawl.
-    threads = str(1 if quick else joblib.cpu_count())
-    os.environ |= {
-        "OMP_NUM_THREADS": threads,
-        "MKL_NUM_THREADS": threads,
-        "OPENBLAS_NUM_THREADS": threads,
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    if on_gpu:
-        return "spawn"  # CUDA does not survive a fork.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    multiprocessing.set_forkserver_preload(["kdjax", "kdjax.api", "torch", "torch._dynamo"])
-    return "forkserver"
 
 
 def main() -> None:
@@ -105,7 +89,7 @@ def main() -> None:
     results = json.loads(path.read_text()) if path.exists() else {}
     results |= {name: {"failed": "not reached"} for name in names}
 
-    start_method = _set_up(on_gpu=on_gpu, quick=options.quick)
+    start_method = jobs.set_up(on_gpu=on_gpu, quick=options.quick)
     for batch in batches:
         if time.monotonic() >= deadline:
             break

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import joblib
+
 Result = dict[str, Any]  # as JSON; a job that gave none has only the key "failed"
 Measure = Callable[[], Result]
 
@@ -22,6 +24,26 @@ class Job(NamedTuple):
     name: str
     prepare: str
     args: tuple[object, ...] = ()
+
+
+def set_up(*, on_gpu: bool, quick: bool) -> str:
+    """Sets the environment that the jobs inherit, and returns how to start their processes."""
+    # A trial may share the machine, where threads that wait for each other crawl.
+    threads = str(1 if quick else joblib.cpu_count())
+    os.environ |= {
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": threads,
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as nvidia-smi counts
+    }
+    if on_gpu:
+        return "spawn"  # CUDA does not survive a fork.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    multiprocessing.set_forkserver_preload(["kdjax", "kdjax.api", "torch", "torch._dynamo"])
+    return "forkserver"
 
 
 def run(jobs: Sequence[Job], deadline: float, start_method: str) -> Iterator[tuple[str, Result]]:
@@ -44,6 +66,40 @@ def run(jobs: Sequence[Job], deadline: float, start_method: str) -> Iterator[tup
             result = failure or worker.measure(limit())
             worker.stop()
             yield job.name, result
+
+
+class Apart:
+    """A module in a process of its own, where it shares no threads or memory with its rivals.
+
+    The process is forked, so make it before JAX has started.
+    """
+
+    def __init__(self, module: str):
+        self._module = module
+        self._pipe, theirs = multiprocessing.Pipe()
+        fork = multiprocessing.get_context("fork")
+        self._process = fork.Process(target=self._answer, args=(theirs,), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def begin(self, function: str, *args: object) -> Callable[[], Any]:
+        """Starts a call of one of the module's functions, and returns the wait for its value."""
+        self._pipe.send((function, args))
+        return self._pipe.recv
+
+    def call(self, function: str, *args: object) -> Any:
+        return self.begin(function, *args)()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _answer(self, pipe: Connection) -> None:
+        self._pipe.close()  # so that this process ends with its caller
+        with contextlib.suppress(EOFError):
+            while True:
+                function, args = pipe.recv()
+                pipe.send(pkgutil.resolve_name(f"{self._module}.{function}")(*args))
 
 
 class _Worker:

@@ -1,7 +1,6 @@
-"""Writes docs/results/speed.md from the results of `python -m benchmarks`."""
+"""Writes docs/results/speed.md from benchmarks/results."""
 
 import json
-import math
 import statistics
 from pathlib import Path
 
@@ -10,36 +9,29 @@ from matplotlib.figure import Figure
 
 from benchmarks import tables
 from benchmarks.jobs import Result
-from benchmarks.workloads import (
-    EAGER,
-    GRAPH,
-    ONE_THREAD,
-    TARGETS,
-    TC_TARGETS,
-    WORKLOADS,
-    Contender,
-    Target,
-    comparisons,
-)
+from benchmarks.workloads import COMPARISONS, WORKLOADS
 from experiments import pages
 from experiments.options import CHECKOUT
 
-_UNMEASURED = "unmeasured"
 _SWEEPS = {"TC": "TC on SYN", "dkdHTL": "dkdHTL's grid on MNIST"}
+_STUDIES = {"validated": "MLP, 50,000 rows, 30 epochs", "width": "ELEC-8, 7,000 rows, 5 epochs"}
+_SHARED_PROCESS = "PyTorch was timed in kdjax's process here, which may have slowed it."
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _ratio(value: float, target: float = 0) -> str:
-    if math.isnan(value):
-        return _UNMEASURED
-    return f"{_number(value)}×" if value >= target else f"{_number(value)}×, **missed**"
-
-
 def _runs(count: int) -> str:
-    return "1 run" if count == 1 else f"{count} runs"
+    return "1 run" if count == 1 else f"{count:,} runs"
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    return pages.markdown(pd.DataFrame(rows), index=False) if rows else ""
 
 
 class Measured:
@@ -51,167 +43,135 @@ class Measured:
         self.platform = platform
         self.failures = {name: job["failed"] for name, job in jobs.items() if "failed" in job}
         self.jobs = {name: job for name, job in jobs.items() if name not in self.failures}
-        self.steps = {name: job for name, job in self.jobs.items() if name in WORKLOADS}
+        self.steps = {name: self.jobs[name] for name in COMPARISONS[platform] if name in self.jobs}
         self.peak = max(self.jobs["peak"]["gigaflops"].values()) if "peak" in self.jobs else None
 
-    def microseconds(self, workload: str, contender: Contender) -> float:
-        rounds = self.steps.get(workload, {}).get("microseconds", {})
-        return statistics.median(rounds.get(str(contender), [math.nan]))
+    def section(self, docs: Path) -> str:
+        if not self.jobs:
+            return f"No speed has been measured on a {self.platform.upper()}."
+        steps = self._steps(docs) if self.steps else ""
+        return _paragraphs(self._setup(), steps, self._sweeps(), self._widths(), self._cold_start())
 
-    def speed_up(self, workload: str, ours: Contender, rival: Contender) -> float:
-        theirs = self.microseconds(workload, rival)
-        if rival == EAGER:
-            theirs = min(theirs, self.microseconds(workload, ONE_THREAD))
-        return theirs / self.microseconds(workload, ours)
-
-    def hardware(self) -> str:
+    def _hardware(self) -> str:
         return "; ".join(sorted({job["hardware"] for job in self.jobs.values()}))
 
-    def setup(self) -> str:
-        sentences = [f"Measured on **{self.hardware()}**."]
-        if not self.jobs:
-            sentences = [f"**Nothing here has been measured on a {self.platform.upper()}.**"]
+    def _setup(self) -> str:
+        sentences = [f"Measured on **{self._hardware()}**."]
         if self.peak:
             sentences.append(f"Its arithmetic peak was {self.peak:,} GFLOP/s.")
-        if self.steps:
-            jobs = self.steps.values()
+        if jobs := self.steps.values():
             rounds = [times for job in jobs for times in job["microseconds"].values()]
             spreads = [(max(times) - min(times)) / statistics.median(times) for times in rounds]
             sentences.append(
                 f"PyTorch was {', '.join(sorted({job['torch'] for job in jobs}))}. "
-                "The slowest and fastest rounds of a timing typically differ by "
+                "A timing's rounds typically differ by "
                 f"{statistics.median(spreads):.0%}, and at worst by {max(spreads):.0%}. "
                 "The contenders' losses differ by at most "
                 f"{max(job['loss_gap'] for job in jobs):.0e}, relatively."
             )
-        if "tests" in self.jobs:
-            sentences.append(f"The kernel's tests gave: {self.jobs['tests']['summary']}.")
+        if not all("rivals_apart" in job for job in jobs):
+            sentences.append(_SHARED_PROCESS)
+        if "kernel" in self.jobs:
+            error = max(self.jobs["kernel"]["errors"].values())
+            sentences.append(f"The fused LSTM agreed with the scan within {error:.0e}.")
         sentences += [f"The job {name} failed ({why})." for name, why in self.failures.items()]
         return " ".join(sentences)
 
-    def ratios(self) -> str:
-        """A table for the LSTMs, and a row for each other target."""
-
-        def title(target: Target) -> str:
-            return f"{_runs(target.ours.runs)} against {target.rival.name} ({target.ratio}×)"
-
-        def cell(target: Target, workload: str) -> str:
-            return _ratio(self.speed_up(workload, target.ours, target.rival), target.ratio)
-
-        targets = TARGETS[self.platform]
-        lstms = {
-            title(target): {workload: cell(target, workload) for workload in target.workloads}
-            for target in targets
-            if len(target.workloads) > 1
-        }
-        others = [
-            (target.workloads[0], title(target), cell(target, target.workloads[0]))
-            for target in targets
-            if len(target.workloads) == 1
-        ]
-        rest = pd.DataFrame(others, columns=["", "comparison (target)", "speed-up"])
-        return f"{pages.markdown(pd.DataFrame(lstms))}\n\n{pages.markdown(rest, index=False)}"
-
-    def times(self) -> str:
-        if not self.steps:
-            return ""
-        times: dict[str, dict[str, str]] = {}
-        shares: dict[str, dict[str, str]] = {}
-        for workload, contenders in comparisons(self.platform).items():
-            for contender in contenders:
-                if math.isnan(time := self.microseconds(workload, contender)):
-                    continue
-                times.setdefault(str(contender), {})[workload] = _number(time)
-                if self.peak and contender.name == "kdjax":
-                    share = WORKLOADS[workload].flops() / (1e3 * time) / self.peak
-                    title = f"share of peak, {_runs(contender.runs)}"
-                    shares.setdefault(title, {})[workload] = f"{share:.1%}"
-        table = pd.DataFrame(dict(sorted(times.items())) | shares)
-        return f"Microseconds for a step of one run:\n\n{pages.markdown(table)}"
-
-    def plot(self, docs: Path) -> str:
-        if not self.steps:
-            return ""
-        rival = EAGER if self.platform == "cpu" else GRAPH
-        speed_ups: dict[str, dict[str, float]] = {}
-        for workload, contenders in comparisons(self.platform).items():
-            for contender in contenders:
-                if not contender.name.startswith("PyTorch"):
-                    value = self.speed_up(workload, contender, rival)
-                    speed_ups.setdefault(str(contender), {})[workload] = value
-        figure = Figure(figsize=(9, 3), layout="constrained")
-        axes = figure.subplots()
-        pd.DataFrame(speed_ups).plot.bar(ax=axes, logy=True, rot=0, width=0.8, fontsize=8)
-        axes.yaxis.set_major_formatter("{x:g}×")
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=self.hardware(), ylabel=f"speed-up over {rival}")
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-        name = "speed" if self.platform == "cpu" else "speed-gpu"
-        figure.savefig(docs / f"{name}.png", dpi=110)
-        return f"![Speed-up of a step over {rival}; higher is faster]({name}.png)"
-
-    def sweeps(self) -> str:
-        rows = []
-        for name, title in _SWEEPS.items():
-            if (job := self.jobs.get(name)) is None:
-                continue
-            targets = TC_TARGETS if (name, self.platform) == ("TC", "cpu") else {}
-            row = {"whole sweep": f"{title}, {_runs(job['runs'])}"}
-            row["PyTorch"] = (
-                f"{_number(job['torch_seconds'])} s ({_runs(job['torch_runs_timed'])} timed)"
-            )
-            for state in ("warm", "cold"):
-                seconds = job[f"{state}_seconds"]
-                ratio = _ratio(job["torch_seconds"] / seconds, targets.get(state, 0))
-                goal = f"; target {targets[state]}×" if targets else ""
-                row[f"kdjax {state}"] = f"{_number(seconds)} s ({ratio}{goal})"
-            row["accuracy, PyTorch / kdjax"] = (
-                f"{job['torch_accuracy']:.3f} / {job['accuracy']:.3f}"
-            )
-            rows.append(row)
-        if not rows:
-            return f"The whole sweeps are {_UNMEASURED}."
-        return pages.markdown(pd.DataFrame(rows), index=False)
-
-    def cold_start(self) -> str:
-        if "cold-start" not in self.jobs:
-            return f"Cold starts are {_UNMEASURED}."
-        seconds = self.jobs["cold-start"]["seconds"]
-        return (
-            "From the start of Python to its end, with no compilation cache, one TC run of 500 + "
-            f"6,000 steps on SYN takes {seconds['tc']:.1f} s (target 15 s), and `kdjax demo` takes "
-            f"{seconds['demo']:.1f} s (target 60 s). Each is the median of three."
+    def _steps(self, docs: Path) -> str:
+        rounds = pd.DataFrame({name: job["microseconds"] for name, job in self.steps.items()})
+        times = rounds.T.map(statistics.median, na_action="ignore").sort_index(axis=1)
+        torch = times.filter(like="PyTorch")
+        speed_ups = times.drop(columns=torch.columns).rdiv(torch.min(axis=1), axis=0)
+        table = times.map(_number, na_action="ignore")
+        for name in speed_ups:
+            table[name] += speed_ups[name].map(lambda x: f" ({_number(x)}×)", na_action="ignore")
+        if self.peak:
+            counted = [name for name in times.index if WORKLOADS[name].kind != "conv1d"]
+            flops = pd.Series({name: WORKLOADS[name].flops() for name in counted}, dtype=float)
+            for name, column in times.filter(regex="^kdjax( products)?,").items():
+                share = flops / (1e3 * column) / self.peak
+                title = name.replace("kdjax", "share of peak")
+                table[title] = share.map("{:.1%}".format, na_action="ignore")
+        return _paragraphs(
+            "These are microseconds for a step of one run, with the speed-up over PyTorch.",
+            pages.markdown(table),
+            self._plot(speed_ups, docs),
         )
 
+    def _plot(self, speed_ups: pd.DataFrame, docs: Path) -> str:
+        figure = Figure(figsize=(9, 3), layout="constrained")
+        axes = figure.subplots()
+        speed_ups.plot.bar(ax=axes, logy=True, rot=0, width=0.8, fontsize=8)
+        axes.yaxis.set_major_formatter("{x:g}×")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=self._hardware(), ylabel="speed-up over PyTorch")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        name = "speed.png" if self.platform == "cpu" else "speed-gpu.png"
+        figure.savefig(docs / name, dpi=110)
+        return f"![Speed-up of a step over PyTorch; higher is faster]({name})"
 
-def _conv1d(path: Path) -> str:
-    if not path.exists():
-        return f"It is {_UNMEASURED}."
-    rows = pd.read_csv(path)
+    def _sweeps(self) -> str:
+        def row(title: str, job: Result) -> dict[str, str]:
+            theirs, generated = job["torch_seconds"], job.get("data") == "generated"
+            cells = {
+                "whole sweep": f"{title}, {_runs(job['runs'])}",
+                "PyTorch": f"{_number(theirs)} s ({_runs(job['torch_runs_timed'])} timed)",
+            }
+            for state in ("warm", "cold"):
+                ours = job[f"{state}_seconds"]
+                cells[f"kdjax {state}"] = f"{_number(ours)} s ({_number(theirs / ours)}×)"
+            if generated:
+                cells["whole sweep"] += ", on generated data of that shape"
+            cells["accuracy, PyTorch / kdjax"] = "{torch_accuracy:.3f} / {accuracy:.3f}".format(
+                **job
+            )
+            return cells
+
+        return _table(
+            [row(_SWEEPS[name], self.jobs[name]) for name in _SWEEPS if name in self.jobs]
+        )
+
+    def _widths(self) -> str:
+        def row(title: str, sweep: Result) -> dict[str, str]:
+            return {
+                "validated every epoch, on generated data": f"{title}, {_runs(sweep['runs'])}",
+                "seconds": _number(sweep["seconds"]),
+                "runs a second": _number(sweep["runs_a_second"]),
+                "card busy": "" if sweep["busy"] is None else f"{sweep['busy']:.0%}",
+            }
+
+        studies = {title: self.jobs[name] for name, title in _STUDIES.items() if name in self.jobs}
+        return _table([row(title, one) for title, job in studies.items() for one in job["sweeps"]])
+
+    def _cold_start(self) -> str:
+        if "cold-start" not in self.jobs:
+            return ""
+        return (
+            "As whole processes with no compilation cache, one TC run of 500 + 6,000 steps on SYN "
+            "takes {tc:.1f} s and `kdjax demo` {demo:.1f} s (medians of three)."
+        ).format(**self.jobs["cold-start"]["seconds"])
+
+
+def _conv1d(rows: pd.DataFrame) -> str:
     table = rows[["steps", "channels"]].assign(
         batch=rows["batch_size"],
         **{
             "PyTorch eager": rows[["torch", "torch_one_thread"]].min(axis=1).map(_number),
             "kdjax, 1 run": rows["kdjax_one_run"].map(_number),
             "kdjax, 32 runs": rows["kdjax"].map(_number),
-            "32 runs against PyTorch (1.5×)": rows["ratio"].map(lambda ratio: _ratio(ratio, 1.5)),
+            "speed-up, 32 runs": rows["ratio"].map(_number) + "×",
         },
     )
-    return f"{pages.markdown(table, index=False)}\n\nMeasured on {rows['hardware'][0]}."
+    caveat = "" if "rivals_apart" in rows else f" {_SHARED_PROCESS}"
+    setup = f"Measured on {rows['hardware'][0]}.{caveat}"
+    return _paragraphs(pages.markdown(table, index=False), setup)
 
 
 def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs/results") -> None:
-    cpu, gpu = Measured("cpu", results), Measured("gpu", results)
-    values = {"cold_start": cpu.cold_start(), "conv1d": _conv1d(results / "conv1d.csv")}
-    for measured in (cpu, gpu):
-        parts = {
-            "setup": measured.setup(),
-            "ratios": measured.ratios(),
-            "plot": measured.plot(docs),
-            "times": measured.times(),
-            "sweeps": measured.sweeps(),
-        }
-        values |= {f"{measured.platform}_{name}": text for name, text in parts.items()}
+    values = {platform: Measured(platform, results).section(docs) for platform in COMPARISONS}
+    for name, show in {"conv1d": _conv1d}.items():
+        path = results / f"{name}.csv"
+        values[name] = show(pd.read_csv(path)) if path.exists() else pages.NOT_RUN
     pages.render(Path(__file__).with_name("page.md"), docs / "speed.md", **values)
 
 

@@ -1,98 +1,70 @@
-"""Times a training step of each contender on one workload, in turns, in one process."""
+"""Times a training step of each contender on one workload. Each rival has a process of its own."""
 
-import time
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from importlib import metadata
 
 import jax
+import numpy as np
 import optax
-import torch
 
-from benchmarks import with_flax, with_kdjax, with_torch
-from benchmarks.jobs import Measure, Result
-from benchmarks.workloads import EAGER, GRAPH, LEARNING_RATE, ONE_THREAD, Contender, Workload
+from benchmarks import timing, with_kdjax
+from benchmarks.jobs import Apart, Measure
+from benchmarks.workloads import EAGER, GRAPH, LEARNING_RATE, Contender, Workload
 from experiments.hardware import describe
-from kdjax import runtime
 
-Train = Callable[[int], object]  # takes so many steps of every run, and waits for them
-
-_ROUNDS = 3
+_RIVALS = {"PyTorch": "benchmarks.with_torch", "Flax": "benchmarks.with_flax"}
 _LEAST_SECONDS = 0.4
 _CHECKED_STEPS = 10
 _LOSS_TOLERANCE = 2e-3  # TF32 keeps ten bits
 
 
-def prepare(work: Workload, contenders: Sequence[Contender], quick: bool) -> Measure:
-    runtime.use_every_core()
-    with_torch.check_platform(jax.default_backend())
-    with_kdjax.check_is_tuned()
+def prepare(
+    work: Workload, contenders: Sequence[Contender], quick: bool, rounds: int = 3
+) -> Measure:
+    libraries = {contender.library for contender in contenders}
+    rivals = {name: Apart(module) for name, module in _RIVALS.items() if name in libraries}
+    with_kdjax.start(quick)
     on_gpu = jax.default_backend() == "gpu"
+    rivals["PyTorch"].call("check_platform", jax.default_backend())
     if quick:
         work = work.shrunk()
         contenders = [contender._replace(runs=min(contender.runs, 2)) for contender in contenders]
     if not on_gpu:
         contenders = [EAGER if contender == GRAPH else contender for contender in contenders]
-    gap = _loss_gap(work, flax=any(contender.name == "Flax" for contender in contenders))
+    gap = _loss_gap(work, rivals)
     if not gap < _LOSS_TOLERANCE:
         raise RuntimeError(f"The contenders' losses differ by {gap:.1g}, so they are not alike.")
-    # On a GPU, kdjax compiles a loop of up to 100 steps, which calls of any multiple share.
-    short = 100 if on_gpu else 1
-    trainers = {contender: _trainer(work, contender) for contender in contenders}
-    for train in trainers.values():
-        train(short)
 
-    def measure() -> Result:
-        least = _LEAST_SECONDS / 20 if quick else _LEAST_SECONDS
-        extra = {who: _extra_steps(train, short, least) for who, train in trainers.items()}
-        rounds: dict[str, list[float]] = {str(contender): [] for contender in trainers}
-        for _ in range(_ROUNDS):
-            for who, train in trainers.items():
-                # The difference leaves out what a call costs once.
-                seconds = _seconds(train, short + extra[who]) - _seconds(train, short)
-                rounds[str(who)].append(round(1e6 * seconds / extra[who] / who.runs, 3))
-        return {
-            "hardware": describe(),
-            "torch": torch.__version__,
-            "loss_gap": gap,
-            "microseconds": rounds,
-        }
+    def trainer(contender: Contender) -> timing.Trainer:
+        if contender.library == "kdjax":
+            # On a GPU, it compiles a loop of up to 100 steps, which calls of any multiple share.
+            train, unit = with_kdjax.train, 100
+        else:
+            train, unit = functools.partial(rivals[contender.library].call, "train"), 10
+        train = functools.partial(train, work, contender)
+        return timing.Trainer(train, contender.runs, unit if on_gpu else 1)
 
-    return measure
+    trainers = {str(contender): trainer(contender) for contender in contenders}
+    for train, _, unit in trainers.values():
+        train(unit)
+    least = _LEAST_SECONDS / 20 if quick else _LEAST_SECONDS
+    return lambda: {
+        "hardware": describe(),
+        "torch": metadata.version("torch"),
+        "rivals_apart": True,
+        "loss_gap": gap,
+        "microseconds": timing.microseconds(trainers, least, 1 if quick else rounds),
+    }
 
 
-def _trainer(work: Workload, contender: Contender) -> Train:
-    if contender.name == "Flax":
-        return with_flax.trainer(work, contender.runs)
-    if contender.name.startswith("kdjax"):
-        implementation = "scan" if contender.name == "kdjax scan" else "auto"
-        return with_kdjax.trainer(work, contender.runs, implementation)
-    return with_torch.trainer(work, graph=contender == GRAPH, one_thread=contender == ONE_THREAD)
-
-
-def _seconds(train: Train, steps: int) -> float:
-    start = time.perf_counter()
-    train(steps)
-    return time.perf_counter() - start
-
-
-def _extra_steps(train: Train, short: int, least: float) -> int:
-    """How many more steps make a call long enough to stand out from the short one's noise."""
-    base = _seconds(train, short)
-    least = max(least, min(2 * base, 1.0))
-    extra = short
-    while (took := _seconds(train, short + extra) - base) < least:
-        extra *= max(2, min(10, round(1.2 * least / max(took, 1e-3))))
-    return extra
-
-
-def _loss_gap(work: Workload, *, flax: bool) -> float:
+def _loss_gap(work: Workload, rivals: Mapping[str, Apart]) -> float:
     """Trains the contenders from the same weights on the same batch, and compares their losses."""
-    run = with_kdjax.sweep(work, work.batch_size)
-    options = {"seeds": 1, "optimizer": lambda rate: optax.adam(rate(0))}
-    start = run(steps=1, learning_rate=0, **options).student(0)
-    ours = run(steps=_CHECKED_STEPS, learning_rate=LEARNING_RATE, **options).table["train_loss"][0]
+    sweep = with_kdjax.sweep(work, work.batch_size)
+    run = functools.partial(sweep, steps=_CHECKED_STEPS, optimizer=lambda rate: optax.adam(rate(0)))
+    start = run(learning_rate=0).student(0)
+    ours = run(learning_rate=LEARNING_RATE).table["train_loss"][0]
     x, probs = work.data(work.batch_size)
-    given = (work, start.variables["params"], start.scaling(x), probs, _CHECKED_STEPS)
-    others = with_torch.mean_losses(*given)
-    if flax:
-        others.append(with_flax.mean_loss(*given))
-    return float(max(abs(other / ours - 1) for other in others))
+    arrays = jax.device_get((start.variables["params"], start.scaling(x), probs))
+    losses = [rival.call("mean_losses", work, *arrays, _CHECKED_STEPS) for rival in rivals.values()]
+    return float(np.abs(np.concatenate(losses) / ours - 1).max())

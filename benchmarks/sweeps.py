@@ -5,176 +5,93 @@ times are of the whole call: cold, with compilation, and again warm.
 """
 
 import functools
-import itertools
+import os
+import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from scipy.special import softmax
 
-import kdjax
 from benchmarks import with_kdjax
-from benchmarks.jobs import Measure, Result
-from benchmarks.with_torch import DEVICE, THREADS, Network, check_platform
-from benchmarks.workloads import Workload
-from experiments import mmnist, mnist_grid, tc_authors
-from experiments.datasets import load_series, load_ska_teachers
+from benchmarks.jobs import Apart, Measure, Result
+from benchmarks.workloads import GRID_RUNS, WORKLOADS
+from experiments import mnist_grid, tc_authors
+from experiments.datasets import Rows
 from experiments.hardware import describe
-from kdjax import runtime
+from experiments.sampling import Cut
 
-Run = Callable[[], float]  # trains, and returns an accuracy
+Task = tc_authors.Task | mnist_grid.Task
 
-
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.tensor(np.asarray(array), device=DEVICE)
+RUNS = {"TC": len(tc_authors.SEEDS), "dkdHTL": GRID_RUNS}
 
 
-def _train(
-    work: Workload,
-    x: torch.Tensor,
-    rows: np.ndarray,
-    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    steps: int,
-    after_epoch: Callable[[Network], None] = lambda network: None,
-) -> Network:
-    network, index = Network(work), _tensor(rows)
-    model = kdjax.models.LSTM if work.kind == "lstm" else kdjax.models.MLP
-    optimizer = torch.optim.Adam(network.parameters(), model.default_learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    while (left := steps - schedule.last_epoch) > 0:
-        for batch in index[torch.randperm(len(index), device=DEVICE)].split(work.batch_size)[:left]:
-            optimizer.zero_grad()
-            loss(network(x[batch]), batch).backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 5)
-            optimizer.step()
-            schedule.step()
-        with torch.no_grad():
-            after_epoch(network)
-    return network
+def prepare(name: str, quick: bool) -> Measure:
+    torch = Apart("benchmarks.sweeps_in_torch")
+    with_kdjax.start(quick)
+    task = load(name, quick)
+    torch.call("warm_up", task, jax.default_backend())
+
+    def measure() -> Result:
+        ours = time_kdjax(name, quick, warm_calls=3 if name == "TC" and not quick else 1)
+        theirs = torch.call("measure", task, quick)
+        return {
+            "hardware": describe(),
+            "data": "real" if _has_data() else "generated",
+            "rivals_apart": True,
+            "runs": RUNS[name],
+            **ours,
+            "torch_seconds": theirs.pop("torch_seconds_a_run") * RUNS[name],
+            **theirs,
+        }
+
+    return measure
 
 
-def _scaled(x: np.ndarray, train: np.ndarray) -> torch.Tensor:
-    return _tensor(((x - x[train].mean()) / x[train].std()).astype(np.float32))
+@functools.cache
+def load(name: str, quick: bool) -> Task:
+    """The sweep's real data if `KDJAX_DATA` is set, or else generated data of the same shape."""
+    if name == "TC":
+        return tc_authors.prepare() if _has_data() else _like_syn()
+    if _has_data():
+        return mnist_grid.prepare(with_kdjax.devices(), quick=quick)
+    return _like_mnist(700 if quick else 7000)
 
 
-def tc_in_torch(seed: int, steps: int | None) -> float:
-    series, y = load_series("SYN")[1]
-    split, test = tc_authors.parts(y, seed)
-    frames = [frame.reindex(columns=range(1, 7)) for frame in load_ska_teachers()]
-    probs = _tensor(np.nan_to_num(np.stack(frames, 1)).astype(np.float32))
-    knows = _tensor(np.stack([frame.notna().all() for frame in frames], 1)[y - 1]).float()
-    x, work = _scaled(series[..., None], split.train), Workload("lstm", (60, 1), 32, 6, hidden=16)
+def time_kdjax(name: str, quick: bool, warm_calls: int) -> Result:
+    task = load(name, quick)
 
-    def trust_loss(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        return 2 * binary_cross_entropy_with_logits(logits, knows[rows])
+    def run() -> pd.Series:
+        if isinstance(task, tc_authors.Task):
+            return tc_authors.run(task, with_kdjax.devices(), 10 if quick else None)["accuracy"]
+        epochs = 1 if quick else mnist_grid.EPOCHS
+        return mnist_grid.run(task, with_kdjax.devices(), epochs)["grid_val_accuracy"]
 
-    trust = _train(work._replace(classes=2), x, split.labelled, trust_loss, 500)
-    target = (trust(x).detach().sigmoid().softmax(1)[..., None] * probs).sum(1)
-    student = _train(
-        work, x, split.train, lambda z, rows: cross_entropy(z, target[rows]), steps or 1500
+    times = []
+    for _ in range(1 + warm_calls):
+        start = time.perf_counter()
+        accuracy = float(run().mean())
+        times.append(time.perf_counter() - start)
+    warm = statistics.median(times[1:])
+    return {"cold_seconds": times[0], "warm_seconds": warm, "accuracy": accuracy}
+
+
+def _has_data() -> bool:
+    return bool(os.environ.get("KDJAX_DATA"))
+
+
+def _like_syn() -> tc_authors.Task:
+    x, y, logits = WORKLOADS["SYN-16"].labelled(300)
+    first, second = (
+        pd.DataFrame(softmax(logits[:, known], axis=1), columns=known + 1)
+        for known in (np.arange(4), np.arange(2, 6))
     )
-    return float(np.mean(student(x).argmax(1).cpu().numpy()[test] + 1 == y[test]))
+    return tc_authors.Task(Rows(x[..., 0], y + 1), (first, second))
 
 
-def dkdhtl_in_torch(
-    task: mnist_grid.Task, epochs: int, lam: float, delta: float, temperature: float
-) -> float:
-    """The best epoch's validation accuracy."""
-    (images, labels), (train, validation, _) = task.data, task.cut
-    probs = _tensor(
-        pd.DataFrame(task.probs, columns=task.classes).reindex(columns=range(10)).fillna(0)
-    ).float()
-    x, y, held, scores = _scaled(images, train), _tensor(labels), _tensor(validation), []
-    alpha = lam + delta * (1 - probs[torch.arange(len(y)), y])
-    soft = (probs.log() / temperature).softmax(1)
-
-    def loss(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        hard = cross_entropy(logits, y[rows], reduction="none")
-        distilled = cross_entropy(logits / temperature, soft[rows], reduction="none")
-        return torch.lerp(distilled, hard, alpha[rows]).mean()
-
-    def validate(network: Network) -> None:
-        scores.append((network(x[held]).argmax(1) == y[held]).float().mean().item())
-
-    work = Workload("mlp", images.shape[1:], mnist_grid.BATCH_SIZE, 10, hidden=128)
-    _train(work, x, train, loss, epochs * -(-len(train) // work.batch_size), validate)
-    return max(scores)
-
-
-def _timed(function: Run) -> tuple[float, float]:
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
-
-
-def _best_threads(run: Run) -> int:
-    """Every core or one, whichever PyTorch does this run faster on."""
-
-    def seconds(threads: int) -> float:
-        torch.set_num_threads(threads)
-        return _timed(run)[1]
-
-    if DEVICE != "cpu" or THREADS == 1:
-        return THREADS
-    # The first use of an optimiser is slow, and is not to count against either.
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
-    return min((THREADS, 1), key=seconds)
-
-
-def _compare(ours: Run, theirs: Sequence[Run], *, runs: int, warm_calls: int) -> Result:
-    """Times our whole sweep of `runs` runs, cold and warm, and some of the same runs in PyTorch."""
-    _, cold = _timed(ours)
-    accuracies, warm = zip(*(_timed(ours) for _ in range(warm_calls)), strict=True)
-    torch.set_num_threads(_best_threads(theirs[0]))
-    scores, times = zip(*map(_timed, theirs), strict=True)
-    return {
-        "hardware": describe(),
-        "runs": runs,
-        "cold_seconds": cold,
-        "warm_seconds": np.median(warm),
-        "accuracy": float(accuracies[0]),
-        "torch_seconds": np.median(times) * runs,
-        "torch_threads": torch.get_num_threads(),
-        "torch_runs_timed": len(times),
-        "torch_accuracy": np.mean(scores),
-    }
-
-
-def _set_up() -> int | None:
-    """Starts both libraries, and returns the devices for kdjax."""
-    runtime.use_every_core()
-    check_platform(jax.default_backend())
-    with_kdjax.check_is_tuned()
-    torch.manual_seed(0)
-    return with_kdjax.devices()
-
-
-def prepare_tc(quick: bool) -> Measure:
-    devices = _set_up()
-    load_series("SYN")  # Downloads are not timed.
-    load_ska_teachers()
-    steps = 10 if quick else None
-    # On a GPU, eager PyTorch would spend much of the command's time.
-    seeds = tc_authors.SEEDS if DEVICE == "cpu" else tc_authors.SEEDS[:3]
-    return lambda: _compare(
-        lambda: tc_authors.run(devices, steps)["accuracy"].mean(),
-        [functools.partial(tc_in_torch, seed, steps) for seed in seeds[: 1 if quick else None]],
-        runs=len(tc_authors.SEEDS),
-        warm_calls=1 if quick else 3,
-    )
-
-
-def prepare_dkdhtl(quick: bool) -> Measure:
-    devices = _set_up()
-    task, epochs = mnist_grid.prepare(devices, quick=quick), 1 if quick else mnist_grid.EPOCHS
-    points = [p for p in itertools.product(*mmnist.GRID.values()) if p[0] + p[1] <= 1]
-    timed = points if DEVICE == "cpu" and not quick else points[::4]
-    return lambda: _compare(
-        lambda: mnist_grid.run(task, devices, epochs)["grid_val_accuracy"].mean(),
-        [functools.partial(dkdhtl_in_torch, task, epochs, *point) for point in timed],
-        runs=len(points) * len(mnist_grid.SEEDS),
-        warm_calls=1,
-    )
+def _like_mnist(rows: int) -> mnist_grid.Task:
+    x, y, logits = WORKLOADS["CNN"].labelled(rows)
+    images, known = (128 + 32 * x).clip(0, 255).astype(np.uint8), (0, 1, 2, 4, 5, 6, 8, 9)
+    cut = Cut(*np.split(np.arange(rows), [rows * 55 // 70, rows * 60 // 70]))
+    return mnist_grid.Task(Rows(images, y), cut, softmax(logits[:, known], axis=1), known)

@@ -1,5 +1,6 @@
 """Stock Flax layers under `vmap` and `scan`, on one fixed batch a run, with plain Adam."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Workload
+from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Contender, Workload
 
 _OPTIMIZER = optax.adam(LEARNING_RATE)
 
@@ -53,7 +54,12 @@ def _train(work: Workload, state: Any, x: Array, probs: Array, steps: int) -> tu
     return jax.lax.scan(step, state, length=steps)
 
 
-def trainer(work: Workload, runs: int) -> Callable[[int], object]:
+def train(work: Workload, contender: Contender, steps: int) -> None:
+    _trainer(work, contender.runs)(steps)
+
+
+@functools.cache
+def _trainer(work: Workload, runs: int) -> Callable[[int], None]:
     # On a CPU a call is cheap, and a loop would slow a convolution's gradient several times over.
     chunk = 1 if jax.default_backend() == "cpu" else 10
     x, probs = (
@@ -79,11 +85,11 @@ def trainer(work: Workload, runs: int) -> Callable[[int], object]:
     return train
 
 
-def mean_loss(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> float:
+def mean_losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> list[float]:
     """Over `steps` steps from kdjax's parameters."""
     params = {name: _as_cell(p) if "input_kernel" in p else p for name, p in params.items()}
     state = (params, _OPTIMIZER.init(params))
-    return float(jax.jit(_train, static_argnums=(0, 4))(work, state, x, probs, steps)[1].mean())
+    return [float(jax.jit(_train, static_argnums=(0, 4))(work, state, x, probs, steps)[1].mean())]
 
 
 def _as_cell(cell: dict[str, np.ndarray]) -> dict[str, Any]:

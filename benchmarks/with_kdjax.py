@@ -1,19 +1,23 @@
 """The product's own path: `kdjax.sweep`, with its shuffling, scaling, clipping and schedule."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import kdjax
-from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Workload
+from benchmarks.workloads import CNN_CHANNELS, LEARNING_RATE, Contender, Workload
+from kdjax import runtime
 from kdjax.kernels.native import library
 
 _BATCHES = 16
 
 
-def check_is_tuned() -> None:
-    if jax.default_backend() == "cpu" and not library.chosen():
+def start(quick: bool = False) -> None:
+    """Starts JAX as `sweep` would. Only a trial may do without the native kernels."""
+    runtime.use_every_core()
+    if jax.default_backend() == "cpu" and not (quick or library.chosen()):
         raise RuntimeError("This checkout's native kernels are not built: run `pip install -e .`")
 
 
@@ -22,17 +26,23 @@ def devices() -> int | None:
     return None if jax.default_backend() == "cpu" else 1
 
 
+def model(work: Workload, implementation: str = "auto") -> kdjax.models.Model:
+    models, hidden, layers = kdjax.models, work.hidden, work.layers
+    return {
+        "lstm": models.LSTM(hidden, layers, work.directions == 2, implementation),
+        "conv1d": models.Conv1D(hidden, layers, work.stride, implementation=implementation),
+        "mlp": models.MLP(hidden),
+        "cnn": models.CNN(CNN_CHANNELS, implementation=implementation),
+    }[work.kind]
+
+
+@functools.cache
 def sweep(
     work: Workload, rows: int, implementation: str = "auto"
 ) -> Callable[..., kdjax.SweepResult]:
     x, probs = work.data(rows)
-    model = {
-        "lstm": kdjax.models.LSTM(work.hidden, work.layers, work.directions == 2, implementation),
-        "mlp": kdjax.models.MLP(work.hidden),
-        "cnn": kdjax.models.CNN(CNN_CHANNELS),
-    }[work.kind]
     fixed: dict[str, Any] = {
-        "model": model,
+        "model": model(work, implementation),
         "method": "uhc",
         "batch_size": work.batch_size,
         "devices": devices(),
@@ -46,6 +56,7 @@ def sweep(
     return run
 
 
-def trainer(work: Workload, runs: int, implementation: str) -> Callable[[int], object]:
+def train(work: Workload, contender: Contender, steps: int) -> None:
+    implementation = contender.name.partition(" ")[2] or "auto"
     run = sweep(work, _BATCHES * work.batch_size, implementation)
-    return lambda steps: run(seeds=runs, steps=steps, learning_rate=LEARNING_RATE)
+    run(seeds=contender.runs, steps=steps, learning_rate=LEARNING_RATE)

@@ -1,5 +1,7 @@
 """PyTorch on one fixed batch, with fused Adam, cuDNN and TF32."""
 
+import functools
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import GRAPH, LEARNING_RATE, ONE_THREAD, Contender, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 THREADS = torch.get_num_threads()  # `python -m benchmarks` asks for one on each core
@@ -68,7 +70,52 @@ class Network(nn.Module):
         self.load_state_dict({name: torch.tensor(value.copy()) for name, value in weights.items()})
 
 
-def _stepper(network: Network, x: Any, probs: Any, *, graph: bool) -> Callable[[], torch.Tensor]:
+class SeriesNetwork(nn.Module):
+    """kdjax's `Conv1D`, for series that every halving divides, and so need no mask."""
+
+    def __init__(self, work: Workload):
+        super().__init__()
+        self.stride, channels, hidden = work.stride, work.stride * work.row_shape[1], work.hidden
+        self.bottleneck = nn.Linear(channels, 16, bias=False) if channels > 16 else nn.Identity()
+        channels = 2 * min(channels, 16)
+        self.input_norm = nn.BatchNorm1d(channels, eps=1e-4, affine=False)
+        self.convs = nn.ModuleList(
+            nn.Conv1d(inputs, hidden, taps, padding=taps // 2, bias=False)
+            for inputs, taps in [(channels, 5)] + [(hidden, 3)] * work.layers
+        )
+        self.norms = nn.ModuleList(nn.BatchNorm1d(hidden, eps=1e-4) for _ in self.convs)
+        self.head = nn.Linear(work.layers * hidden, work.classes)
+        self.to(DEVICE)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        def layer(x: torch.Tensor, number: int) -> torch.Tensor:
+            return self.norms[number](self.convs[number](x)).relu_()
+
+        x = self.bottleneck(x.reshape(len(x), x.shape[1] // self.stride, -1)).mT
+        changes = torch.asinh(100 * torch.diff(x, prepend=x[..., :1]))
+        x, means = layer(self.input_norm(torch.cat([x, changes], 1)), 0), []
+        for number in range(1, len(self.convs)):
+            x = nn.functional.avg_pool1d(x, 2)
+            found = layer(x, number)
+            means.append(found.mean(2))
+            x = x + found
+        return self.head(torch.cat(means, 1))
+
+    def load_kdjax(self, params: Any) -> None:
+        """From a first state, whose normalisations are as PyTorch's begin."""
+        weights = {f"convs.{n}.weight": params[f"kernel{n}"] for n in range(len(self.convs))}
+        weights |= {"head.weight": params["head"]["kernel"], "head.bias": params["head"]["bias"]}
+        if "bottleneck" in params:
+            weights["bottleneck.weight"] = params["bottleneck"]["kernel"]
+        tensors = {name: torch.tensor(array.T.copy()) for name, array in weights.items()}
+        self.load_state_dict(self.state_dict() | tensors)
+
+
+def _network(work: Workload) -> Network | SeriesNetwork:
+    return SeriesNetwork(work) if work.kind == "conv1d" else Network(work)
+
+
+def _stepper(network: nn.Module, x: Any, probs: Any, *, graph: bool) -> Callable[[], torch.Tensor]:
     # PyTorch's LSTM has two biases where ours has one; training both would double their rate.
     params = [p for name, p in network.named_parameters() if "bias_hh" not in name]
     optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True, capturable=graph)
@@ -90,8 +137,7 @@ def _graphed(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()
-    # JAX's threads may call CUDA meanwhile, which the default mode would take for an error.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, stream=stream):
         loss = step()
 
     def replay(keep_alive: object = step) -> torch.Tensor:
@@ -101,27 +147,33 @@ def _graphed(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     return replay
 
 
-def trainer(work: Workload, *, graph: bool, one_thread: bool) -> Callable[[int], object]:
-    step = _stepper(Network(work), *work.data(work.batch_size), graph=graph)
-    if graph:
-        step = _graphed(step)
-    threads = 1 if one_thread else THREADS
+@functools.cache
+def _step(work: Workload, graph: bool) -> Callable[[], torch.Tensor]:
+    step = _stepper(_network(work), *work.data(work.batch_size), graph=graph)
+    return _graphed(step) if graph else step
 
-    def train(steps: int) -> None:
-        torch.set_num_threads(threads)
-        for _ in range(steps):
-            step()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
 
-    return train
+def train(work: Workload, contender: Contender, steps: int) -> None:
+    step = _step(work, contender == GRAPH)
+    torch.set_num_threads(1 if contender == ONE_THREAD else THREADS)
+    for _ in range(steps):
+        step()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def product_seconds(size: int, repeats: int) -> float:
+    """The least time that a product of two square matrices takes, without TF32."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    matrix = torch.randn(size, size, device=DEVICE)
+    return min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=repeats))
 
 
 def mean_losses(work: Workload, params: Any, x: Any, probs: Any, steps: int) -> list[float]:
     """Over `steps` steps from kdjax's parameters: eager and, on a GPU, as a graph."""
 
     def stepper(graph: bool) -> Callable[[], torch.Tensor]:
-        network = Network(work)
+        network = _network(work)
         network.load_kdjax(params)
         return _stepper(network, x, probs, graph=graph)
 

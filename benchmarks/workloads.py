@@ -1,4 +1,4 @@
-"""The shapes that are timed, and the speed to reach on them."""
+"""The shapes that are timed, and who is timed on them."""
 
 import math
 from typing import NamedTuple
@@ -16,6 +16,7 @@ class Workload(NamedTuple):
     hidden: int = 8
     layers: int = 1
     directions: int = 1
+    stride: int = 1
 
     def data(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Random rows, and a teacher's probabilities for them."""
@@ -23,10 +24,20 @@ class Workload(NamedTuple):
         x = rng.standard_normal((rows, *self.row_shape), np.float32)
         return x, rng.dirichlet(np.full(self.classes, 0.3), rows).astype(np.float32)
 
+    def labelled(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Random rows that can be learnt, their classes, and a teacher's logits for them."""
+        rng, size = np.random.default_rng(0), math.prod(self.row_shape)
+        y = np.arange(rows) % self.classes
+        centres = rng.standard_normal((self.classes, size), np.float32) * (8 / size) ** 0.5
+        x = centres[y] + rng.standard_normal((rows, size), np.float32)
+        return x.reshape(rows, *self.row_shape), y, x @ centres.T - np.square(centres).sum(1) / 2
+
     def shrunk(self) -> "Workload":
-        """The same model on so little data that only compiling takes time."""
-        row_shape = (5, self.row_shape[1]) if self.kind == "lstm" else self.row_shape
-        return self._replace(row_shape=row_shape, batch_size=4)
+        """The same kind of model on so little data that only compiling takes time."""
+        if self.kind in ("mlp", "cnn"):
+            return self._replace(batch_size=4)
+        layers = 1 if self.kind == "conv1d" else self.layers
+        return self._replace(row_shape=(4, self.row_shape[1]), batch_size=4, layers=layers)
 
     def flops(self) -> int:
         """The multiplications and additions in the matrix products of one training step.
@@ -45,6 +56,7 @@ class Workload(NamedTuple):
             (steps, features), width = self.row_shape, self.hidden * self.directions
             inputs = [features] + [width] * (self.layers - 1) + [self.hidden] * self.layers
             return [*(steps * size * 4 * width for size in inputs), width * self.classes]
+        assert self.kind == "cnn"
         (side, _, depth), products = self.row_shape, []
         for channels in CNN_CHANNELS:
             side = (side - 2) // 2  # Only the positions that pooling reads are counted.
@@ -65,7 +77,14 @@ LSTMS = {
     for hidden in (8, 16)
     for name, work in LSTM_SHAPES.items()
 }
-WORKLOADS = LSTMS | {
+CONV1DS = {
+    "conv1d-96": Workload("conv1d", (96, 1), 64, 7, hidden=32, layers=4),
+    "conv1d-448": Workload("conv1d", (448, 1), 16, 7, hidden=32, layers=4, stride=2),
+    "conv1d-48": Workload("conv1d", (48, 76), 16, 7, hidden=32, layers=4),
+}
+WORKLOADS = {
+    **LSTMS,
+    **CONV1DS,
     "MLP": Workload("mlp", (784,), 128, 10, hidden=128),
     "CNN": Workload("cnn", (28, 28, 1), 128, 10),
 }
@@ -74,11 +93,17 @@ LEARNING_RATE = 1e-3
 
 
 class Contender(NamedTuple):
+    """`name` is a library, and then its way of running: for kdjax, a model's `implementation`."""
+
     name: str
     runs: int = 1
 
+    @property
+    def library(self) -> str:
+        return self.name.split()[0]
+
     def __str__(self) -> str:
-        if self.name.startswith("PyTorch"):
+        if self.library == "PyTorch":
             return self.name
         return f"{self.name}, 1 run" if self.runs == 1 else f"{self.name}, {self.runs} runs"
 
@@ -88,42 +113,19 @@ EAGER = Contender("PyTorch eager")
 ONE_THREAD = Contender("PyTorch eager, one thread")
 GRAPH = Contender("PyTorch graph")
 
+LONE = Contender("kdjax")
+ON_A_CPU = (LONE, Contender("kdjax", 32), EAGER, ONE_THREAD)
+_LSTM_ON_A_GPU = (LONE, Contender("kdjax", 256), Contender("Flax", 256), GRAPH)
+_BOTH_FORMS = (Contender("kdjax products", GRID_RUNS), Contender("kdjax xla", GRID_RUNS), GRAPH)
 
-class Target(NamedTuple):
-    """On each workload, a step of one run should be `ratio` times as fast as the rival's."""
-
-    workloads: tuple[str, ...]
-    ours: Contender
-    rival: Contender
-    ratio: float
-
-
-_PAPERS = ("SYN-8", "PED-8", "HAR-8", "ELEC-8")  # the Teacher Coordinator paper's models
-TARGETS = {
-    "cpu": [
-        Target(tuple(LSTMS), Contender("kdjax", 32), Contender("kdjax scan", 32), 5),
-        Target(tuple(LSTMS), Contender("kdjax", 32), EAGER, 10),
-        Target(tuple(LSTMS), Contender("kdjax"), EAGER, 4),
-        Target(("CNN",), Contender("kdjax", 32), EAGER, 1.3),
-        Target(("CNN",), Contender("kdjax"), EAGER, 1),
-    ],
-    "gpu": [
-        Target(_PAPERS, Contender("kdjax", 256), GRAPH, 100),
-        Target(_PAPERS, Contender("kdjax", 256), Contender("Flax", 256), 15),
-        Target(_PAPERS, Contender("kdjax"), GRAPH, 1),
-        Target(("MLP",), Contender("kdjax", GRID_RUNS), GRAPH, 30),
-        Target(("CNN",), Contender("kdjax", GRID_RUNS), GRAPH, 3),
-    ],
+#: For each platform, the contenders on each workload.
+COMPARISONS: dict[str, dict[str, tuple[Contender, ...]]] = {
+    "cpu": {**dict.fromkeys(LSTMS, (*ON_A_CPU, Contender("kdjax scan", 32))), "CNN": ON_A_CPU},
+    "gpu": {
+        # The LSTMs are the Teacher Coordinator paper's.
+        **dict.fromkeys(("SYN-8", "PED-8", "HAR-8", "ELEC-8"), _LSTM_ON_A_GPU),
+        "MLP": (Contender("kdjax", GRID_RUNS), GRAPH),
+        "CNN": _BOTH_FORMS,
+        "conv1d-96": _BOTH_FORMS,
+    },
 }
-#: Against eager PyTorch, for the whole TC sweep on a CPU.
-TC_TARGETS = {"warm": 10, "cold": 3}
-
-
-def comparisons(platform: str) -> dict[str, list[Contender]]:
-    """For each workload, the contenders that the platform's targets name."""
-    found: dict[str, list[Contender]] = {}
-    for target in TARGETS[platform]:
-        for name in target.workloads:
-            found.setdefault(name, []).extend([target.ours, target.rival])
-    extra = [ONE_THREAD] if platform == "cpu" else []
-    return {name: list(dict.fromkeys([*named, *extra])) for name, named in found.items()}

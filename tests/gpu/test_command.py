@@ -2,10 +2,37 @@
 
 import json
 import math
+import os
+import shutil
+import subprocess
+import sys
 import time
+from importlib import metadata
+from pathlib import Path
 
-from benchmarks import jobs, page
+import jax
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from benchmarks import jobs, page, widths
+from benchmarks.__main__ import plan
 from benchmarks.jobs import Job
+
+ROOT = Path(__file__).parents[2]
+NEEDED = """jax flax optax orbax-checkpoint chex numpy scipy pandas scikit-learn safetensors rich
+typer filelock joblib torch"""
+# As a `sitecustomize`, it reaches every process that the command starts.
+HIDING = """
+import importlib.machinery, sys
+
+class Hiding(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in {hidden} else super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = Hiding
+"""
 
 
 def test_a_job_that_fails_takes_no_other_with_it():
@@ -25,7 +52,33 @@ def test_a_job_that_hangs_is_given_up_at_the_deadline():
     assert dict(results) == {"hangs": {"failed": "out of time"}}
 
 
-def test_the_page_shows_what_was_missed_and_what_was_not_measured(tmp_path):
+def test_a_rival_has_a_process_of_its_own_whose_failure_is_the_jobs():
+    script = """
+import os
+from benchmarks.jobs import Apart
+first, second = Apart("os"), Apart("os")
+assert len({os.getpid(), first.call("getpid"), second.call("getpid")}) == 3
+first.call("_exit", 1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stderr.endswith("EOFError\n")
+
+
+def test_the_cards_busy_share_is_the_drivers(tmp_path, monkeypatch):
+    asked, driver = tmp_path / "asked", tmp_path / "nvidia-smi"
+    os.mkfifo(asked)
+    driver.write_text(f'#!/bin/sh\necho 87; rm "$0.new" 2>&- && echo "$1" > "{asked}"')
+    driver.chmod(0o755)
+    driver.with_suffix(".new").touch()
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with widths.utilisation() as samples:
+        assert asked.read_text() == "--id=3\n"
+    assert set(samples) == {0.87}
+
+
+def test_the_page_shows_only_what_was_measured(tmp_path):
     times = {
         "kdjax, 32 runs": [9, 10, 50],
         "kdjax, 1 run": [40],
@@ -38,10 +91,48 @@ def test_the_page_shows_what_was_missed_and_what_was_not_measured(tmp_path):
         "CNN": {"failed": "out of time"},
     }
     (tmp_path / "cpu.json").write_text(json.dumps(results))
-    (tmp_path / "figures").mkdir()
     page.write(tmp_path, tmp_path)
     text = (tmp_path / "speed.md").read_text(encoding="utf-8")
-    assert "| SYN-8 | unmeasured | 12× | 3×, **missed** |" in text
-    assert "| 10.0% |" in text and "| 40.1% |" in text  # 801,024 operations in 40 and in 10 µs
+    # The shares are of 801,024 operations, in 40 and in 10 µs.
+    assert "| SYN-8 | 900 | 120 | 40 (3×) | 10 (12×) | 10.0% | 40.1% |" in text
     assert "CNN failed (out of time)" in text
-    assert "Nothing here has been measured on a GPU" in text
+    assert "No speed has been measured on a GPU" in text
+
+
+def modules_beyond(needed):
+    """The installed modules that neither these distributions nor their requirements provide."""
+    kept, waiting = set(), set(needed)
+    while waiting:
+        kept.add(name := waiting.pop())
+        for requirement in map(Requirement, metadata.requires(name) or ()):
+            if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                waiting |= {canonicalize_name(requirement.name)} - kept
+    providers = metadata.packages_distributions().items()
+    return {module for module, names in providers if not kept & set(map(canonicalize_name, names))}
+
+
+@pytest.mark.slow
+def test_the_gpu_command_needs_no_install_data_or_other_dependency(tmp_path):
+    pytest.importorskip("torch")
+    for package in ("kdjax", "benchmarks", "experiments"):
+        built = shutil.ignore_patterns("*.so", "__pycache__", "results")
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=built)
+    hidden = modules_beyond(NEEDED.split()) - {"kdjax", "benchmarks", "experiments"}
+    assert {"pytest", "pooch", "tenacity", "matplotlib"} <= hidden
+    (tmp_path / "sitecustomize.py").write_text(HIDING.format(hidden=hidden))
+    environment = {name: value for name, value in os.environ.items() if "KDJAX" not in name} | {
+        "PYTHONPATH": str(tmp_path),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
+    }
+
+    def python(*args):
+        return subprocess.run([sys.executable, *args], cwd=tmp_path, env=environment).returncode
+
+    assert python("-c", "import pooch") != 0
+    assert python("-m", "benchmarks", "gpu", "--quick", "--jobs", "2", "--results", ".") == 0
+    results = json.loads((tmp_path / "gpu.json").read_text())
+    assert list(results) == [job.name for job in plan("gpu", quick=True)[0]]
+    assert {"kdjax products, 2 runs", "kdjax xla, 2 runs"} < set(results["CNN"]["microseconds"])
+    page.write(tmp_path, tmp_path)
+    text = (tmp_path / "speed.md").read_text(encoding="utf-8")
+    assert "TC on SYN, 5 runs, on generated data" in text and "runs a second" in text
