@@ -25,6 +25,7 @@ class CNN(Model):
     implementation: str = "auto"
 
     default_learning_rate: ClassVar[float] = 2e-3
+    takes_integers: ClassVar[bool] = False
     stored_share: ClassVar[float] = 0.4  # The gradients take the place of the patches.
 
     @nn.nowrap

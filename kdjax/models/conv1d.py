@@ -50,6 +50,7 @@ class Conv1D(Model):
     implementation: str = "auto"
 
     default_learning_rate: ClassVar[float] = 1e-2
+    takes_integers: ClassVar[bool] = False
     reads_lengths: ClassVar[bool] = True
     stored_share: ClassVar[float] = 0.25  # Most of its residuals are masks and masked copies.
 

@@ -34,6 +34,7 @@ class LSTM(Model):
     pooling: str = "last"
 
     default_learning_rate: ClassVar[float] = 2e-2
+    takes_integers: ClassVar[bool] = False
     reads_lengths: ClassVar[bool] = True
 
     @nn.nowrap

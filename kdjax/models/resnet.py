@@ -1,5 +1,7 @@
 """Residual networks for images (He et al., 2016)."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -28,6 +30,8 @@ class ResNet(Model):
     bottleneck: bool = True
     momentum: float = 0.9
     outputs: int | None = None
+
+    takes_integers: ClassVar[bool] = False
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
