@@ -113,6 +113,11 @@ class Queries:
             names = names or self._numbered
         return answers
 
+    def about(self, x: RawRows, classes: Classes) -> Answers:
+        """The answers about every row of `x`. No row is asked about twice as a check."""
+        self.repeats = 0
+        return self.align(self.ask(x, np.arange(count_rows(x)), classes), classes)
+
     def ask_changed(self, x: RawRows, source_rows: np.ndarray, classes: Classes) -> Answers:
         """The answers about all of `x`, a batch that was made from the user's `source_rows`."""
         rows = np.arange(len(source_rows))
