@@ -4,6 +4,8 @@ import pytest
 from sklearn import metrics
 
 import kdjax
+from kdjax.models import MLP
+from tests.tables import untrained
 
 NAMES = np.array(["ant", "bee", "cat", "dog"], object)
 
@@ -11,7 +13,10 @@ NAMES = np.array(["ant", "bee", "cat", "dog"], object)
 @pytest.fixture(scope="module")
 def scored(blobs):
     x, y = blobs
-    student = kdjax.fit(x, NAMES[y], method="supervised", hidden=8, steps=40, devices=1)
+    student = untrained(x, MLP(hidden=4), tuple(NAMES))
+    # Each blob lies along an axis of its own.
+    for layer in student.variables["params"].values():
+        layer["kernel"] += np.eye(*layer["kernel"].shape)
     return student, x + np.random.default_rng(1).normal(0, 3, x.shape), NAMES[y]
 
 

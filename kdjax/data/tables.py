@@ -283,8 +283,8 @@ def _has_codes(trained: Column | None, cells: pd.Series, is_declared: bool) -> b
     """Whether the cells are categories that are all whole numbers, and were so in training."""
     if cells.dtype != pd.StringDtype() or not is_declared or isinstance(trained, Date):
         return False
-    known = trained.codes if isinstance(trained, Category) else ()
-    filled = [value for value in (*known, *cells.dropna().unique()) if tidy(value)]
+    known = filter(None, trained.codes) if isinstance(trained, Category) else ()
+    filled = [*known, *filter(tidy, cells.dropna().unique())]
     return bool(filled) and all(map(_WHOLE.fullmatch, filled))
 
 

@@ -38,7 +38,6 @@ _AMOUNT = re.compile(
     re.IGNORECASE,
 )
 _ISO = "ISO8601"
-_UTC = re.compile(r"\s*(UTC|GMT)$")
 _ZONE = re.compile(r"\d:\d\d[\d:.]*\s*([AP]M )?(Z|UTC|GMT|[-+]\d)")
 _DAYS = [
     mark.join(parts)
@@ -248,7 +247,7 @@ def parse_numbers(text: Iterable[str]) -> np.ndarray:
 
 def _seconds(dates: pd.Series | np.ndarray, format: str | None = None) -> np.ndarray:
     if isinstance(dates, np.ndarray):
-        dates = np.array([_UTC.sub("", text) for text in dates], object)
+        dates = np.array([text.removesuffix(" UTC").removesuffix(" GMT") for text in dates], object)
     times = pd.to_datetime(pd.Series(dates), format=format, utc=True, errors="coerce")
     naive = times.dt.tz_localize(None).to_numpy("datetime64[us]")
     return (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")

@@ -143,7 +143,7 @@ def _codes(cells: pd.Series) -> dict[str, int]:
         counts[category(value)] += int(count)
     ranked = sorted(+counts, key=lambda value: (-counts[value], value))
     codes = {value: min(rank, MOST_CATEGORIES - 1) for rank, value in enumerate(ranked)}
-    # An export tidies nothing, so it needs the spellings too.
+    # An export can only look text up, so it needs the spellings too.
     return codes | {value: codes[category(value)] for value in text[:-1]}
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,8 @@ import pytest
 from PIL import Image
 
 import kdjax
+from kdjax.models import MLP
+from tests.tables import untrained
 
 X = np.array([[1.0, 0.0], [0.0, 2.0], [3.0, 3.0]])
 SOFTMAX = np.exp(X) / np.exp(X).sum(axis=1, keepdims=True)
@@ -173,7 +177,7 @@ def test_a_teacher_may_skip_rows(answers, file):
 
 @pytest.mark.slow
 def test_a_student_teaches(answers, kdjax_command):
-    kdjax_command("fit data.csv --method supervised --steps 2 --class-map cat=puss --out old")
+    untrained(pd.DataFrame(X, columns=["a", "b"]), MLP(hidden=4), ("dog", "puss")).save("old")
     probs = answers("--teacher old --class-map puss=cat")
     expected = kdjax.load("old").predict_proba(X)
     np.testing.assert_allclose(probs[["dog", "cat"]], expected, rtol=1e-5)
@@ -189,22 +193,23 @@ def test_a_student_teaches(answers, kdjax_command):
     assert "teacher 'old'" in error
 
 
-def test_ids_and_groups_are_no_features(kdjax_command, monkeypatch):
+def test_ids_and_groups_are_no_features(kdjax_command):
     Path("data.csv").write_text("id,a,patient,label\n007,1,p,x\n=2,2,p,y\n7,3,q,x\n")
-    given, sweep = {}, kdjax.sweep
-
-    def spy(x, y, **options):
-        given.update(options)
-        return sweep(x, y, **options)
-
-    monkeypatch.setattr(kdjax, "sweep", spy)
-    kdjax_command(
-        "fit data.csv --id-column id --group-column patient --method supervised --steps 2 --out s"
-    )
-    assert list(given["groups"]) == ["p", "p", "q"]
+    with mock.patch("kdjax.sweep", autospec=True, side_effect=kdjax.InputError("Stop.")) as sweep:
+        kdjax_command("fit data.csv --id-column id --group-column patient --out s")
+    assert list(sweep.call_args.kwargs["groups"]) == ["p", "p", "q"]
+    untrained(sweep.call_args.args[0], MLP(hidden=4)).save("s")
     assert kdjax.load("s").feature_names == ("a",)
     lines = kdjax_command("predict s data.csv --id-column id").out.splitlines()
     assert [line.split(",")[0] for line in lines] == ["id", "007", "'=2", "7"]
+
+
+def test_evaluate_counts_an_unknown_label_as_wrong(kdjax_command):
+    untrained(pd.DataFrame({"a": [1, 3]}), MLP(hidden=4)).save("s")
+    Path("data.csv").write_text("a,label\n1,bad\n1,good\n1,fair\n1,fair\n")
+    run = kdjax_command("evaluate s data.csv --json")
+    assert "warning: The student has no class 'fair'" in run.err
+    assert json.loads(run.out)["accuracy"] == 0.25
 
 
 @pytest.mark.slow

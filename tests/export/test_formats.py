@@ -1,3 +1,5 @@
+import copy
+import functools
 import json
 import os
 import subprocess
@@ -10,6 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import safetensors.numpy
+from scipy.special import softmax
 
 import kdjax
 from kdjax.models import CNN, LSTM, MLP
@@ -34,6 +37,7 @@ class Looping(nn.Module):
         return nn.Dense(3)(jax.numpy.stack(list(x)))
 
 
+@functools.cache
 def make_student(model, shape, fill=None):
     """Random weights and biases, which tell layouts apart better than briefly trained ones."""
     model, rng = as_model(model).sized(3), np.random.default_rng(0)
@@ -48,17 +52,20 @@ def make_student(model, shape, fill=None):
     return kdjax.Student(trained, classes=CLASSES, input_shape=shape, feature_names=None, fill=fill)
 
 
-def raw_rows(student, count):
-    """Rows for the student, and the same padded with NaN or a number for an export."""
+def raw_rows(student):
+    """Rows for the student, and the same padded with NaN or a number for an export.
+
+    They have the shape of those on which `export` checks a file, and so share its compilation.
+    """
     rng = np.random.default_rng(1)
-    x = rng.normal(50, 10, (count, *(size or 9 for size in student.input_shape))).astype("f4")
+    x = rng.normal(50, 10, (7, *(size or 24 for size in student.input_shape))).astype("f4")
     if student.fill:
         x[0, :2] = x[1:, 3:5] = x[:, -1] = np.nan
     if student.input_shape[0]:
         return x, {"x": x}
-    lengths = np.array([9, 4, 1][:count], np.int32)
+    lengths = np.array([24, 4, 1, 9, 24, 9, 9], np.int32)
     rows = [row[:length].copy() for row, length in zip(x, lengths, strict=True)]
-    x[1:2, 4:], x[2:, 1:] = 1e6, np.nan
+    x[1, 4:], x[2, 1:] = 1e6, np.nan
     return rows, {"x": x, "lengths": lengths}
 
 
@@ -92,18 +99,15 @@ CASES = {
 def test_an_export_gives_the_students_answers_from_raw_rows(case, format, tmp_path):
     student, path = make_student(*CASES[case]), tmp_path / "new" / "student"
     student.export(path, format)
-    rows, inputs = raw_rows(student, 3)
+    rows, inputs = raw_rows(student)
+    expected = student.predict_proba(rows)
+    assert np.ptp(expected, axis=0).max() > 1e-3, "the rows must matter"
+    if format != "safetensors":  # Rows that the student refuses give NaN, and spare the others.
+        inputs["x"][5], inputs["x"][6, 0], expected[5:] = np.nan, np.inf, np.nan
     probs, classes = run(path, format, rows, inputs)
-    np.testing.assert_allclose(probs, student.predict_proba(rows), atol=2e-6)
-    assert np.ptp(probs, axis=0).max() > 1e-3, "the rows must matter"
+    np.testing.assert_allclose(probs, expected, atol=2e-6)
     assert classes == list(CLASSES)
     assert list(tmp_path.rglob("*")) == [path.parent, path]
-
-    if format != "safetensors":  # Rows that the student refuses give NaN, and spare the others.
-        inputs["x"][0], inputs["x"][1, 0] = np.nan, np.inf
-        spoiled, _ = run(path, format, rows, inputs)
-        assert np.isnan(spoiled[:2]).all()
-        np.testing.assert_allclose(spoiled[2], probs[2], atol=1e-6)
 
 
 def test_a_saved_student_still_fills_gaps(tmp_path):
@@ -123,7 +127,7 @@ def test_a_stored_safetensors_file_opens():
 
 
 def test_safetensors_holds_arrays_of_any_order_by_name(tmp_path):
-    student = make_student(*CASES["mlp"])
+    student = copy.copy(make_student(*CASES["mlp"]))
     student.variables = jax.tree.map(np.asfortranarray, student.variables)
     student.export(tmp_path / "s", "safetensors")
     kernel = safetensors.numpy.load_file(tmp_path / "s")["params/dense0/kernel"]
@@ -132,15 +136,15 @@ def test_safetensors_holds_arrays_of_any_order_by_name(tmp_path):
 
 def test_an_own_module_exports_but_not_to_onnx(tmp_path):
     student = make_student(Normed(), (4,))
-    rows, inputs = raw_rows(student, 1)
+    rows, inputs = raw_rows(student)
     student.export(tmp_path / "a", "stablehlo")
     probs, _ = run(tmp_path / "a", "stablehlo", rows, inputs)
     np.testing.assert_allclose(probs, student.predict_proba(rows), atol=1e-6)
 
     student.export(tmp_path / "b", "safetensors")
     loaded = kdjax.load(tmp_path / "b", Normed())
-    logits = Normed().apply(loaded.variables, loaded.scaling(rows))
-    np.testing.assert_allclose(jax.nn.softmax(logits), probs, atol=1e-6)
+    logits = jax.jit(Normed().apply)(loaded.variables, loaded.scaling(rows))
+    np.testing.assert_allclose(softmax(logits, axis=1), probs, atol=1e-6)
     with pytest.raises(kdjax.InputError, match="do not fit"):
         kdjax.load(tmp_path / "b", Looping())
     with pytest.raises(kdjax.InputError, match="do not export to ONNX"):
@@ -183,7 +187,7 @@ def test_bad_requests_give_clear_errors(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_student_saved_from_four_devices_loads_on_three(tmp_path):
-    student = make_student(MLP(hidden=4), (5,))
+    student = copy.copy(make_student(MLP(hidden=4), (5,)))
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "runs")
     student.variables = jax.device_put(student.variables, jax.NamedSharding(mesh, jax.P()))
     student.save(tmp_path)
@@ -205,6 +209,6 @@ def test_parameters_drop_into_stock_flax_layers():
             return nn.Dense(3, name="head")(nn.max_pool(x, (2, 2), (2, 2)).reshape(len(x), -1))
 
     student = make_student(*CASES["colour cnn"])
-    x, _ = raw_rows(student, 3)
+    x, _ = raw_rows(student)
     logits = jax.jit(Plain().apply)(student.variables, student.scaling(x))
-    np.testing.assert_allclose(jax.nn.softmax(logits), student.predict_proba(x), atol=1e-6)
+    np.testing.assert_allclose(softmax(logits, axis=1), student.predict_proba(x), atol=1e-6)

@@ -82,14 +82,15 @@ def test_a_row_gets_the_same_probabilities_everywhere(trained_on, tmp_path, monk
         return read_data_file(saved(table, rng), raw=RawTable(DECLARED)).x
 
     def from_command(table):
-        assert main(["predict", "student", saved(table, rng)]) == 0
+        assert main(["predict", "student.safetensors", saved(table, rng)]) == 0
         return pd.read_csv(io.StringIO(capsys.readouterr().out))[["bad", "good"]]
 
     old, new = generated(rng)
     forms = {"pandas": pd.DataFrame, "Polars": in_polars, "Arrow": in_arrow, "a file": from_file}
     student = untrained(forms[trained_on](old))
     student.save("student")
-    student.export("student.onnx", "onnx")
+    for format in ("safetensors", "onnx"):
+        student.export(f"student.{format}", format)
     session = onnxruntime.InferenceSession("student.onnx")
     ways = {
         "pandas": student.predict_proba,

@@ -5,10 +5,12 @@ import json
 import warnings
 
 import flax.linen as nn
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from scipy.special import softmax
 
 import kdjax
 from kdjax.models import MLP, Tabular
@@ -250,33 +252,30 @@ class Linear(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["tabular", Linear()], ids=["tabular", "own"])
+@pytest.mark.parametrize("model", ["auto", Linear()], ids=["tabular", "own"])
 def test_a_student_learns_from_a_teacher_of_the_raw_table(model, tmp_path):
-    x, asked = shops(200), []
+    # With `size` as a number, it shares its compilation with the command line's test of this table.
+    x, new = (shops(200, seed).astype({"size": int}) for seed in (0, 1))
+    asked = []
 
     def teacher(rows):
         asked.append(rows)
         return shop_teacher(rows)
 
-    student = kdjax.fit(x, teachers=[teacher], model=model, steps=150, learning_rate=0.03)
+    options = {"model": model, "steps": 150, "learning_rate": 0.03}
+    options["checkpoint_dir"] = tmp_path / "checkpoint"
+    student = kdjax.fit(x, teachers=[teacher], **options)
     pd.testing.assert_frame_equal(asked[0], x)
-    new = shops(200, seed=1)
     with warnings.catch_warnings(action="error"):
         probs = student.predict_proba(new)
     assert np.mean(probs.argmax(1) == shop_teacher(new).argmax(1)) > 0.9
     student.save(tmp_path)
     loaded = kdjax.load(tmp_path, None if isinstance(model, str) else model)
     np.testing.assert_array_equal(loaded.predict_proba(new.to_dict("records")), probs)
-    logits = loaded.model.apply(loaded.variables, loaded.scaling(new)).logits
-    np.testing.assert_allclose(nn.softmax(logits), probs, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_a_checkpoint_knows_its_categories(tmp_path):
-    x = pd.DataFrame({"ward": list("abab")})
+    logits = jax.jit(loaded.model.apply)(loaded.variables, loaded.scaling(new)).logits
+    np.testing.assert_allclose(softmax(logits, axis=1), probs, atol=1e-5)
     with pytest.raises(kdjax.InputError, match="change in the categories of x"):
-        for rows in (x, x.replace("b", "c")):
-            kdjax.fit(rows, [0, 1] * 2, model="mlp", steps=1, checkpoint_dir=tmp_path)
+        kdjax.fit(x.replace("Lund", "Luna"), teachers=[teacher], **options)
 
 
 def test_numbers_that_count_the_rows_get_a_warning():

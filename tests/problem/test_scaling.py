@@ -1,5 +1,6 @@
 """No few cells, and no rounding, decide a feature's scale."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,7 +96,7 @@ def test_the_student_learns_and_leaves_whole(fault, tmp_path):
     x[7, 0] = 9999
     student = distilled(x, test, offset[0])
     probs = student.predict_proba(x)
-    logits = student.model.apply(student.variables, student.scaling(x)).logits
+    logits = jax.jit(student.model.apply)(student.variables, student.scaling(x)).logits
     np.testing.assert_array_equal(logits.argmax(1), probs.argmax(1))
 
     for format in ("safetensors", "stablehlo", "onnx"):
