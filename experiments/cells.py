@@ -40,7 +40,8 @@ def version(method: kdjax.methods.Method) -> str:
     """Part of a recipe. `auto` may change from one release to the next, and other methods not."""
     if not isinstance(method, kdjax.methods.Auto):
         return ""
-    sources = sorted(Path(kdjax.methods.auto.__file__).parent.glob("*.py"))
+    package = Path(kdjax.__file__).parent
+    sources = sorted([*package.glob("methods/auto/*.py"), *package.glob("geometry/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -11,7 +11,13 @@ def normalised(weights: np.ndarray) -> np.ndarray:
 
 def choices(probs: np.ndarray) -> np.ndarray:
     """One vote a row for its likeliest class. A tie shares it, and a row of zeros has none."""
-    return normalised((probs == probs.max(1, keepdims=True)) & (probs > 0))
+    most = probs.max(1, keepdims=True)
+    return normalised(probs == np.where(most > 0, most, np.nan))
+
+
+def leaders(scores: np.ndarray) -> np.ndarray:
+    """One vote a row for its highest score. A tie shares it."""
+    return normalised(scores == scores.max(1, keepdims=True))
 
 
 def with_labels(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Three learners that infer a row's class from other rows: near, far and linear."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy import linalg, sparse
@@ -18,6 +19,7 @@ _KEPT_A_HOP = 0.99
 _KEPT_IN_RELAXING = 0.8
 _LEAST_LIFT = 0.01
 _SHARED_BYTES = 2**28
+_CLASSES_A_TASK, _THREADS = 64, 8
 
 
 class Structure:
@@ -41,11 +43,15 @@ class Structure:
         scale = sparse.diags((np.asarray(inner.sum(1)).ravel() + 1e-9) ** -0.5)
         self._hop = (_KEPT_A_HOP * scale @ inner @ scale).astype(np.float32).tocsr()
         self._outer = outer.multiply(1 / outer.sum(1)).tocsr()
+        own = sparse.identity(len(self._core), np.float32)
+        #: `[rows, core]`: through which rows of the core each row speaks and listens.
+        self._readers = sparse.vstack([own, self._outer], "csr")[np.argsort(order)]
 
     def _links(self, points: np.ndarray) -> sparse.csr_matrix:
         count = min(_NEIGHBOURS + 1, len(self._core))
         distances, places = nearest(points, self.points[self._core], count)
-        reach = distances.max(1, keepdims=True) + 1e-9
+        # The core is shuffled, so the last neighbour in its order is one at random.
+        reach = np.take_along_axis(distances, places.argmax(1, keepdims=True), 1) + 1e-9
         weights = np.exp(-2 * (distances / reach) ** 2, dtype=np.float32)
         parts = weights.ravel(), places.ravel(), count * np.arange(len(points) + 1)
         return sparse.csr_matrix(parts, shape=(len(points), len(self._core)))
@@ -59,28 +65,28 @@ class Structure:
             folds: No row's opinion draws on its own fold. Fold -1 is never held out.
         """
         taught = examples.sum(0) > 0
-        examples = examples[:, taught].astype(np.float32)
         opinions = np.zeros((len(folds), len(taught), 3), np.float32)
+        if taught.sum() < 2:
+            return opinions
+        examples = examples.compress(taught, axis=1).astype(np.float32, copy=False)
         linear = _Discriminant(self.points, examples)
-        for fold in np.unique(folds) if taught.sum() > 1 else ():
+        for fold in np.unique(folds):
             rows = np.flatnonzero(folds == fold)
             held = rows if fold >= 0 else rows[:0]
-            others = examples.copy()
-            others[held] = 0
-            votes = [*self._spread(others, rows), linear.predict(self.points[rows], without=held)]
-            opinions[np.ix_(rows, taught)] = _log_lifts(votes)
+            near, far = self._spread(examples, self._readers[rows], without=held)
+            votes = near, far, linear.predict(self.points[rows], without=held)
+            opinions[rows] = _log_lifts(votes, taught)
         return opinions
 
     def opinions_about(self, points: np.ndarray, examples: np.ndarray) -> np.ndarray:
         """As `opinions`, for other `points`, which have no say themselves."""
-        taught, links = examples.sum(0) > 0, self._links(points)
-        opinions = np.zeros((len(points), len(taught), 3), np.float32)
-        if taught.sum() > 1:
-            examples = examples[:, taught].astype(np.float32)
-            near, far = (links @ at_core for at_core in self._at_core(examples))
-            linear = _Discriminant(self.points, examples).predict(points, without=self._core[:0])
-            opinions[:, taught] = _log_lifts([near, far, linear])
-        return opinions
+        taught = examples.sum(0) > 0
+        if taught.sum() < 2:
+            return np.zeros((len(points), len(taught), 3), np.float32)
+        examples, nobody = examples[:, taught].astype(np.float32), self._core[:0]
+        near, far = self._spread(examples, self._links(points), without=nobody)
+        linear = _Discriminant(self.points, examples).predict(points, without=nobody)
+        return _log_lifts((near, far, linear), taught)
 
     def around(self, values: np.ndarray) -> np.ndarray:
         """For each row, the mean of its neighbours' `values`, which are `[rows, C]`."""
@@ -96,25 +102,35 @@ class Structure:
             relaxed = values + pull * (self.around(relaxed) - values)
         return relaxed
 
-    def _at_core(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What reaches the core in one hop, and in many: label spreading (Zhou et al., 2004)."""
-        sources = examples[self._core] + self._outer.T @ examples[self._rest]
-        near = far = self._hop @ sources + sources
-        for _ in range(_HOPS - 1):
-            far = self._hop @ far + sources
-        return near, far
+    def _spread(
+        self, examples: np.ndarray, readers: sparse.csr_matrix, without: np.ndarray
+    ) -> np.ndarray:
+        """What reaches `readers` in one hop, and in many: label spreading (Zhou et al., 2004)."""
+        speaking = np.ones(len(examples), np.float32)
+        speaking[without] = 0
+        speakers = (sparse.diags(speaking) @ self._readers).T.tocsr()
+        reached = np.empty((2, readers.shape[0], examples.shape[1]), np.float32)
 
-    def _spread(self, examples: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        everywhere, reached = np.empty_like(examples), []
-        for at_core in self._at_core(examples):
-            everywhere[self._core], everywhere[self._rest] = at_core, self._outer @ at_core
-            reached.append(everywhere[rows])
+        def spread(first: int) -> None:
+            classes = slice(first, first + _CLASSES_A_TASK)
+            sources = speakers @ examples[:, classes]
+            near = far = self._hop @ sources + sources
+            for _ in range(_HOPS - 1):
+                far = self._hop @ far
+                far += sources
+            reached[..., classes] = readers @ near, readers @ far
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(spread, range(0, examples.shape[1], _CLASSES_A_TASK)))
         return reached
 
 
-def _log_lifts(votes: list[np.ndarray]) -> np.ndarray:
-    lifts = np.dstack([normalised(vote + 1e-20) for vote in votes]) * votes[0].shape[1]
-    return np.log(lifts + _LEAST_LIFT)
+def _log_lifts(votes: tuple[np.ndarray, ...], taught: np.ndarray) -> np.ndarray:
+    """`[rows, C, learners]`, from each learner's votes for the `taught` classes."""
+    lifts = np.zeros((len(votes[0]), len(taught), len(votes)), np.float32)
+    for learner, vote in enumerate(votes):
+        lifts[:, taught, learner] = np.log(normalised(vote + 1e-20) * vote.shape[1] + _LEAST_LIFT)
+    return lifts
 
 
 class _Discriminant:
@@ -138,7 +154,7 @@ class _Discriminant:
         covariance = (squares - sums.T @ means + self._prior) / (counts.sum() + len(squares))
         weights = linalg.solve(covariance, means.T, assume_a="sym")
         bias = np.log(counts) - (means.T * weights).sum(0) / 2
-        return softmax(points @ weights.astype(np.float32) + bias, axis=1)
+        return softmax(points @ weights.astype(np.float32) + bias.astype(np.float32), axis=1)
 
 
 _shared: dict[bytes, Structure] = {}

@@ -1,11 +1,12 @@
 """What a method is, and the checks that methods share."""
 
+import os
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from kdjax.errors import warn
+from kdjax.errors import InputError, warn
 from kdjax.training.stage import Problem, Stage
 
 
@@ -38,9 +39,30 @@ class Method(Stage):
         """What it needs that a problem with so many teachers and labelled rows lacks, if any."""
         return None
 
+    def earlier_outputs(self, *, teachers: int) -> int:
+        """The logits of a model that it trains before the student, if they are not one a class."""
+        return 0
+
+    def bytes_to_prepare(self, *, rows: int, labels: int, classes: int, teachers: int) -> int:
+        """The least memory that its targets take to build, where that may be more than there is."""
+        return 0
+
     def rules_out(self) -> str | None:
         """Why these settings are invalid, if they are. A sweep skips such a point of its grid."""
         return None
+
+
+def check_memory(method: Method, *, rows: int, labels: int, classes: int, teachers: int) -> None:
+    """Refuses a split whose targets this host could not build."""
+    if not hasattr(os, "sysconf"):  # Windows
+        return
+    needed = method.bytes_to_prepare(rows=rows, labels=labels, classes=classes, teachers=teachers)
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"Method {method.name!r} needs over {needed / 1e9:,.0f} GB for {rows:,} rows of "
+            f"{classes:,} classes, and this machine has {memory / 1e9:,.0f}. Use fewer rows, or "
+            f"the method {'uhc' if teachers else 'supervised'!r}."
+        )
 
 
 def unless_positive(**settings: float) -> str | None:

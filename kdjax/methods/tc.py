@@ -54,6 +54,9 @@ class TC(Method):
     def stages(self) -> Sequence[Stage]:
         return [TrustLearner(self.trust_steps, self.trust_epochs), self]
 
+    def earlier_outputs(self, *, teachers: int) -> int:
+        return teachers
+
     def lacks(self, *, teachers: int, labels: int) -> str | None:
         return None if teachers > 1 and labels else "two or more teachers, and a few labels"
 

@@ -26,7 +26,8 @@ def tally(teachers: Answers, ballots: Sequence[np.ndarray]) -> np.ndarray:
     """`[rows, C]`: the sum of an array for each teacher, each over that teacher's classes."""
     total = np.zeros((len(teachers.probs), teachers.num_classes), np.float32)
     for ballot, classes in zip(ballots, teachers.columns, strict=True):
-        total[:, classes] += ballot
+        every_class = len(classes) == teachers.num_classes  # A slice is many times quicker.
+        total[:, slice(None) if every_class else classes] += ballot
     return total
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, option
 from kdjax.models.base import Model
 from kdjax.models.cnn import CNN
 from kdjax.models.conv1d import Conv1D
@@ -154,7 +154,7 @@ def _check_custom(
     except Exception as error:  # the user's code may raise anything
         reason = " ".join(str(error).split())[:300]
         if dtype == np.float32 and "integer" in reason:
-            reason += " To hand it integers such as token ids, pass scale=False."
+            reason += f" To hand it integers such as token ids, pass {option('scale=False', '--no-scale')}."
         raise InputError(f"{name} cannot train on rows of shape {row_shape}: {reason}") from error
     if trusted not in (0, logits.shape[1]) and not model.resizable:
         raise InputError(

@@ -23,6 +23,7 @@ class MLP(Model):
     dropout: float = 0.0
 
     default_learning_rate: ClassVar[float] = 3e-3
+    takes_integers: ClassVar[bool] = False
 
     @nn.nowrap
     def loops_on_cpu(self, row_shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> bool:

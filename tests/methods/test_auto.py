@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,15 @@ def targets(y, *teachers, x=X, model="mlp"):
     found = Auto().prepare(run.problem, ())
     np.testing.assert_allclose(found.arrays.sum(1), 1, atol=1e-5)
     return found
+
+
+def traced(problem):
+    """The targets, and the most memory that building them held."""
+    tracemalloc.start()
+    try:
+        return Auto().prepare(problem, ()), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def accuracy(found, rows=slice(None)):
@@ -105,8 +115,37 @@ def test_with_no_labels_disjoint_teachers_warn():
         targets(None, expert(range(5)), expert(range(5, 10)))
 
 
-def test_with_every_label_and_no_teacher_it_is_supervised():
-    np.testing.assert_array_equal(targets(Y).arrays, np.eye(10)[Y])
+def test_with_every_label_and_no_teacher_it_is_supervised(blobs):
+    auto, supervised = (kdjax.fit(*blobs, method=m, steps=5) for m in ("auto", "supervised"))
+    np.testing.assert_array_equal(auto.predict_proba(blobs[0]), supervised.predict_proba(blobs[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*regression")
+def test_with_every_label_and_no_teacher_nothing_grows_with_rows_times_classes():
+    (run,) = planned(np.zeros((20_000, 1)), np.arange(20_000)).runs
+    found, peak = traced(run.problem)
+    assert found.arrays is None and peak < 10**7
+    assert found.report.trust.shape == (0, 20_000)
+
+
+def test_many_classes_take_a_few_copies_of_the_answers():
+    rng, classes = np.random.default_rng(0), 200
+    y = np.arange(1000) % classes
+    x = rng.normal(size=(classes, 8))[y] + 0.05 * rng.normal(size=(1000, 8))
+    teacher = Teacher.from_probs(0.5 * np.eye(classes)[y] + 0.5 / classes)
+    (run,) = planned(x, np.where(np.arange(1000) < 400, y, None), teachers=[teacher]).runs
+    targets(labels(), ALL)  # so that imports do not count
+    shared = structure.structure_of(run.problem, np.ones(1000, bool))
+    found, peak = traced(run.problem)
+    assert (found.arrays.argmax(1) == y).all() and len(shared.points) == 1000
+    assert peak < 25 * found.arrays.nbytes
+
+
+def test_targets_that_cannot_fit_in_memory_are_refused(monkeypatch):
+    (run,) = planned(X, teachers=[Teacher.from_probs(ALL)]).runs
+    monkeypatch.setattr("os.sysconf", lambda name: 100)
+    with pytest.raises(kdjax.InputError, match=r"599 rows of 10 classes.*'uhc'"):
+        Auto().prepare(run.problem, ())
 
 
 def test_a_label_always_stays_its_rows_likeliest_class():
@@ -200,4 +239,4 @@ def test_splits_of_the_same_rows_share_their_structure(monkeypatch):
 
 def test_with_every_label_and_no_teacher_no_row_is_read(monkeypatch):
     monkeypatch.delattr(structure, "digest")
-    assert not len(targets(Y).report.label_next)
+    assert not len(Auto().prepare(planned(X, Y).runs[0].problem, ()).report.label_next)

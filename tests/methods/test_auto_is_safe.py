@@ -199,7 +199,8 @@ def test_tiny_and_degenerate_problems_give_valid_targets(prepare, seed, rows, co
     with np.errstate(invalid="raise", divide="raise"):
         found = prepare(Auto(), x, labels, teachers, classes=range(3))
     assert found.where.any()
-    np.testing.assert_allclose(found.arrays[found.where].sum(1), 1, atol=1e-5)
+    if count or None in labels:  # Otherwise the labels are the targets.
+        np.testing.assert_allclose(found.arrays[found.where].sum(1), 1, atol=1e-5)
 
 
 @pytest.mark.parametrize("rows", [250, 500])

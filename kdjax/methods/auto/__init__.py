@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from kdjax.methods.base import warn_of_disjoint_teachers
+import numpy as np
+from jax import Array
+
+from kdjax import losses
+from kdjax.methods.auto.report import Report
+from kdjax.methods.base import check_memory, warn_of_disjoint_teachers
 from kdjax.methods.voting import Pooled
+from kdjax.models import Outputs
 from kdjax.models.trained import Trained
 from kdjax.training.stage import Problem, Targets
+from kdjax.training.step import Batch
+
+_BYTES_A_PROBABILITY = 50
 
 
 class Auto(Pooled):
@@ -18,10 +27,28 @@ class Auto(Pooled):
 
     name: ClassVar[str] = "auto"
 
+    def bytes_to_prepare(self, *, rows: int, labels: int, classes: int, teachers: int) -> int:
+        return _BYTES_A_PROBABILITY * rows * classes if teachers or labels < rows else 0
+
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
-        from kdjax.methods.auto import targets  # scikit-learn is slow to import
+        if not problem.teacher_names and problem.labelled.all():
+            return Targets(where=problem.labelled, report=Report.empty(problem.classes))
+        # A teacher may have named the classes only by answering.
+        check_memory(
+            self,
+            rows=int(np.sum(~problem.invented)),
+            labels=int(problem.labelled.sum()),
+            classes=len(problem.classes),
+            teachers=len(problem.teacher_names),
+        )
+        from kdjax.methods.auto import targets  # SciPy's solvers are slow to import
 
         if not problem.labelled.any():
             warn_of_disjoint_teachers(problem)
         probs, where, weights, report = targets.build(problem)
         return self.targets(problem, probs, where, weights)._replace(report=report)
+
+    def loss(self, outputs: Outputs, extra: None, batch: Batch) -> Array:
+        if batch.targets is None:  # The labels are all there is.
+            return losses.label_loss(outputs.logits, batch.labels, where=batch.mask)
+        return super().loss(outputs, extra, batch)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import entr, expit, softmax
 
-from kdjax.geometry.simplex import choices, normalised, with_labels
+from kdjax.geometry.simplex import choices, leaders, normalised, with_labels
 from kdjax.geometry.structure import Structure
 from kdjax.methods.auto import learners
 from kdjax.methods.auto.calibration import agreement, confidence, log_lift, scale_to
@@ -59,21 +59,18 @@ class Beliefs(NamedTuple):
 
 def infer(
     structure: Structure,
-    committee: Committee | None,
+    everyone: Committee | None,
     labels: np.ndarray,
     classes: int,
     outvoting: bool = True,
 ) -> Beliefs:
     """`labels` is -1 for an unlabelled row. There is a label, or a committee."""
     labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
-    if committee:
-        suggested = learners.taught_by(structure, committee.probs).scores()
-        expected = softmax(suggested, axis=1)
-        unaided = committee.judged(expected, labels, evidence=0) or committee
-        corrections = unaided.chance_of_corrections(expected, labels)
-        evidence = (1 - corrections) * _typicality(expected, labelled)
-        committee = committee.judged(expected, labels, evidence) if labelled.any() else unaided
-    if not committee:
+    committee = None
+    if everyone:
+        found = learners.taught_by(structure, choices(everyone.probs))
+        committee, corrections, evidence = _judged(everyone, found, labels)
+    if not (everyone and committee):
         found = learners.taught_by_labels(structure, labels, classes)
         probs = softmax(np.where(has_label, found.scores(), -np.inf), axis=1)
         known = with_labels(0 * probs, labels)
@@ -82,29 +79,42 @@ def infer(
     answered, say = committee.answered, 1.0
     scores = _pooled(committee, has_label)
     if labelled.any():
-        scores *= _face_value(committee, scores, agreement(suggested, choices(committee.probs)))
+        agreed = agreement(found.scores(), choices(committee.probs))
+        del found  # With many classes, the learners' opinions are most of the memory.
+        scores *= _face_value(committee, scores, agreed)
         found = learners.beside_teachers(structure, labels, committee, scores, evidence)
         scores, say = found.scores(), found.share_of_first(answered)
 
     possible = has_label | committee.answers.class_mask.any(0)
     sure = confidence(committee.surest)
-    chosen = choices(softmax(scores, axis=1)) * answered[:, None]
-    found = learners.taught_by(structure, chosen)
+    chosen = leaders(scores) * answered[:, None]
+    if labelled.any() or not np.array_equal(chosen, choices(everyone.probs)):
+        del found
+        found = learners.taught_by(structure, chosen)
     smoothed = _smoothed(structure, scores, chosen, found, labels) if outvoting else scores
     if smoothed is scores and not labelled.any() and len(committee.members) == 1:
         return Beliefs(committee.probs, answered, committee, say)  # nothing speaks against it
-    plain, smoothed = (
-        _calibrated(np.where(possible, each, -np.inf), sure, answered, labels, evidence)
-        for each in (scores, smoothed)
-    )
-    gain = np.sum(_log_likelihoods(smoothed, labels) - _log_likelihoods(plain, labels))
-    # A row that is not outvoted keeps the teachers' probabilities, unless labels speak for others.
-    outvoted = (choices(plain) * choices(smoothed)).sum(1) < 1
-    odds = np.where(outvoted, 1, -1) * np.log(_ODDS_OF_SMOOTHING)
-    share = np.where(answered, expit(odds + evidence * gain), 1)[:, None]
-    probs = (share * smoothed + (1 - share) * plain).astype(np.float32)
+
+    def calibrated(scores: np.ndarray) -> np.ndarray:
+        return _calibrated(np.where(possible, scores, -np.inf), sure, answered, labels, evidence)
+
+    probs = calibrated(scores)
+    if smoothed is not scores:
+        probs = _blended(probs, calibrated(smoothed), answered, labels, evidence)
     where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
     return Beliefs(probs, where, committee, say, corrections)
+
+
+def _judged(
+    committee: Committee, found: learners.Learners, labels: np.ndarray
+) -> tuple[Committee | None, float, float]:
+    """The teachers that count, the chance that the labels are corrections, and a label's worth."""
+    expected, labelled = softmax(found.scores(), axis=1), labels >= 0
+    unaided = committee.judged(expected, labels, evidence=0) or committee
+    corrections = unaided.chance_of_corrections(expected, labels)
+    evidence = (1 - corrections) * _typicality(expected, labelled)
+    aided = committee.judged(expected, labels, evidence) if labelled.any() else unaided
+    return aided, corrections, evidence
 
 
 def _typicality(probs: np.ndarray, labelled: np.ndarray) -> float:
@@ -187,6 +197,21 @@ def _calibrated(
     wanted = confidence(probs[answered]) + evidence * (gap - np.clip(gap, -margin, margin))
     wanted = np.clip(wanted, 1.2 / scores.shape[1], 0.999)
     return softmax(scale_to(scores[answered], wanted) * scores, axis=1)
+
+
+def _blended(
+    plain: np.ndarray,
+    smoothed: np.ndarray,
+    answered: np.ndarray,
+    labels: np.ndarray,
+    evidence: float,
+) -> np.ndarray:
+    """A row that is not outvoted keeps its `plain` probabilities, unless labels favour others."""
+    gain = np.sum(_log_likelihoods(smoothed, labels) - _log_likelihoods(plain, labels))
+    outvoted = (choices(plain) * choices(smoothed)).sum(1) < 1
+    odds = np.where(outvoted, 1, -1) * np.log(_ODDS_OF_SMOOTHING)
+    share = np.where(answered, expit(odds + evidence * gain), 1).astype(np.float32)[:, None]
+    return share * smoothed + (1 - share) * plain
 
 
 def _log_likelihoods(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:

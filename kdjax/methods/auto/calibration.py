@@ -1,11 +1,13 @@
 """How much an opinion is worth: agreement beyond chance, fitted weights, and temperature."""
 
+import functools
+
 import numpy as np
 from scipy.optimize import brentq, minimize
 from scipy.special import log_softmax, softmax
 
 from kdjax.geometry.embedding import shuffled
-from kdjax.geometry.simplex import choices
+from kdjax.geometry.simplex import leaders
 
 _FITTED_ROWS = 3000
 _LARGEST_LOG_SCALE = 4.0
@@ -29,7 +31,7 @@ def kappa(said: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
 def agreement(scores: np.ndarray, chosen: np.ndarray) -> float:
     """How often `scores` are highest for a `chosen` class, on the rows that have one."""
     rows = chosen.any(1)
-    return float((choices(softmax(scores[rows], axis=1)) * chosen[rows]).sum(1).mean())
+    return float(np.einsum("ij,ij->i", leaders(scores), chosen)[rows].mean())
 
 
 def log_lift(probs: np.ndarray) -> np.ndarray:
@@ -45,9 +47,13 @@ def confidence(probs: np.ndarray) -> float:
 def scale_to(scores: np.ndarray, wanted: float) -> float:
     """The inverse temperature at which `scores` have the `wanted` confidence."""
     scores = scores[shuffled(len(scores))[: 10 * _FITTED_ROWS]]
+    scores -= scores.max(1, keepdims=True)
+    odds = np.empty_like(scores)
 
+    @functools.cache
     def excess(log_scale: float) -> float:
-        return confidence(softmax(float(np.exp(log_scale)) * scores, axis=1)) - wanted
+        np.exp(np.multiply(scores, float(np.exp(log_scale)), out=odds), out=odds)
+        return float(np.mean(1 / odds.sum(1))) - wanted
 
     low, high = -_LARGEST_LOG_SCALE, _LARGEST_LOG_SCALE
     if excess(high) <= 0 or excess(low) >= 0:
@@ -57,6 +63,7 @@ def scale_to(scores: np.ndarray, wanted: float) -> float:
 
 def fit_weights(
     opinions: np.ndarray,
+    rows: np.ndarray,
     likelihood: np.ndarray,
     prior: np.ndarray | float = 0.0,
     spread: np.ndarray | float = 1.0,
@@ -69,16 +76,18 @@ def fit_weights(
 
     Args:
         opinions: `[rows, C, E]`.
-        likelihood: `[rows, C]`, of what was observed about a row under each class.
+        rows: The places of those to fit on.
+        likelihood: For each of `rows`, that of what was observed about it under each class.
         prior: The mean of the weights' normal prior. No weight is negative.
         spread: Its deviation.
         bias_spread: The deviation of each class's bias around zero.
         evidence: How much a row counts.
         soft: Takes `likelihood` for probabilities that the model is to match.
     """
-    rows = shuffled(len(opinions))[:_FITTED_ROWS]
+    sample = shuffled(len(rows))[:_FITTED_ROWS]
     _, classes, count = opinions.shape
-    flat, likelihood = opinions[rows].reshape(-1, count), likelihood[rows] + np.float32(1e-9)
+    flat = opinions[rows[sample]].reshape(-1, count)
+    likelihood = likelihood[sample] + np.float32(1e-9)
     mean = np.r_[np.broadcast_to(prior, count), np.zeros(classes)]
     scale = np.r_[np.broadcast_to(spread, count), np.broadcast_to(bias_spread, classes)] + 1e-9
 
@@ -87,18 +96,30 @@ def fit_weights(
 
     def objective(standard: np.ndarray) -> tuple[float, np.ndarray]:
         weights, bias = parameters(standard)
-        scores = (flat @ weights).reshape(-1, classes) + bias
-        probs = softmax(scores, axis=1)
+        scores = (flat @ weights).reshape(-1, classes)
+        scores += bias
         if soft:
-            fit, error = likelihood * log_softmax(scores, axis=1), evidence * (probs - likelihood)
+            fit = likelihood * log_softmax(scores, axis=1)
+            error = softmax(scores, axis=1) - likelihood
         else:
-            marginal = (probs * likelihood).sum(1, keepdims=True)
-            fit, error = np.log(marginal), evidence * probs * (1 - likelihood / marginal)
+            fit, error = _marginal_fit(scores, likelihood)
         value = standard @ standard / 2 - evidence * fit.sum(dtype=np.float64)
-        return value, standard + scale * np.r_[error.ravel() @ flat, error.sum(0)]
+        return value, standard + evidence * scale * np.r_[error.ravel() @ flat, error.sum(0)]
 
     bounds = [(least, None) for least in -mean[:count] / scale[:count]] + [(None, None)] * classes
     options = {"ftol": 1e-5, "maxiter": 50}
     found = minimize(objective, np.zeros(len(mean)), jac=True, bounds=bounds, options=options)
     weights, bias = parameters(found.x)
     return weights, bias
+
+
+def _marginal_fit(scores: np.ndarray, likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's log-likelihood, and its loss's gradient, which is written over `scores`."""
+    scores -= scores.max(1, keepdims=True)
+    prior = np.exp(scores, out=scores)
+    prior /= prior.sum(1, keepdims=True)
+    posterior = prior * likelihood
+    marginal = posterior.sum(1, keepdims=True)
+    posterior /= marginal
+    prior -= posterior
+    return np.log(marginal), prior

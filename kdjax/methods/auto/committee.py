@@ -87,19 +87,23 @@ class Committee:
             kappas = (_AGREEMENT_WORTH * on_rows + counted * on_labels) / (
                 _AGREEMENT_WORTH + counted
             )
-            kappas = np.clip(kappas, 1e-3, 0.95).astype(np.float32)
+            kappas, before = np.clip(kappas, 1e-3, 0.95).astype(np.float32), weights
             # The best linear weight for a signal of that correlation with the truth.
             weights = kappas / (1 - kappas**2)
             weights /= (peers * weights).max(1)
             weights[kappas < _USELESS_BESIDE_PEER * (peers * kappas).max(1)] = 0
+            if np.array_equal(weights, before):
+                break
         weights[(kappas < _USELESS_KAPPA) & (counted >= _FEW_ROWS)] = 0
 
         if not len(kept := np.flatnonzero(weights)):
             return None
-        own = self.answers.own()
-        answers = Answers.align(
-            [own[k] for k in kept], [columns[k] for k in kept], self.answers.num_classes
-        )
+        if np.array_equal(weights, self.weights):
+            return self
+        answers, own = self.answers, self.answers.own()
+        if len(kept) < len(weights):
+            known = [columns[k] for k in kept]
+            answers = Answers.align([own[k] for k in kept], known, answers.num_classes)
         return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept])
 
     def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> list[tuple[float, float]]:
@@ -110,9 +114,10 @@ class Committee:
             counted = [ballot * peer for ballot, peer in zip(ballots, group, strict=True)]
             total = structure + tally(self.answers, counted)
             for k in np.flatnonzero((self._peers == group).all(1)):
-                own = list(self.answers.columns[k])
-                others = normalised(np.maximum(total[:, own] - ballots[k], 0))
-                found[k] = kappa(self._votes[k], others * structure[:, own].sum(1, keepdims=True))
+                own = self.answers.columns[k]
+                others = normalised(np.maximum(total.take(own, 1) - ballots[k], 0))
+                others *= structure.take(own, 1).sum(1, keepdims=True)
+                found[k] = kappa(self._votes[k], others)
         return [found[k] for k in sorted(found)]
 
     @functools.cached_property
@@ -238,6 +243,8 @@ def _widened(teachers: Answers) -> tuple[list[np.ndarray], list[tuple[int, ...]]
 
 def _originals(answers: list[np.ndarray]) -> np.ndarray:
     """For each of some teachers of the same classes, the first with all but the same answers."""
+    if len(answers) == 1:
+        return np.zeros(1, int)
     rows = shuffled(len(answers[0]))[:_COMPARED_ROWS]
     sample = np.array([probs[rows] for probs in answers], np.float64)
     flat = sample.reshape(len(answers), -1)

@@ -27,9 +27,9 @@ def targets(
     if np.array_equal(known, committee.probs):
         return said
 
-    examples, rows = learners.balanced(known), committee.answered
+    examples, rows = learners.balanced(known), np.flatnonzero(committee.answered)
     opinions = np.dstack([log_lift(committee.probs), learners.held_out(structure, examples)])
-    weights, bias = fit_weights(opinions[rows], known[rows], _FOLLOWING_THE_TEACHERS, soft=True)
+    weights, bias = fit_weights(opinions, rows, known[rows], _FOLLOWING_THE_TEACHERS, soft=True)
     points = embedding(problem.without_invented())
     for block in np.split(np.arange(len(index)), range(_BLOCK, len(index), _BLOCK)):
         heard = structure.opinions_about(points(problem, index[block]), examples)

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from kdjax.geometry.embedding import shuffled
-from kdjax.geometry.simplex import choices, with_labels
+from kdjax.geometry.simplex import choices, leaders, with_labels
 from kdjax.geometry.structure import Structure
 from kdjax.methods.auto.calibration import fit_weights, kappa
 from kdjax.methods.auto.committee import Committee
@@ -40,8 +40,9 @@ class Learners(NamedTuple):
     def kappas(self, chosen: np.ndarray) -> list[float]:
         """How well each opinion, and last their sum, predicts the rows with a `chosen` class."""
         rows = chosen.any(1)
-        opinions = *np.moveaxis(self.opinions[rows], -1, 0), self.scores()[rows]
-        return [max(1e-3, kappa(chosen[rows], choices(softmax(o, axis=1)))[0]) for o in opinions]
+        opinions = *np.moveaxis(self.opinions, -1, 0), self.scores()
+        chosen = chosen[rows]
+        return [max(1e-3, kappa(chosen, leaders(opinion[rows]))[0]) for opinion in opinions]
 
     def graph_leads(self, chosen: np.ndarray) -> bool:
         """Whether the near or far learner beats the linear one by more than chance."""
@@ -60,11 +61,10 @@ class Learners(NamedTuple):
 Weigh = Callable[[np.ndarray, np.ndarray, np.ndarray], Learners]
 
 
-def taught_by(structure: Structure, probs: np.ndarray) -> Learners:
-    """Taught each row's likeliest class, and weighed to predict it. A row of zeros has none."""
-    chosen, rows = choices(probs), probs.any(1)
-    opinions = held_out(structure, balanced(chosen))
-    return Learners(opinions, *fit_weights(opinions[rows], chosen[rows] > 0))
+def taught_by(structure: Structure, chosen: np.ndarray) -> Learners:
+    """Taught each row's `chosen` class, and weighed to predict it. A row of zeros has none."""
+    opinions, rows = held_out(structure, balanced(chosen)), np.flatnonzero(chosen.any(1))
+    return Learners(opinions, *fit_weights(opinions, rows, chosen[rows] > 0))
 
 
 def balanced(examples: np.ndarray) -> np.ndarray:
@@ -79,9 +79,11 @@ def held_out(structure: Structure, examples: np.ndarray) -> np.ndarray:
 def taught_by_labels(structure: Structure, labels: np.ndarray, classes: int) -> Learners:
     def weigh(opinions: np.ndarray, held: np.ndarray, likelihood: np.ndarray) -> Learners:
         priors = _WEIGHTS_ALONE, _SPREAD_ALONE, _SPREAD_ALONE
-        return Learners(opinions, *fit_weights(opinions[held], likelihood, *priors))
+        return Learners(opinions, *fit_weights(opinions, held, likelihood, *priors))
 
-    return _allowing_for_noise(structure, labels, np.zeros((len(labels), classes)), weigh)
+    return _allowing_for_noise(
+        structure, labels, np.zeros((len(labels), classes), np.float32), weigh
+    )
 
 
 def beside_teachers(
@@ -101,15 +103,17 @@ def beside_teachers(
     claims = (committee.claims() | untaught)[answered]
     covered = committee.probs[answered].mean(0) @ has_label
 
-    def weigh(opinions: np.ndarray, held: np.ndarray, likelihood: np.ndarray) -> Learners:
-        weights, bias = fit_weights(opinions[answered], claims)
-        guesses = choices(softmax(opinions[answered] @ weights + bias, axis=1))
+    def earned(opinions: np.ndarray) -> np.ndarray:
+        weights, bias = fit_weights(opinions, np.flatnonzero(answered), claims)
+        guesses = leaders((opinions @ weights + bias)[answered])
         chance = guesses.mean(0) @ claims.mean(0)
         skill = max(0, (guesses * claims).sum(1).mean() - chance) / max(1 - chance, 1e-4)
-        prior = np.r_[1, (skill * covered) ** 2 * weights]
-        priors = prior, _SPREADS, _BIAS_SPREAD * has_label + untaught
+        return (skill * covered) ** 2 * weights
+
+    def weigh(opinions: np.ndarray, held: np.ndarray, likelihood: np.ndarray) -> Learners:
+        priors = np.r_[1, earned(opinions)], _SPREADS, _BIAS_SPREAD * has_label + untaught
         opinions = np.dstack([pooled, opinions])
-        return Learners(opinions, *fit_weights(opinions[held], likelihood, *priors, evidence))
+        return Learners(opinions, *fit_weights(opinions, held, likelihood, *priors, evidence))
 
     # The teachers' choices stand in for the labels of a class that has none.
     stand_ins = choices(committee.probs) * committee.probs**2 * ~has_label
@@ -124,27 +128,29 @@ def _allowing_for_noise(
     The first pass allows for many wrong labels, and finds how many and which. The second gives
     each label the weight of its chance of being right.
     """
-    classes = stand_ins.shape[1]
-    truth = with_labels(np.zeros(stand_ins.shape, np.float32), labels)
-    counts = truth.sum(0)
-    held = np.flatnonzero((labels >= 0) & (counts[labels] > 1))  # never a class's only label
+    classes, labelled = stand_ins.shape[1], np.flatnonzero(labels >= 0)
+    counts = np.bincount(labels[labelled], minlength=classes)
+    held = labelled[counts[labels[labelled]] > 1]  # never a class's only label
     held = held[np.argsort(pd.factorize(labels[held])[0], kind="stable")]
     folds = np.full(len(labels), -1)
     folds[held] = np.arange(len(held)) % _FOLDS
 
-    def teach(examples: np.ndarray, noise: float) -> Learners:
-        examples = examples + stand_ins * (labels < 0)[:, None]
-        examples *= counts[counts > 0].mean() / (examples.sum(0) + 1e-9)
-        likelihood = (1 - noise) * truth[held] + noise / classes
-        return weigh(structure.opinions(examples, folds), held, likelihood)
+    def examples(wrong: np.ndarray | float) -> np.ndarray:
+        weights = with_labels(stand_ins, labels)
+        weights[held, labels[held]] -= wrong
+        weights *= counts[counts > 0].mean() / (weights.sum(0) + 1e-9)
+        return weights
 
-    found, noise = teach(truth, _FIRST_NOISE), _PRIOR_NOISE
+    def teach(wrong: np.ndarray | float, noise: float) -> Learners:
+        likelihood = np.full((len(held), classes), noise / classes, np.float32)
+        likelihood[np.arange(len(held)), labels[held]] += 1 - noise
+        return weigh(structure.opinions(examples(wrong), folds), held, likelihood)
+
     if not len(held):
-        return found
-    expected = (softmax(found.scores()[held], axis=1) * truth[held]).sum(1)
+        return teach(0, _FIRST_NOISE)
+    scores, noise = teach(0, _FIRST_NOISE).scores()[held], _PRIOR_NOISE
+    expected = softmax(scores, axis=1)[np.arange(len(held)), labels[held]]
     for _ in range(20):
         wrong = noise / (noise + classes * (1 - noise) * expected)
         noise = float(wrong.sum() + _PRIOR_LABELS * _PRIOR_NOISE) / (len(held) + _PRIOR_LABELS)
-    examples = truth.copy()
-    examples[held] *= 1 - wrong[:, None]
-    return teach(examples, noise)
+    return teach(wrong, noise)

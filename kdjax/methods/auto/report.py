@@ -1,6 +1,7 @@
 """What the inferred classes say about the teachers, and about the next rows to label."""
 
 import numbers
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 
 from kdjax.errors import InputError
 from kdjax.geometry.distances import far_apart, nearest
+from kdjax.problem.classes import ClassName
 from kdjax.teachers.answers import Answers
 
 _SUGGESTIONS = 20
@@ -39,6 +41,12 @@ class Report(_Fields):
         report = cls(trust, ranking[:_SUGGESTIONS].copy())
         report.weights, report._ranking = weights, ranking
         return report
+
+    @classmethod
+    def empty(cls, classes: Sequence[ClassName]) -> Self:
+        """With no teacher, and no row left to label."""
+        trust = pd.DataFrame(np.zeros((0, len(classes))), [], list(classes))
+        return cls.of(trust, pd.Series([], [], float, "weight"), np.zeros(0, int))
 
     def to_label(self, count: int) -> np.ndarray:
         """`count` unlabelled rows of `x`, or all there are: in doubt, and unlike one another."""

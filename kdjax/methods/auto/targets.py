@@ -25,7 +25,9 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
     committee = Committee.of(teachers, labels) if teachers else None
 
     if committee or 0 < labelled.sum() < len(labels):
-        structure = structure_of(problem, committee.answered if committee else labelled & False)
+        structure = structure_of(
+            problem, committee.answered if committee else np.zeros_like(labelled)
+        )
         beliefs, points = _beliefs(problem, structure, committee), structure.points
     else:  # Every row has a label, or there is nothing to learn from.
         beliefs = Beliefs(np.zeros((len(labels), classes), np.float32), labelled)
