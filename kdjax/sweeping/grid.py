@@ -104,7 +104,7 @@ class Grid:
         everywhere = (n for n in self._names if all(n in point for point in self.points))
         if both := [n for n in everywhere if n not in _KINDS and fixed.get(n) is not None]:
             warn(f"{both[0]}= is not used, since the grid has its own values.")
-        if fixed["model"] is None and dataset.encoder.table:
+        if fixed["model"] is None and dataset.encoder.is_table:
             fixed = fixed | {"model": "auto"}
         settings = [
             _setting(point, fixed | point, choice, ready_optimizer) for point in self.points
