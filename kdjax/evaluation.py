@@ -45,8 +45,7 @@ def evaluate(
     logits = predict(x).astype(np.float64)
     scores = _by_labels(logits, names, own, classes.unknown(labelled)) if labelled else {}
     if queries.teachers:
-        queries.repeats = 0
-        answers = queries.align(queries.ask(x, np.arange(rows), classes), classes)
+        answers = queries.about(x, classes)
         agreed, answered = agreements(logits, answers)
         shares = agreed / np.where(answered, answered, np.nan)
         scores["agreement"] = float(agreed.sum() / (answered.sum() or np.nan))
