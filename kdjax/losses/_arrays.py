@@ -5,6 +5,7 @@ So everything here replaces a dangerous input before the operation as well as af
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import chex
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
+
+Result = TypeVar("Result")
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -83,16 +86,19 @@ def mesh_of(*xs: Array) -> AbstractMesh:
     return max((jax.typeof(x).sharding.mesh for x in xs), key=lambda mesh: len(mesh.axis_names))
 
 
-def sharded_automatically(function: Callable[..., Array], *args: Array) -> Array:
+def sharded_automatically(
+    function: Callable[..., Result], *args: chex.ArrayTree, rows: Array | None
+) -> Result:
     """Leaves a call's sharding to the compiler, even on a mesh whose axes are explicit.
 
-    The result has one number for each row of the first argument, and is sharded as those rows are.
+    The results' batch axes are sharded as those of `rows`, `[..., n]`, or not at all.
     """
-    mesh = mesh_of(*args)
+    mesh = mesh_of(*jax.tree.leaves(args))
     if not mesh.explicit_axes:
         return function(*args)
-    rows = NamedSharding(mesh, PartitionSpec(*tuple(jax.typeof(args[0]).sharding.spec)[:-1]))
-    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=rows)
+    axes = () if rows is None else tuple(jax.typeof(rows).sharding.spec)[:-1]
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
     return jax.jit(automatic)(*args)
 
 

@@ -21,6 +21,9 @@ def kl_loss(
 ) -> Array:
     """`T² KL(softened teacher || softened student)` (Hinton et al., 2015).
 
+    A teacher's row of all zeros gives 0.
+    Source: https://arxiv.org/abs/1503.02531
+
     Args:
         student_logits: `[..., C]`.
         teacher_probs: `[..., C]`.
@@ -53,6 +56,7 @@ def decoupled_kd_loss(
 
     The second term is 0 with two classes, and is taken as 0 where the teacher gives the other
     classes nothing. Of a row of class weights, the heaviest class is the label.
+    Source: https://arxiv.org/abs/2203.08679
 
     Args:
         student_logits: `[..., C]`.
@@ -101,6 +105,7 @@ def dist_loss(
     The second term correlates each class over all unmasked rows, averages the classes, and is
     added to every row. So it depends on the batch. The correlation of a constant is taken as 0,
     and that of two classes is ±1, which has no gradient.
+    Source: https://arxiv.org/abs/2205.10536
 
     Args:
         student_logits: `[..., C]`.
@@ -143,6 +148,7 @@ def standardised_kd_loss(
 
     A zero probability has no logit, so both sides leave its class out, and a one-hot row gives 0.
     Two classes always score ±1, which has no gradient. The deviation divides by C, as in the paper.
+    Source: https://arxiv.org/abs/2403.01427
 
     Args:
         student_logits: `[..., C]`.

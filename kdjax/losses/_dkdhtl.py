@@ -74,7 +74,8 @@ def consistency_score(
 def dynamic_weights(score: ArrayLike, *, lam: ArrayLike, delta: ArrayLike) -> tuple[Array, Array]:
     """Weights of the label loss and the distillation loss (Eq. 9).
 
-    The less the teacher agrees with the label, the more the label counts.
+    The less the teacher agrees with the label, the more the label counts. The second weight can be
+    negative if `lam + delta > 1`.
 
     Args:
         score: Each row's `consistency_score`, `[...]`.
@@ -103,7 +104,8 @@ def distillation_loss(
 ) -> Array:
     """Cross-entropy from the softened teacher to the softened student (Eq. 7).
 
-    The paper has no T² factor. `scale_by_t2` adds it, as in Hinton et al. (2015).
+    The paper has no T² factor. `scale_by_t2` adds it, as in Hinton et al. (2015). A teacher's row
+    of all zeros gives 0.
 
     Args:
         student_logits: `[..., C]`.

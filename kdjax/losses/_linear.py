@@ -1,23 +1,23 @@
-"""The KL between two output layers, computed for a chunk of the tokens at a time."""
+"""Losses that include the output layer, and so never hold the logits of a whole batch."""
 
 import functools
-import math
+import numbers
 from collections.abc import Hashable
 
-import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from kdjax.losses import _arrays as arrays
-from kdjax.losses._softmax_kl import scaled_kl
+from kdjax.losses import _chunks as chunks
+from kdjax.losses import _softmax as softmax
+from kdjax.losses._logits import checked_targets, top_k_kl
 
-#: Even a small batch is divided, so that its logits never exist all at once.
-_FEWEST_CHUNKS = 4
+#: Vocabularies that differ by more classes than this are not taken for one, padded differently.
+_MOST_PADDING = 1024
 
-#: For each batch axis, how many chunks it is dealt into, and its length in one chunk.
-Layout = list[tuple[int, int]]
+SoftCap = ArrayLike | None
 
 
 def linear_kl_loss(
@@ -28,22 +28,44 @@ def linear_kl_loss(
     *,
     temperature: ArrayLike = 1.0,
     reverse: bool = False,
+    soft_cap: SoftCap | tuple[SoftCap, SoftCap] = None,
+    classes: int | None = None,
     where: ArrayLike | None = None,
     chunk_size: int = 256,
     axis_name: Hashable | None = None,
 ) -> Array:
     """`logit_kl_loss` of each side's `features @ kernel`, without holding all the logits.
 
-    The logits are computed a chunk of tokens at a time, and again for the gradient. Under `jit`,
-    any batch axis and the vocabulary may be sharded.
+    The logits are computed a chunk of tokens at a time, and again for the gradient, unless a jitted
+    step does not use the loss's value. `mean_linear_kl_loss` always computes them once. Larger
+    chunks take more memory, and read the kernels less often. Features and kernels must be finite.
+
+    A bfloat16 kernel is not copied. Its logits are float32, and its gradients come from bfloat16
+    products, summed in float32. Float32 features then cost a second product, which keeps 16 of
+    their bits. A float16 kernel is copied to float32, since its gradients would underflow.
+
+    Kernels whose numbers of classes differ by up to 1,024 are taken for one vocabulary, padded
+    differently, and the larger one's last classes are left out.
+
+    Under `jit`, any batch axis and the vocabulary may be sharded, on automatic or explicit mesh
+    axes. The devices exchange a few numbers a token. They sum a kernel's gradient once a chunk,
+    unless the compiler moves that out of the loop; under `shard_map` or `pmap`, only once. A
+    sharded batch axis that does not divide into chunks is padded, and some features then move
+    between devices. So do the logits at the edges of the shards, if the kernels' classes differ.
+
+    With `axis_name`, the kernels must have equally many classes, and every device returns the whole
+    loss. Under `pmap`, as with any `psum` inside `grad`, the gradient then counts each device's
+    copy: divide the loss by the number of devices on that axis, and `psum` the features' gradient.
 
     Args:
         student_features: The input of the student's output layer, `[..., D]`.
         student_kernel: That layer's weights, `[D, C]`.
         teacher_features: The same for the teacher, `[..., E]`.
-        teacher_kernel: `[E, C]`.
+        teacher_kernel: `[E, C]`, but for padding.
         temperature: T, a scalar or `[...]`.
         reverse: Whether to give `T² KL(student || teacher)`. It cannot be traced.
+        soft_cap: c, to use `c tanh(logits / c)`; or a tuple of the student's and the teacher's.
+        classes: How many classes are real, if padding follows them. It cannot be traced.
         where: The rows that count, `[...]`.
         chunk_size: About how many tokens a chunk has for each device. It cannot be traced.
         axis_name: Under `shard_map` or `pmap`, the mapped axis that divides the vocabulary, if any.
@@ -56,95 +78,233 @@ def linear_kl_loss(
     >>> [round(row, 4) for row in loss.tolist()]
     [0.2662, 0.2662]
     """
-    # Half-precision kernels are widened too, or their gradients would be summed in half precision.
-    student, student_kernel, teacher, teacher_kernel = arrays.as_floats(
-        student_features, student_kernel, teacher_features, teacher_kernel
+    features, kernels = _checked_layers(
+        where,
+        student=(student_features, student_kernel),
+        teacher=(teacher_features, teacher_kernel),
     )
-    if student.ndim == 0 or student_kernel.ndim != 2:
-        raise ValueError(
-            "student_features and student_kernel must have shapes [..., D] and [D, C], "
-            f"not {student.shape} and {student_kernel.shape}."
-        )
+    loss = Partial(_reverse_kl if reverse else _kl, _setting(temperature, features, where))
+    tokens = _tokens(features, soft_cap, loss, where)
+    return _each_loss(_plan(kernels, classes, chunk_size, axis_name), tokens, kernels)
+
+
+def mean_linear_kl_loss(
+    student_features: ArrayLike,
+    student_kernel: ArrayLike,
+    teacher_features: ArrayLike,
+    teacher_kernel: ArrayLike,
+    *,
+    labels: ArrayLike | None = None,
+    label_weight: ArrayLike = 0.0,
+    temperature: ArrayLike = 1.0,
+    reverse: bool = False,
+    beta: ArrayLike | None = None,
+    soft_cap: SoftCap | tuple[SoftCap, SoftCap] = None,
+    classes: int | None = None,
+    where: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: Hashable | None = None,
+) -> Array:
+    """The mean of `linear_kl_loss + label_weight * label_loss`, computing each logit once.
+
+    As the result is one number, each chunk's gradients are made while its logits are at hand, as in
+    https://github.com/linkedin/Liger-Kernel. Types, padding and sharding are as in
+    `linear_kl_loss`. Under `shard_map` or `pmap`, the mean is over the device's own tokens.
+
+    Args:
+        student_features: The input of the student's output layer, `[..., D]`.
+        student_kernel: That layer's weights, `[D, C]`.
+        teacher_features: The same for the teacher, `[..., E]`.
+        teacher_kernel: `[E, C]`, but for padding.
+        labels: Class indices, `[...]`. Their loss is of the capped logits, at a temperature of 1.
+        label_weight: The weight of that loss, a scalar or `[...]`. The divergence's is 1.
+        temperature: T, a scalar or `[...]`.
+        reverse: Whether to use `T² KL(student || teacher)`. It cannot be traced.
+        beta: To use `js_loss` for the KL, the teacher's share of its mixture, a scalar or `[...]`.
+        soft_cap: c, to use `c tanh(logits / c)`; or a tuple of the student's and the teacher's.
+        classes: How many classes are real, if padding follows them. It cannot be traced.
+        where: The rows that count, `[...]`.
+        chunk_size: As in `linear_kl_loss`. By default it is D / 4, and at least 256.
+        axis_name: Under `shard_map` or `pmap`, the mapped axis that divides the vocabulary, if any.
+
+    Returns:
+        The mean over the rows `[...]` that count, or 0 if none does.
+
+    >>> one, student, teacher = jnp.ones(1), jnp.array([[40.0, 38.0]]), jnp.array([[40.0, 44.0]])
+    >>> round(mean_linear_kl_loss(one, student, one, teacher, soft_cap=30).item(), 4)
+    0.2236
+    """
+    features, kernels = _checked_layers(
+        where,
+        student=(student_features, student_kernel),
+        teacher=(teacher_features, teacher_kernel),
+    )
+    temperature = _setting(temperature, features, where)
+    if beta is None:
+        loss = Partial(_reverse_kl if reverse else _kl, temperature)
+    elif reverse:
+        raise ValueError("Give reverse or beta, not both. The reverse KL is also beta=1.")
+    else:
+        loss = Partial(_js, temperature, _setting(beta, features, where))
+
+    if labels is not None:
+        labels, batch = jnp.asarray(labels), temperature.shape
+        if labels.shape != batch or not jnp.issubdtype(labels.dtype, jnp.integer):
+            raise ValueError(
+                f"labels must be integers of shape {batch}, "
+                f"not {labels.dtype} of shape {labels.shape}."
+            )
+        labels = arrays.keep(labels.astype(jnp.int32), where, batch)
+        loss = Partial(_with_labels, loss, labels, _setting(label_weight, features, where))
+    elif not (isinstance(label_weight, numbers.Real) and label_weight == 0):
+        raise ValueError("label_weight needs labels.")
+
+    mean = functools.partial(chunks.mean_loss, _plan(kernels, classes, chunk_size, axis_name))
+    tokens = _tokens(features, soft_cap, loss, where)
+    return arrays.sharded_automatically(mean, tokens, kernels, rows=None)
+
+
+def linear_top_k_kl_loss(
+    student_features: ArrayLike,
+    student_kernel: ArrayLike,
+    ids: ArrayLike,
+    teacher_log_probs: ArrayLike,
+    *,
+    soft_cap: SoftCap = None,
+    classes: int | None = None,
+    where: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: Hashable | None = None,
+) -> Array:
+    """`top_k_kl_loss` of `student_features @ student_kernel`, without holding all the logits.
+
+    Chunks, types and sharding are as in `linear_kl_loss`. The size of the teacher's own vocabulary
+    does not matter, as long as it lists none of its padding.
+
+    Args:
+        student_features: The input of the student's output layer, `[..., D]`.
+        student_kernel: That layer's weights, `[D, C]`.
+        ids: The listed classes, integers `[..., k]`, as in `top_k_kl_loss`.
+        teacher_log_probs: Their log-probabilities among all classes, `[..., k]`.
+        soft_cap: c, to use `c tanh(logits / c)` for the student.
+        classes: How many classes are real, if padding follows them. It cannot be traced.
+        where: The rows that count, `[...]`.
+        chunk_size: As in `linear_kl_loss`. By default it is D / 4, and at least 256.
+        axis_name: Under `shard_map` or `pmap`, the mapped axis that divides the vocabulary, if any.
+
+    Returns:
+        The loss of each row, `[...]`.
+
+    >>> ids, log_probs = jnp.array([2]), jnp.log(jnp.array([0.5]))
+    >>> round(linear_top_k_kl_loss(jnp.ones(1), jnp.zeros((1, 4)), ids, log_probs).item(), 4)
+    0.1438
+    """
+    features, kernels = _checked_layers(where, student=(student_features, student_kernel))
+    targets = checked_targets(ids, teacher_log_probs, where, features[0].shape[:-1])
+    tokens = _tokens(features, soft_cap, Partial(top_k_kl, *targets), where)
+    return _each_loss(_plan(kernels, classes, chunk_size, axis_name), tokens, kernels)
+
+
+def _kl(temperature: Array, student: Array, teacher: Array, axis_name: softmax.AxisName) -> Array:
+    return softmax.scaled_kl(axis_name, teacher, student, temperature)
+
+
+def _reverse_kl(
+    temperature: Array, student: Array, teacher: Array, axis_name: softmax.AxisName
+) -> Array:
+    return softmax.scaled_kl(axis_name, student, teacher, temperature)
+
+
+def _js(
+    temperature: Array, beta: Array, student: Array, teacher: Array, axis_name: softmax.AxisName
+) -> Array:
+    return softmax.scaled_js(axis_name, teacher, student, temperature, beta)
+
+
+def _with_labels(
+    divergence: Partial,
+    labels: Array,
+    weight: Array,
+    student: Array,
+    teacher: Array,
+    axis_name: softmax.AxisName,
+) -> Array:
+    label_loss = softmax.label_loss(axis_name, student, labels)
+    return divergence(student, teacher, axis_name) + weight * label_loss
+
+
+def _checked_layers(
+    where: ArrayLike | None, **layers: tuple[ArrayLike, ArrayLike]
+) -> tuple[list[Array], list[Array]]:
+    """Each side's masked features, and its kernel, in the types in which they are multiplied."""
+    given = {side: (jnp.asarray(x), jnp.asarray(kernel)) for side, (x, kernel) in layers.items()}
+    dtypes = {x.dtype for layer in given.values() for x in layer}
+    wide = jnp.float64 if jnp.dtype(jnp.float64) in dtypes else jnp.float32
+    batch = given["student"][0].shape[:-1]
+    features, kernels = [], []
+    for side, (x, kernel) in given.items():
+        if x.ndim == 0 or kernel.ndim != 2:
+            raise ValueError(
+                f"{side}_features and {side}_kernel must have shapes [..., D] and [D, C], "
+                f"not {x.shape} and {kernel.shape}."
+            )
+        arrays.check_shape(f"{side}_features", x, (*batch, x.shape[-1]))
+        arrays.check_shape(f"{side}_kernel", kernel, (x.shape[-1], kernel.shape[1]))
+        if kernel.dtype != jnp.bfloat16 or wide == jnp.float64:
+            kernel = kernel.astype(wide)
+        if x.dtype != kernel.dtype:
+            x = x.astype(wide)
+        features.append(arrays.keep(x, where, batch))
+        kernels.append(kernel)
+    return features, kernels
+
+
+def _setting(value: ArrayLike, features: list[Array], where: ArrayLike | None) -> Array:
+    """A value for each token, in the logits' type."""
+    student = arrays.as_float(features[0])
+    return arrays.per_row(value, student.shape[:-1], where).astype(student.dtype)
+
+
+def _tokens(
+    features: list[Array],
+    soft_cap: SoftCap | tuple[SoftCap, SoftCap],
+    loss: Partial,
+    where: ArrayLike | None,
+) -> chunks.Tokens:
+    caps = soft_cap if isinstance(soft_cap, tuple | list) else [soft_cap] * len(features)
+    if len(caps) != len(features):
+        raise ValueError(f"soft_cap must be one number, or one for each kernel, not {soft_cap}.")
+    if any(isinstance(cap, numbers.Real) and not 0 < float(cap) < jnp.inf for cap in caps):
+        raise ValueError(f"soft_cap must be positive and finite, or None, not {soft_cap}.")
+    soft_caps = [None if cap is None else _setting(cap, features, where) for cap in caps]
+    kept = jnp.ones(features[0].shape[:-1], bool) if where is None else jnp.asarray(where, bool)
+    return chunks.Tokens(features, soft_caps, loss, kept)
+
+
+def _plan(
+    kernels: list[Array], classes: int | None, chunk_size: int | None, axis_name: softmax.AxisName
+) -> chunks.Plan:
+    if chunk_size is None:
+        # Every chunk reads the kernels and adds to a gradient, which a wide layer must spread out.
+        chunk_size = max(len(kernels[0]) // 4, 256)
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
-    batch, classes = student.shape[:-1], student_kernel.shape[1]
-    arrays.check_shape("student_kernel", student_kernel, (student.shape[-1], classes))
-    arrays.check_shape("teacher_features", teacher, batch + (teacher.shape[-1:] or (1,)))
-    arrays.check_shape("teacher_kernel", teacher_kernel, (teacher.shape[-1], classes))
 
-    loss = arrays.sharded_automatically(
-        functools.partial(_in_chunks, reverse=reverse, chunk_size=chunk_size, axis_name=axis_name),
-        arrays.keep(student, where, batch),
-        student_kernel,
-        arrays.keep(teacher, where, batch),
-        teacher_kernel,
-        arrays.per_row(temperature, batch, where).astype(student.dtype),
-    )
-    return arrays.keep(loss, where, batch)
-
-
-@functools.partial(jax.jit, static_argnames=["reverse", "chunk_size", "axis_name"])
-def _in_chunks(
-    student: Array,
-    student_kernel: Array,
-    teacher: Array,
-    teacher_kernel: Array,
-    temperature: Array,
-    *,
-    reverse: bool,
-    chunk_size: int,
-    axis_name: Hashable | None,
-) -> Array:
-    # Under shard_map this makes the kernels vary over the same devices as the tokens do. Their
-    # gradients are then summed over those devices once, rather than once a chunk.
-    zero = jnp.zeros_like(student, shape=())
-    student_kernel, teacher_kernel = student_kernel + zero, teacher_kernel + zero
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk_loss(chunk: tuple[Array, Array, Array]) -> Array:
-        student, teacher, temperature = chunk
-        p, q = teacher @ teacher_kernel, student @ student_kernel
-        return scaled_kl(axis_name, *((q, p) if reverse else (p, q)), temperature)
-
-    mesh = arrays.mesh_of(student, student_kernel, teacher, teacher_kernel)
-    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-    layout = _layout(temperature.shape, chunk_size, devices)
-    chunks = _deal(student, layout), _deal(teacher, layout), _deal(temperature, layout, fill=1)
-    return _collect(jax.lax.map(chunk_loss, chunks), layout, temperature.shape)
+    widths = [kernel.shape[1] for kernel in kernels]
+    padding = max(widths) - min(widths)
+    unequal = f"student_kernel has {widths[0]} classes and teacher_kernel has {widths[-1]}."
+    if padding and axis_name is not None:
+        raise ValueError(f"{unequal} With axis_name, pad them to one size and give classes.")
+    if classes is None:
+        if padding > _MOST_PADDING:
+            raise ValueError(f"{unequal} If they share their first classes, give classes.")
+        return chunks.Plan(min(widths) if padding else None, chunk_size, axis_name)
+    most = min(softmax.class_count(axis_name, kernel) for kernel in kernels)
+    if not 1 <= classes <= most:
+        raise ValueError(f"classes must be from 1 to {most}, not {classes}.")
+    return chunks.Plan(classes, chunk_size, axis_name)
 
 
-def _layout(batch: tuple[int, ...], chunk_size: int, devices: int) -> Layout:
-    """Divides the last batch axis first. Each axis that is divided still suits the devices."""
-    wanted = max(math.ceil(math.prod(batch) / (chunk_size * devices)), _FEWEST_CHUNKS)
-    layout: Layout = []
-    for size in reversed(batch):
-        length = min(size, devices * math.ceil(size / (wanted * devices)))
-        count = math.ceil(size / length) if size else 1
-        layout.insert(0, (count, length))
-        wanted = math.ceil(wanted / count)
-    return layout
-
-
-def _deal(x: Array, layout: Layout, fill: float = 0) -> Array:
-    """Stacks the chunks on a new first axis. Of n chunks, each takes every nth token.
-
-    So a chunk draws evenly on all the devices, and no token moves. Slices of neighbouring tokens
-    would each lie on one device, and the compiler would gather them.
-    """
-    rank, rest = len(layout), x.shape[len(layout) :]
-    counts, lengths = [count for count, _ in layout], [length for _, length in layout]
-    padding = [(0, math.prod(axis) - size) for axis, size in zip(layout, x.shape, strict=False)]
-    if any(after for _, after in padding):
-        x = jnp.pad(x, padding + [(0, 0)] * len(rest), constant_values=fill)
-    x = x.reshape(*(n for count, length in layout for n in (length, count)), *rest)
-    x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(rank))
-    return x.reshape(math.prod(counts), *lengths, *rest)
-
-
-def _collect(x: Array, layout: Layout, batch: tuple[int, ...]) -> Array:
-    """Undoes `_deal`, for one number a token."""
-    rank = len(layout)
-    counts, lengths = [count for count, _ in layout], [length for _, length in layout]
-    chex.assert_shape(x, (math.prod(counts), *lengths))
-    x = jnp.moveaxis(x.reshape(counts + lengths), range(rank), range(1, 2 * rank, 2))
-    return x.reshape([math.prod(axis) for axis in layout])[tuple(map(slice, batch))]
+def _each_loss(plan: chunks.Plan, tokens: chunks.Tokens, kernels: list[Array]) -> Array:
+    each = functools.partial(chunks.each_loss, plan)
+    return arrays.sharded_automatically(each, tokens, kernels, rows=tokens.features[0])

@@ -1,12 +1,14 @@
 """Losses for a teacher that gives logits, or the log-probabilities of its top classes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from kdjax.losses import _arrays as arrays
-from kdjax.losses._softmax_kl import scaled_kl
+from kdjax.losses import _softmax as softmax
 
 #: How much of a complete answer's mass may be lost to half precision, or to printing few digits.
 _COARSE_ROUNDING = 0.01
@@ -23,6 +25,10 @@ def logit_kl_loss(
     where: ArrayLike | None = None,
 ) -> Array:
     """`T² KL(p || q)`, for the teacher's softened p and the student's q (Hinton et al., 2015).
+
+    It needs no probabilities, which underflow in half precision over a large vocabulary.
+    A teacher's row of all `-inf` gives 0 forward, and infinity in reverse.
+    Source: https://arxiv.org/abs/1503.02531
 
     Args:
         student_logits: `[..., C]`.
@@ -41,9 +47,8 @@ def logit_kl_loss(
         student_logits, teacher_logits, where, "teacher_logits"
     )
     p, q = (student, teacher) if reverse else (teacher, student)
-    return arrays.keep(
-        scaled_kl(None, p, q, arrays.per_row(temperature, batch, where)), where, batch
-    )
+    loss = softmax.scaled_kl(None, p, q, arrays.per_row(temperature, batch, where))
+    return arrays.keep(loss, where, batch)
 
 
 def js_loss(
@@ -58,7 +63,9 @@ def js_loss(
 
     This is GKD's generalised Jensen-Shannon divergence between the teacher's softened p and the
     student's q. The formula vanishes at both ends of β, like `β KL(p || q)` and
-    `(1 - β) KL(q || p)`. So β = 0 gives `logit_kl_loss`, and β = 1 its reverse.
+    `(1 - β) KL(q || p)`. So β = 0 gives `logit_kl_loss`, and β = 1 its reverse, and the loss
+    jumps at those two values. Between them it is finite, even if p and q share no class.
+    Source: https://arxiv.org/abs/2306.13649
 
     Args:
         student_logits: `[..., C]`.
@@ -78,13 +85,7 @@ def js_loss(
         student_logits, teacher_logits, where, "teacher_logits"
     )
     beta, temperature = (arrays.per_row(x, batch, where) for x in (beta, temperature))
-    log_p, log_q = (_softened(x, temperature) for x in (teacher, student))
-    log_m = _log_add(arrays.log(beta)[..., None] + log_p, arrays.log(1 - beta)[..., None] + log_q)
-    forward = arrays.weigh(jnp.where(beta == 0, 1, beta), arrays.relative_entropy(log_p, log_m))
-    backward = arrays.weigh(
-        jnp.where(beta == 1, 1, 1 - beta), arrays.relative_entropy(log_q, log_m)
-    )
-    return arrays.keep(temperature**2 * (forward + backward), where, batch)
+    return arrays.keep(softmax.scaled_js(None, teacher, student, temperature, beta), where, batch)
 
 
 def top_k_kl_loss(
@@ -98,8 +99,11 @@ def top_k_kl_loss(
 
     It is a lower bound on the KL over every class, and is 0 when the student equals the teacher.
     An entry with a negative id, or a log-probability below -750, such as -9999 or `-inf`, is
-    padding. A class that is listed twice counts once, at its larger value. If the entries sum to 1
-    but for rounding, or to more, they are scaled to sum to 1 and the rest gets nothing.
+    padding. A class that is listed twice counts once, at its larger value. If the entries sum to
+    more than 1, or to within 1e-6 of it, they are scaled to sum to 1 and the rest gets nothing. If
+    the student has no class outside the list, a shortfall of up to 1% is also taken for rounding.
+    A row with nothing listed gives 0. There is no temperature, because softening would need the
+    probabilities that were not listed.
 
     Args:
         student_logits: `[..., C]`.
@@ -115,52 +119,42 @@ def top_k_kl_loss(
     0.1438
     """
     logits, log_probs = arrays.as_floats(student_logits, teacher_log_probs)
-    ids, batch = jnp.asarray(ids), logits.shape[:-1]
+    batch = logits.shape[:-1]
+    ids, log_probs = checked_targets(ids, log_probs, where, batch)
+    logits = arrays.keep(logits, where, batch)
+    whole = functools.partial(top_k_kl, axis_name=None)
+    loss = arrays.sharded_automatically(whole, ids, log_probs, logits, rows=logits)
+    return arrays.keep(loss, where, batch)
+
+
+def checked_targets(
+    ids: ArrayLike, log_probs: ArrayLike, where: ArrayLike | None, batch: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """A teacher's ids and log-probabilities, with nothing listed in the rows that are masked."""
+    ids, log_probs = jnp.asarray(ids), arrays.as_float(log_probs)
     if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.ndim == 0 or ids.shape[:-1] != batch:
         raise ValueError(
             f"ids must be integers of shape {batch} + (k,), not {ids.dtype} of shape {ids.shape}."
         )
     arrays.check_shape("teacher_log_probs", log_probs, ids.shape)
-    rows = jnp.vectorize(_top_k_kl, signature="(c),(k),(k)->()")
-    loss = arrays.sharded_automatically(
-        rows,
-        arrays.keep(logits, where, batch),
-        arrays.keep(ids.astype(jnp.int32), where, batch, fill=-1),
-        log_probs,
-    )
-    return arrays.keep(loss, where, batch)
+    return arrays.keep(ids.astype(jnp.int32), where, batch, fill=-1), log_probs
 
 
-@jax.jit
-def _top_k_kl(logits: Array, ids: Array, log_probs: Array) -> Array:
-    """The loss of one row."""
-    order = jnp.lexsort((-log_probs, ids))
-    ids, log_probs = ids[order], log_probs[order]
+@functools.partial(jax.jit, static_argnames="axis_name")
+def top_k_kl(ids: Array, log_probs: Array, logits: Array, axis_name: softmax.AxisName) -> Array:
+    """`top_k_kl_loss` of checked arguments, whose classes may be divided along `axis_name`."""
+    ids, negated = jax.lax.sort((ids, -log_probs), num_keys=2)
+    log_probs = -negated
     repeated = (jnp.diff(ids, prepend=-1) == 0) & ~jnp.isnan(log_probs)
     listed = (ids >= 0) & ~(log_probs < _LEAST_LOG_PROB) & ~repeated
-    ids = jnp.where(listed, ids, len(logits))  # out of bounds, so neither read nor written
-
     teacher = jnp.where(listed, log_probs, -jnp.inf)
-    student = jnp.where(listed, logits.at[ids].get(mode="fill", fill_value=jnp.nan), -jnp.inf)
-    # Summed directly: 1 minus the listed classes' mass would round to 0 for a confident student.
-    unlisted = jnp.ones(len(logits), bool).at[ids].set(False, mode="drop")
-    student_rest = arrays.log_mass(logits, unlisted)
+    student, student_rest = softmax.listed_and_rest(axis_name, logits, jnp.where(listed, ids, -1))
 
     teacher_rest = -jnp.expm1(arrays.log_mass(teacher, listed))
     # Where the student has no rest, the least rounding error would make the loss infinite.
     rounding = jnp.where(jnp.isneginf(student_rest), _COARSE_ROUNDING, arrays.rounding(teacher))
     teacher_rest = arrays.log(jnp.where(teacher_rest <= rounding, 0, teacher_rest))
-    return arrays.divergence(jnp.append(teacher, teacher_rest), jnp.append(student, student_rest))
-
-
-def _softened(logits: Array, temperature: Array) -> Array:
-    """`log_softmax(logits / T)`, for logits that may be masked with the lowest finite float."""
-    # Such a logit would overflow when divided by T, or in the gradient of that division.
-    masked = logits < -jnp.sqrt(jnp.finfo(logits.dtype).max)
-    return arrays.log_softmax(jnp.where(masked, -jnp.inf, logits), temperature)
-
-
-def _log_add(a: Array, b: Array) -> Array:
-    neither = jnp.isneginf(a) & jnp.isneginf(b)
-    total = jnp.logaddexp(jnp.where(neither, 0, a), jnp.where(neither, 0, b))
-    return jnp.where(neither, -jnp.inf, total)
+    return arrays.divergence(
+        jnp.append(teacher, teacher_rest[..., None], -1).astype(student.dtype),
+        jnp.append(student, student_rest[..., None], -1),
+    )

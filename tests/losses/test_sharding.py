@@ -21,6 +21,11 @@ LAYERS = [
     for shape in [(*BATCH, 3), (3, CLASSES), (*BATCH, 5), (5, CLASSES)]
 ]
 WHERE = RNG.random(BATCH) < 0.8
+TARGETS = [
+    RNG.integers(CLASSES - 2, size=BATCH),
+    RNG.integers(-1, CLASSES - 2, size=(*BATCH, 2)),
+    np.log(RNG.uniform(0, 0.4, (*BATCH, 2)), dtype="f4"),
+]
 MOVED = r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\("
 #: The mesh axes that divide the batch, the sequence and the vocabulary.
 LAYOUTS = {
@@ -54,6 +59,16 @@ def linear(layers, temperature, where, **options):
     )
 
 
+def others(layers, temperature, where, targets, **options):
+    """The mean, as a sum so that shards of the tokens add up, and the top k."""
+    options |= {"where": where, "chunk_size": 4, "soft_cap": 3.0, "classes": CLASSES - 2}
+    labels, *top = targets
+    mean = losses.mean_linear_kl_loss(
+        *layers, temperature=temperature, labels=labels, label_weight=0.5, beta=0.3, **options
+    )
+    return where * mean + losses.linear_top_k_kl_loss(*layers[:2], *top, **options)
+
+
 def value_and_gradients(loss):
     return jax.jit(jax.value_and_grad(lambda *args: loss(*args).sum(), (0, 1)))
 
@@ -65,6 +80,11 @@ def expected():
         return where * t**2 * (jax.numpy.exp(log_p) * (log_p - log_q)).sum(-1)
 
     return jax.device_get(value_and_gradients(plain)(LAYERS, 2.0, WHERE))
+
+
+@pytest.fixture(scope="module")
+def expected_of_others():
+    return jax.device_get(value_and_gradients(others)(LAYERS, 2.0, WHERE, TARGETS))
 
 
 def shapes_in(text):
@@ -118,6 +138,51 @@ def test_linear_kl_under_shard_map(layout, check_vma, expected):
     check(program, args, expected, layout)
     if layout == "batch":
         assert not re.search(r"all-reduce\(.*while/body", program.as_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["Explicit", "Auto", "vma", "no vma"])
+def test_the_mean_and_the_top_k(how, expected_of_others):
+    mesh, (of_layers, of_rows) = mesh_of(getattr(AxisType, how, AxisType.Auto)), specs("both")
+    where, *targets = put([WHERE, *TARGETS], mesh, [of_rows] * 4)
+    args, loss = (put(LAYERS, mesh, of_layers), 2.0, where, targets), others
+    if "vma" in how:
+        loss = jax.shard_map(
+            functools.partial(others, axis_name="y"),
+            mesh=mesh,
+            in_specs=(of_layers, P(), of_rows, of_rows),
+            out_specs=of_rows,
+            check_vma=how == "vma",
+        )
+    with jax.set_mesh(mesh):
+        check(value_and_gradients(loss).lower(*args).compile(), args, expected_of_others, "both")
+
+
+@pytest.mark.slow
+def test_a_teacher_with_more_padding_moves_only_the_edges_of_the_shards(expected):
+    mesh, (of_layers, of_rows) = mesh_of(AxisType.Explicit), specs("both")
+    layers = [*LAYERS[:3], np.pad(LAYERS[3], [(0, 0), (0, 4)], constant_values=9)]
+    args = put(layers, mesh, of_layers), 2.0, *put([WHERE], mesh, [of_rows])
+    with jax.set_mesh(mesh):
+        program = value_and_gradients(linear).lower(*args).compile()
+    value, ((*gradients, padded), slope) = jax.device_get(program(*args))
+    got = value, ([*gradients, padded[:, :CLASSES]], slope)
+    chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert not padded[:, CLASSES:].any()
+    moved = shapes_in(" ".join(re.findall(MOVED, program.as_text())))
+    assert all(math.prod(shape) <= WHERE.size for shape in moved)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+def test_sampling_draws_the_same_classes_and_gathers_no_logits(kind):
+    logits, mesh = LAYERS[2] @ LAYERS[3], mesh_of(kind)
+    sample = jax.jit(lambda logits: losses.sample_targets(jax.random.key(0), logits, 3))
+    sharded = put([logits], mesh, [P("x", None, "y")])
+    with jax.set_mesh(mesh):
+        program = sample.lower(*sharded).compile()
+    chex.assert_trees_all_equal(jax.device_get(program(*sharded)), jax.device_get(sample(logits)))
+    assert max(map(math.prod, shapes_in(program.as_text()))) < logits.size / 2
 
 
 @pytest.mark.slow
