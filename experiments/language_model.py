@@ -1,9 +1,11 @@
-"""Distils distilgpt2's top 20 log-probabilities into a tiny language model, in a plain Flax loop.
+"""Distils distilgpt2 into a tiny language model, in a plain Flax loop.
 
-The same model is trained on the text alone, and on both. Asking the teacher needs PyTorch and
-Transformers, and its answers are cached.
+The same model learns from the text, from the teacher's top 20 tokens, from 20 tokens sampled from
+the teacher, and from its whole distribution. Asking the teacher needs PyTorch and Transformers. Its
+answers and each student's scores are cached, so a run that was stopped goes on from there.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -37,31 +39,33 @@ class TeacherUnavailable(InputError):
 
 
 class Windows(NamedTuple):
-    """Runs of tokens, `[windows, CONTEXT]`, and the teacher's `[..., TOP_K]` after each token."""
+    """Runs of tokens, `[windows, CONTEXT]`, and what the teacher says after each token."""
 
     tokens: np.ndarray
     following: np.ndarray
-    top_ids: np.ndarray
-    top_log_probs: np.ndarray
+    targets: tuple[np.ndarray, ...] = ()
 
     def take(self, rows: np.ndarray | slice) -> "Windows":
-        return Windows(*(field[rows] for field in self))
+        return jax.tree.map(lambda field: field[rows], self)
 
 
 def from_text(logits: Array, batch: Windows) -> Array:
     return losses.label_loss(logits, batch.following)
 
 
-def from_teacher(logits: Array, batch: Windows) -> Array:
-    return losses.top_k_kl_loss(logits, batch.top_ids, batch.top_log_probs)
+def from_listed(logits: Array, batch: Windows) -> Array:
+    return losses.top_k_kl_loss(logits, *batch.targets)
+
+
+def from_logits(logits: Array, batch: Windows) -> Array:
+    return losses.logit_kl_loss(logits, *batch.targets)
 
 
 def from_both(logits: Array, batch: Windows) -> Array:
-    return (from_text(logits, batch) + from_teacher(logits, batch)) / 2
+    return (from_text(logits, batch) + from_listed(logits, batch)) / 2
 
 
 Objective = Callable[[Array, Windows], Array]
-STUDENTS = {"text alone": from_text, "top 20 alone": from_teacher, "both": from_both}
 
 
 class LanguageModel(nn.Module):
@@ -80,8 +84,17 @@ class LanguageModel(nn.Module):
         return embed.attend(dropout(features)) + bias.at[..., 0].add(np.log(self.rare))
 
 
+def split(windows: int) -> tuple[slice, slice, slice]:
+    """The first 80% are for training, the next 10% for validation, and the last are held out."""
+    tenth = windows // 10
+    return slice(-2 * tenth), slice(-2 * tenth, -tenth), slice(-tenth, None)
+
+
 def ask_teacher(text: str, windows: int) -> dict[str, np.ndarray]:
-    """The first windows of `text`, with what an API would return for them."""
+    """The first windows of `text`, with the teacher's top k and its logits for the classes.
+
+    A token is `common`, and has a class of its own, if the training text has it twice.
+    """
     try:
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -99,19 +112,19 @@ def ask_teacher(text: str, windows: int) -> dict[str, np.ndarray]:
     if len(stream) <= 10 * CONTEXT:
         raise InputError(f"The text has {len(stream)} tokens, and needs over {10 * CONTEXT}.")
     runs = stream.unfold(0, CONTEXT + 1, CONTEXT)[:windows]
+    seen = runs[split(len(runs))[0], :-1].ravel()
+    common = seen.bincount(minlength=model.config.vocab_size) >= 2
     answers = []
     with torch.inference_mode():
         for batch in runs.split(2):
             log_probs = model(batch[:, :-1], use_cache=False).logits.log_softmax(-1)
-            answers.append((*log_probs.topk(TOP_K), -log_probs.gather(-1, batch[:, 1:, None])))
-    top_log_probs, top_ids, loss = (torch.cat(part).numpy() for part in zip(*answers, strict=True))
-    return {
-        "runs": runs.numpy(),
-        "top_ids": top_ids,
-        "top_log_probs": top_log_probs,
-        "loss": loss,
-        "vocabulary": np.array(model.config.vocab_size),
-    }
+            rare = log_probs.masked_fill(common, -torch.inf).logsumexp(-1, keepdim=True)
+            logits = torch.cat([rare, log_probs[..., common]], -1)
+            loss = -log_probs.gather(-1, batch[:, 1:, None])
+            answers.append((*log_probs.topk(TOP_K), logits, loss))
+    names = "top_log_probs", "top_ids", "logits", "loss"
+    joined = {name: torch.cat(parts).numpy() for name, *parts in zip(names, *answers, strict=True)}
+    return {"runs": runs.numpy(), "common": common.numpy(), **joined}
 
 
 def train(
@@ -167,40 +180,57 @@ def evaluate(model: LanguageModel, params: optax.Params, data: Windows) -> Array
     return token_loss(from_text(logits, data), data.following, model.rare)
 
 
-def compare(answers: dict[str, np.ndarray], epochs: int) -> pd.DataFrame:
-    """Trains on the first 80% of the windows, chooses on the next 10%, and scores on the last."""
-    runs, vocabulary = answers["runs"], int(answers["vocabulary"])
-    tenth = len(runs) // 10
-    parts = slice(-2 * tenth), slice(-2 * tenth, -tenth), slice(-tenth, None)
+def score(
+    model: LanguageModel, objective: Objective, windows: Windows, epochs: int
+) -> dict[str, np.ndarray]:
+    data, validation, held_out = map(windows.take, split(len(windows.tokens)))
+    params, chosen = train(model, objective, data, validation._replace(targets=()), epochs)
+    scores = {
+        "loss": evaluate(model, params, held_out._replace(targets=())),
+        **chosen,
+        "weights": sum(leaf.size for leaf in jax.tree.leaves(params)),
+    }
+    return jax.tree.map(np.asarray, scores)
 
-    # A token gets a class of its own if the training text has it twice. In the teacher's answers
-    # the others become padding, so their mass joins that of the classes that it did not list.
-    common = np.bincount(runs[parts[0], :-1].ravel(), minlength=vocabulary) >= 2
+
+def compare(answers: dict[str, np.ndarray], epochs: int) -> pd.DataFrame:
+    """The held-out loss of each student, beside those of token counts and of the teacher."""
+    runs, common = answers["runs"], answers["common"]
     class_of = np.where(common, common.cumsum(), 0)
-    top_ids = np.where(common, class_of, -1)[answers["top_ids"]]
-    windows = Windows(
-        class_of[runs[:, :-1]], class_of[runs[:, 1:]], top_ids, answers["top_log_probs"]
-    )
-    data, validation, held_out = map(windows.take, parts)
+    text = Windows(class_of[runs[:, :-1]], class_of[runs[:, 1:]])
     model = LanguageModel(classes=int(common.sum()) + 1, rare=int((~common).sum()))
 
+    # Rare tokens become padding, so their mass joins that of the tokens that were not listed.
+    top = np.where(common, class_of, -1)[answers["top_ids"]], answers["top_log_probs"]
+    # They are drawn once, as they would be for storing, so every epoch sees the same ones.
+    sampled = jax.device_get(losses.sample_targets(jax.random.key(0), answers["logits"], TOP_K))
+    students = {
+        "full KL": (from_logits, (answers["logits"],)),
+        "20 sampled": (from_listed, sampled),
+        "top 20 alone": (from_listed, top),
+        "top 20 and text": (from_both, top),
+        "text alone": (from_text, ()),
+    }
+
+    training, _, last = split(len(runs))
+    data, held_out = text.take(training), text.take(last)
     counts = np.bincount(data.following.ravel(), minlength=model.classes)
     surprise = -log_softmax(np.log1p(counts))[held_out.following]
-    rows: dict[str, dict[str, float]] = {
-        "token counts": {"loss": float(token_loss(surprise, held_out.following, model.rare))}
-    }
-    for name, objective in STUDENTS.items():
-        params, chosen = train(model, objective, data, validation, epochs)
-        weights = sum(leaf.size for leaf in jax.tree.leaves(params))
-        loss = float(evaluate(model, params, held_out))
-        rows[name] = {"loss": loss, **chosen, "weights": weights, "classes": model.classes}
+    rows = {"teacher": {"loss": float(answers["loss"][last].mean())}}
+    for name, (objective, targets) in students.items():
+        windows = text._replace(targets=targets)
+        settings = repr((name, model, epochs, BATCH_SIZE, LEARNING_RATES)).encode()
+        key = [settings, *(field.tobytes() for field in jax.tree.leaves(windows))]
+        compute = functools.partial(score, model, objective, windows, epochs)
+        rows[name] = jax.tree.map(float, cached("language-student", key, compute))
         print(name, rows[name], flush=True)
-    rows["teacher"] = {"loss": float(answers["loss"][parts[2]].mean())}
+    rows["token counts"] = {"loss": float(token_loss(surprise, held_out.following, model.rare))}
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
     return table.assign(
+        classes=model.classes,
         training_tokens=data.tokens.size,
         held_out_tokens=held_out.tokens.size,
-        top_k_mass=np.exp(data.top_log_probs).sum(-1).mean(),
+        top_k_mass=np.exp(answers["top_log_probs"][training]).sum(-1).mean(),
     )
 
 
@@ -219,7 +249,7 @@ def main() -> None:
         windows, epochs = (10, 1) if options.quick else (WINDOWS, EPOCHS)
         key = [text.encode(), repr((TEACHER, TOP_K, CONTEXT, windows)).encode()]
         try:
-            answers = cached("top-k", key, lambda: ask_teacher(text, windows))
+            answers = cached("language-teacher", key, lambda: ask_teacher(text, windows))
         except TeacherUnavailable as error:
             if not options.quick:
                 raise

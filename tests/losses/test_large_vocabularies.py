@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax, rel_entr, softmax
 
+from benchmarks import losses as benchmark
 from kdjax import losses
 
 ROWS, CLASSES = 7, 11
@@ -302,7 +303,7 @@ def test_any_batch_axes_may_lead(batch):
         (losses.linear_kl_loss, [(2, 3), (3,), (2, 4), (4, 5)], "student_kernel"),
         (losses.linear_kl_loss, [(2, 3), (5, 3), (2, 4), (4, 5)], "student_kernel"),
         (losses.linear_kl_loss, [(2, 3), (3, 5), (1, 4), (4, 5)], "teacher_features"),
-        (losses.linear_kl_loss, [(2, 3), (3, 5), (2, 4), (4, 6)], "teacher_kernel"),
+        (losses.linear_kl_loss, [(2, 3), (3, 5), (2, 4), (3, 5)], "teacher_kernel"),
     ],
 )
 def test_shapes_are_never_broadcast(loss, shapes, cause):
@@ -315,21 +316,18 @@ def test_swapped_ids_and_log_probs_are_refused():
         jax.eval_shape(losses.top_k_kl_loss, Z, np.array([A, B]), np.array([3, 0]))
 
 
-def planned_mebibytes(loss, *shapes, argnums=0):
-    gradient = jax.jit(jax.value_and_grad(lambda *args: loss(*args).mean(), argnums))
-    program = gradient.lower(*(jax.ShapeDtypeStruct(shape, "f4") for shape in shapes)).compile()
-    return program.memory_analysis().temp_size_in_bytes >> 20
-
-
 @pytest.mark.slow
 def test_planned_memory_at_gpt2s_vocabulary(optimised):
-    def two_lines(z, v):
-        log_p = jax.nn.log_softmax(v)
-        return (jnp.exp(log_p) * (log_p - jax.nn.log_softmax(z))).sum(-1)
-
-    pair, layer = [(8, 512, 50_257)] * 2, [(8, 512, 768), (768, 50_257)]
-    assert planned_mebibytes(losses.logit_kl_loss, *pair) <= planned_mebibytes(two_lines, *pair)
-    assert planned_mebibytes(losses.linear_kl_loss, *layer, *layer, argnums=(0, 1)) < 400
+    planned = {
+        str(who): benchmark.mebibytes(benchmark.compiled(who, benchmark.GPT2))
+        for who in benchmark.CONTENDERS
+        if who.timed and who.name != "optax"
+    }
+    assert planned["logits: `logit_kl_loss`"] <= planned["logits: two lines of JAX"]
+    for fused in "`linear_kl_loss`", "`mean_linear_kl_loss`":
+        assert 8 * planned[f"layers: {fused}"] <= planned["layers: two lines of JAX"]
+    top_k = "layer, top 20: `{}top_k_kl_loss`"
+    assert 8 * planned[top_k.format("linear_")] <= planned[top_k.format("")]
 
 
 @pytest.mark.slow
