@@ -154,7 +154,8 @@ def _check_custom(
     except Exception as error:  # the user's code may raise anything
         reason = " ".join(str(error).split())[:300]
         if dtype == np.float32 and "integer" in reason:
-            reason += f" To hand it integers such as token ids, pass {option('scale=False', '--no-scale')}."
+            unscaled = option("scale=False", "--no-scale")
+            reason += f" To hand it integers such as token ids, pass {unscaled}."
         raise InputError(f"{name} cannot train on rows of shape {row_shape}: {reason}") from error
     if trusted not in (0, logits.shape[1]) and not model.resizable:
         raise InputError(
