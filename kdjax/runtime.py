@@ -37,6 +37,11 @@ def cache_compilations() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def memory_of(accelerator: jax.Device) -> int:
+    """The bytes that JAX may use on it."""
+    return (accelerator.memory_stats() or {}).get("bytes_limit", 2**33)
+
+
 def bounded_jit(
     function: Callable[Arguments, Result], *, donate_first: bool = False, brief: bool = False
 ) -> Callable[Arguments, Result]:

@@ -10,6 +10,7 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 from kdjax.errors import InputError
+from kdjax.problem.encoder import Encoder
 
 #: Flax's collections, such as "params", each a tree of arrays.
 Variables = dict[str, Any]
@@ -43,6 +44,18 @@ class Model(nn.Module):
     reads_lengths: ClassVar[bool] = False
     # How much of the gradient's residuals an accelerator stores. XLA fuses the rest away.
     stored_share: ClassVar[float] = 1.0
+    # False if it computes with its input, and so gets integers as floats.
+    takes_integers: ClassVar[bool] = True
+
+    @nn.nowrap
+    def reading(self, encoder: Encoder) -> Self:
+        """This model for the rows that `encoder` gives."""
+        return self
+
+    @nn.nowrap
+    def rank_bins(self) -> int:
+        """If it reads the ranks of its numbers, into how many bins it cuts them."""
+        return 0
 
     @nn.nowrap
     def has_feature_axis(self, row_shape: tuple[int, ...]) -> bool:
@@ -56,7 +69,8 @@ class Model(nn.Module):
         XLA's own convolutions do not: their gradient is several times slower in either.
         """
         row = jax.ShapeDtypeStruct((1, *row_shape), dtype)
-        return not _convolves(jax.make_jaxpr(lambda x: self.init(jax.random.key(0), x))(row).jaxpr)
+        traced = jax.make_jaxpr(lambda x: self.init(jax.random.key(0), x))(row)
+        return not uses(traced.jaxpr, jax.lax.conv_general_dilated_p)
 
     @nn.nowrap
     def portable(self) -> Self:
@@ -99,7 +113,7 @@ class Model(nn.Module):
         return Outputs(nn.Dense(outputs, name="head")(features), features)
 
 
-def _convolves(jaxpr: core.Jaxpr) -> bool:
-    if any(equation.primitive is jax.lax.conv_general_dilated_p for equation in jaxpr.eqns):
+def uses(jaxpr: core.Jaxpr, primitive: core.Primitive) -> bool:
+    if any(equation.primitive is primitive for equation in jaxpr.eqns):
         return True
-    return any(map(_convolves, core.subjaxprs(jaxpr)))
+    return any(uses(inner, primitive) for inner in core.subjaxprs(jaxpr))

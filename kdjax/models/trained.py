@@ -1,6 +1,8 @@
 """A model with its weights, ready to predict."""
 
-import operator
+import itertools
+import math
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,10 +13,12 @@ import numpy as np
 from kdjax.models.base import Model, Outputs, Variables
 from kdjax.problem.lazy import Indexable
 from kdjax.problem.scaling import Scaling
-from kdjax.runtime import bounded_jit
+from kdjax.runtime import bounded_jit, memory_of
 
-_VALUES_A_CALL = 2**18
-_MOST_ROWS_A_CALL = 1024
+_CPU_VALUES_A_CALL = 2**18
+_CPU_ROWS_A_CALL = 1024
+_MOST_ROWS_A_CALL = 4096
+_BYTES_A_VALUE = 2**12  # of an accelerator's memory: room for hundreds of features for each input
 
 
 class Trained(NamedTuple):
@@ -34,18 +38,30 @@ class Trained(NamedTuple):
         return np.concatenate([outputs.logits for outputs in self._batches(x, lengths)])
 
     def _batches(self, x: Indexable, lengths: np.ndarray | None) -> Iterator[Outputs]:
-        size, variables = rows_a_call(x.shape), jax.device_put(self.variables)
+        variables = jax.device_put(self.variables)
+        size = rows_a_call(x.shape, jax.local_devices()[0])
+        started: deque[tuple[Outputs, int]] = deque()
         for start in range(0, len(x), size):
             # Every call has one shape, so the last is filled up with repeats.
             index = np.minimum(np.arange(start, start + size), len(x) - 1)
             batch = (x[index], None if lengths is None else lengths[index])
-            outputs = jax.device_get(_predict(self.model, variables, self.scaling, *batch))
-            yield jax.tree.map(operator.itemgetter(slice(len(x) - start)), outputs)
+            started.append((_predict(self.model, variables, self.scaling, *batch), len(x) - start))
+            if len(started) > 1:  # The device works on one call while the host reads the last.
+                yield _first_rows(*started.popleft())
+        yield from itertools.starmap(_first_rows, started)
 
 
-def rows_a_call(shape: tuple[int, ...]) -> int:
+def _first_rows(outputs: Outputs, count: int) -> Outputs:
+    return jax.tree.map(lambda x: np.asarray(x)[:count], outputs)
+
+
+def rows_a_call(shape: tuple[int, ...], device: jax.Device) -> int:
     """A power of two, so that inputs of many lengths share few compilations."""
-    most = min(shape[0], _MOST_ROWS_A_CALL, _VALUES_A_CALL // int(np.prod(shape[1:])))
+    if device.platform == "cpu":
+        rows, values = _CPU_ROWS_A_CALL, _CPU_VALUES_A_CALL
+    else:
+        rows, values = _MOST_ROWS_A_CALL, memory_of(device) // _BYTES_A_VALUE
+    most = min(shape[0], rows, values // math.prod(shape[1:]))
     return 1 << (max(most, 8) - 1).bit_length()
 
 

@@ -3,11 +3,10 @@
 import numpy as np
 
 from kdjax.errors import InputError
-from kdjax.problem.rows import select
+from kdjax.problem.rows import RawRows, select
 from kdjax.sweeping.plan import Plan
-from kdjax.training.feeders import Transform
-from kdjax.training.stage import Stage
-from kdjax.training.step import Batch
+from kdjax.teachers.answers import Answers
+from kdjax.training.augmenter import Transform
 
 
 def augmenting(plan: Plan) -> Transform | None:
@@ -16,14 +15,14 @@ def augmenting(plan: Plan) -> Transform | None:
     if augment is None:
         return None
 
-    def transform(stage: Stage, batch: Batch, index: np.ndarray, rng: np.random.Generator) -> Batch:
-        rows = dataset.source_rows[index]
-        x = augment(select(dataset.x, rows), rng)
+    def change(index: np.ndarray, rng: np.random.Generator) -> tuple[RawRows, np.ndarray]:
+        x = augment(select(dataset.x, dataset.source_rows[index]), rng)
         values = np.asarray(dataset.encoder.read(x, "An augmented batch").values)
-        if values.shape != batch.x.shape:
-            raise InputError(f"augment turned the shape {batch.x.shape} into {values.shape}.")
-        if not plan.asks or not stage.asks_teachers:
-            return batch._replace(x=values)
-        return batch._replace(x=values, teachers=plan.queries.ask_changed(x, rows, dataset.classes))
+        if values.shape != (shape := (len(index), *dataset.rows.values.shape[1:])):
+            raise InputError(f"augment turned the shape {shape} into {values.shape}.")
+        return x, values
 
-    return transform
+    def ask(index: np.ndarray, x: RawRows) -> Answers:
+        return plan.queries.ask_changed(x, dataset.source_rows[index], dataset.classes)
+
+    return Transform(change, ask if plan.asks else None)

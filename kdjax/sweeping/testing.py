@@ -13,6 +13,7 @@ from kdjax.problem.splits import Validation
 from kdjax.sweeping.plan import Plan
 from kdjax.training.metrics import check_defined
 from kdjax.training.runs import Outcome
+from kdjax.training.scoring import score_trained
 
 _NAME = "The test data"
 
@@ -52,9 +53,8 @@ class TestRows(NamedTuple):
         """The columns `test_*`. None is agreement, as no teacher is asked about test rows."""
         rows, held = self.rows(plan), self.labelled(plan)
         metrics = [metric for metric in plan.options.metric.reported if not metric.asks_teachers]
-        columns = {f"test_{metric.name}": np.full(len(outcomes), np.nan) for metric in metrics}
-        for run, outcome in enumerate(outcomes):
-            if not outcome.diverged and np.isfinite(logits := outcome.trained.logits(*rows)).all():
-                for metric, column in zip(metrics, columns.values(), strict=True):
-                    column[run] = metric(logits[None], held)[0]
-        return columns
+        sound = [run for run, outcome in enumerate(outcomes) if not outcome.diverged]
+        students = [outcomes[run].trained for run in sound]
+        scores = np.full((len(outcomes), len(metrics)), np.nan)
+        scores[sound] = score_trained(students, rows, held, metrics, plan.options.devices)
+        return {f"test_{metric.name}": scores[:, column] for column, metric in enumerate(metrics)}

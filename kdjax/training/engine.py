@@ -2,10 +2,9 @@
 
 import functools
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple
 
 import chex
 import jax
@@ -13,36 +12,26 @@ import numpy as np
 
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.snapshots import Key, Snapshot, restore
-from kdjax.errors import InputError
-from kdjax.models.trained import Trained, rows_a_call
+from kdjax.errors import InputError, warn
+from kdjax.models.trained import Trained
 from kdjax.problem.rows import Rows
+from kdjax.problem.splits import Validation
 from kdjax.progress import Progress
 from kdjax.teachers.answers import Answers
 from kdjax.training import layout as layouts
-from kdjax.training.feeders import Feeder, Resident, Stream, Tables, Transform, first_states, stack
+from kdjax.training.augmenter import Augmenter, Transform
+from kdjax.training.cohort import STOPPED_SHARE, Cohort, Planner
+from kdjax.training.feeders import Change, Feeder, Feeds, Resident, Stream, Tables, first_states
 from kdjax.training.group import Group, Weights
+from kdjax.training.layout import Layout, stack
 from kdjax.training.options import Options
 from kdjax.training.program import Hyperparameters, Program
 from kdjax.training.runs import Examples, Outcome, Run, RunStage
+from kdjax.training.scoring import Score, Scorer
 from kdjax.training.step import Batch, State
 
-_CHUNK = 50
-_STREAMED_BYTES = 2**25
 _NARROWING = 3  # Runs get a new, narrower compilation once it would be this much narrower.
-_STOPPED_SHARE = 0.25  # A group is repacked once this share of it has stopped.
-
-
-class Cohort(NamedTuple):
-    """What the stages of one kind share, whichever of them are left to train.
-
-    Attributes:
-        examples: Each of theirs, once.
-        streams: Whether their batches are made on the host.
-    """
-
-    program: Program
-    examples: Sequence[Examples]
-    streams: bool
+_MOST_NAMED = 8
 
 
 class Engine:
@@ -62,13 +51,19 @@ class Engine:
         transform: Transform | None = None,
         on_check: Callable[[Run, dict[str, float]], object] | None = None,
     ):
-        self._data, self._options, self._transform = (rows, answers), options, transform
-        self._journal, self._bar, self._on_check = journal, bar, on_check
+        self._data = (rows, answers)
+        self._options = options
+        self._augmenter = transform and Augmenter(transform)
+        self._planner = Planner(rows, answers, options, journal.hosts.count, bool(transform))
+        self._journal = journal
+        self._bar = bar
+        self._on_check = on_check
         self._columns = ["step", "train_loss", *(one.column for one in options.metric.reported)]
         self._stages: dict[Key, RunStage] = {}
         self._examples: dict[Hashable, Examples] = {}
         self._cohorts: dict[Key, Cohort] = {}
         self._on_devices: dict[Hashable, tuple[Rows, Answers | None]] = {}
+        self._unfinished: Counter[int] = Counter()  # runs, by their seed
 
     def advance(self, runs: Sequence[Run], until: float = 1.0, *, lasting: float = 1.0) -> None:
         """Takes `runs` through their earlier stages, and the share `until` of their last one.
@@ -78,6 +73,7 @@ class Engine:
         them that is expected to go on to the end.
         """
         journal = self._journal
+        self._unfinished = Counter(run.seed for run in runs if not self._has_finished(run))
         for index in range(max(len(run.stages) for run in runs)):
             kinds = self._by_kind(self._stage(run, index) for run in runs if self._has(run, index))
             members = [member for alike in kinds for member in alike]
@@ -92,6 +88,8 @@ class Engine:
                 if own := [member for member in alike if member.key in left]:
                     self._train(own, cohort, goals)
             journal.gather(goals)
+        if self._augmenter and until >= 1:
+            self._augmenter.close()
 
     def outcome(self, run: Run) -> Outcome:
         """What has become of a run that has been advanced."""
@@ -119,6 +117,9 @@ class Engine:
         before = self._journal.snapshots.get((index - 1, run.number))
         return before is not None and not before.diverged
 
+    def _has_finished(self, run: Run) -> bool:
+        return self._journal.reached((len(run.stages) - 1, run.number), math.inf)
+
     def _stage(self, run: Run, index: int) -> RunStage:
         """Prepares a stage, once. A first stage depends on no seed, so seeds share its examples."""
         if (key := (index, run.number)) not in self._stages:
@@ -131,6 +132,7 @@ class Engine:
                 spill = self._journal.spill
                 self._examples[source] = Examples.prepare(stage, run.problem, earlier, spill)
             self._stages[key] = RunStage(run, index, self._examples[source])
+            self._stages[key].check_outputs()
         return self._stages[key]
 
     @staticmethod
@@ -138,85 +140,90 @@ class Engine:
         kinds = defaultdict(list)
         for member in members:
             kinds[member.kind].append(member)
-        # A group lasts as long as its longest run, so those of like length go together.
-        return [sorted(alike, key=lambda member: -member.steps) for alike in kinds.values()]
+        sources: dict[Hashable, int] = {}
+
+        def place(member: RunStage) -> tuple[int, int]:
+            """A group lasts as long as its longest run, and gathers each of its batches once."""
+            return -member.steps, sources.setdefault(member.source, len(sources))
+
+        return [sorted(alike, key=place) for alike in kinds.values()]
 
     def _cohort(self, alike: Sequence[RunStage], lasting: float) -> Cohort:
         """The one that `alike` had before some were pruned, unless that is now far too wide."""
-        cohort, layout = self._cohorts.get(alike[0].key), self._layout(alike, lasting)
-        if cohort is None or _NARROWING * layout.width <= cohort.program.layout.width:
-            examples = [*dict.fromkeys(member.examples for member in alike)]
-            streams = self._streams(examples, layout)
-            cohort = Cohort(self._program(alike, layout, streams), examples, streams)
-            self._cohorts.update(dict.fromkeys((member.key for member in alike), cohort))
+        cohort, layout = self._cohorts.get(alike[0].key), self._planner.layout(alike, lasting)
+        if cohort is None or _NARROWING * layout.tile <= cohort.program.layout.tile:
+            return self._adopt(self._planner.cohort(alike, layout))
         return cohort
 
-    def _layout(self, alike: Sequence[RunStage], lasting: float) -> layouts.Layout:
-        first, options, (rows, _) = alike[0], self._options, self._data
-        runs = math.ceil(len(alike) / self._journal.hosts.count)
-        if options.devices[0].platform == "cpu":
-            # A CPU pays for every idle place, and gains little from a wide group.
-            lasting = min(lasting, _STOPPED_SHARE if options.patience else 1)
-            runs = max(round(lasting * runs), min(runs, len(options.devices)))
-        encoder = first.run.problem.encoder
-        return layouts.plan(
-            first.run.model.sized(first.examples.outputs),
-            (_batch_size(alike), *encoder.model_shape(steps=rows.values.shape[1])),
-            runs,
-            options.devices,
-            dtype=encoder.dtype,
-            data_parallel=options.data_parallel,
-        )
-
-    def _program(self, alike: Sequence[RunStage], layout: layouts.Layout, streams: bool) -> Program:
-        first, options, (rows, _) = alike[0], self._options, self._data
-        model, batch_size = first.run.model.sized(first.examples.outputs), _batch_size(alike)
-        chunk = 1 if self._transform else _chunk(alike, layout.loop)
-        if streams:
-            row_bytes = layouts.nbytes(self._data) // len(rows.values)
-            room = _STREAMED_BYTES // (layout.group_size * batch_size * row_bytes)
-            chunk = max(1, min(chunk, room))
-        held = max((len(m.validation.rows) for m in alike if m.validation), default=1)
-        scored = min(rows_a_call((held, *rows.values.shape[1:])), layout.scored_rows)
-        scored = min(scored, layouts.rounded_up(math.ceil(held / math.ceil(held / scored))))
-        model = model.portable() if layout.data_parallel else model
-        return Program(
-            model, options.optimizer, options.precision, batch_size, chunk, scored, layout
-        )
-
-    def _streams(self, distinct: Sequence[Examples], layout: layouts.Layout) -> bool:
-        table = max(layouts.nbytes((one.rows, one.labels, one.targets)) for one in distinct)
-        size = layouts.nbytes(self._data) + table * min(len(distinct), layout.group_size)
-        return self._transform is not None or not layout.has_room_for(size)
+    def _adopt(self, cohort: Cohort) -> Cohort:
+        self._cohorts.update(dict.fromkeys((member.key for member in cohort.alike), cohort))
+        return cohort
 
     def _train(self, own: Sequence[RunStage], cohort: Cohort, goals: dict[Key, float]) -> None:
-        journal, (program, distinct, streams) = self._journal, cohort
-        layout, waiting = program.layout, deque(own)
-        positions = layouts.padded_rows(max(len(one.rows) for one in distinct))
+        """The plan of memory is an estimate, so a group that does not fit is tried at half."""
+        while True:
+            layout = cohort.program.layout
+            try:
+                return self._train_in_groups(self._short_of(goals, own), cohort, goals)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or layout.width == 1:
+                    raise
+            cohort = self._adopt(self._planner.halved(cohort))
+            warn(
+                f"{layout.width} runs at once did not fit in a device's memory. The sweep goes on "
+                f"with {cohort.program.layout.width}."
+            )
+
+    def _train_in_groups(
+        self, own: Sequence[RunStage], cohort: Cohort, goals: dict[Key, float]
+    ) -> None:
+        journal, program, waiting = self._journal, cohort.program, deque(own)
+        layout, (rows, _) = program.layout, self._data
+        examples = [*dict.fromkeys(member.examples for member in cohort.alike)]
+        splits = [*dict.fromkeys(m.validation for m in cohort.alike if m.validation)]
 
         @functools.lru_cache(maxsize=1)
-        def tables(*examples: Examples) -> Tables:
-            made = Tables.of(*self._data, examples, positions)
-            return made if streams else Tables(*self._resident(layout), *layout.shared(made[2:]))
+        def tables(*listed: Examples) -> Tables:
+            positions = layouts.padded_rows(max(len(one.rows) for one in examples))
+            made = Tables.of(*self._data, listed, positions)
+            if cohort.streams:
+                return made
+            return Tables(*self._resident(layout), *layout.shared(made[2:]))
 
+        @functools.lru_cache(maxsize=1)
+        def scorer(*listed: Validation) -> Scorer:
+            count = max(len(held.rows) for held in splits)
+            return Scorer(program.model, layout, self._options.metric.reported, rows, listed, count)
+
+        # If there are few tables, all groups share them. Otherwise each run brings its own.
         def feeder(members: Sequence[RunStage], thread: Executor) -> Feeder:
-            # If there are few tables, all groups share them. Otherwise each run brings its own.
-            listed = distinct if len(distinct) <= len(members) else [m.examples for m in members]
+            places = layout.filled(members)
+            listed = examples if len(examples) <= len(places) else [m.examples for m in places]
             numbers = {one: table for table, one in enumerate(listed)}
-            runs = stack([Hyperparameters.of(m, numbers[m.examples]) for m in members])
-            if not streams:
-                return Resident(program, runs, tables(*listed))
-            return Stream(program, runs, tables(*listed), self._transform, thread)
+            runs = stack([Hyperparameters.of(m, numbers[m.examples]) for m in places])
+            sources = [(member.source, self._steps_taken([member])) for member in places]
+            feeds = Feeds.of(sources, layout, cohort.slots)
+            if not cohort.streams:
+                return Resident(program, runs, feeds, tables(*listed))
+            change = self._change(members, feeds)
+            return Stream(program, runs, feeds, tables(*listed), change, thread)
 
-        with ThreadPoolExecutor(1) as thread:
-            while waiting:
-                members = [waiting.popleft() for _ in range(min(len(waiting), layout.group_size))]
-                padded = members + members[-1:] * (layout.group_size - len(members))
+        def score(places: Sequence[RunStage]) -> Score | None:
+            held = [member.validation for member in places]
+            if not any(held):
+                return None
+            listed = splits if len(splits) <= len(places) else [one or splits[0] for one in held]
+            return scorer(*listed).bound([member.run.problem.scaling for member in places], held)
+
+        while waiting:
+            members = [waiting.popleft() for _ in range(min(len(waiting), layout.group_size))]
+            with ThreadPoolExecutor(1) as thread:
                 group = Group(
                     members,
                     program,
-                    feeder(padded, thread),
-                    self._first_states(padded, program),
+                    feeder(members, thread),
+                    score(layout.filled(members)),
+                    self._first_states(layout.filled(members), program),
                     [self._snapshot(member) for member in members],
                     self._options,
                     self._checked,
@@ -225,19 +232,38 @@ class Engine:
                     for steps in group.advance([goals[member.key] for member in members]):
                         self._bar.advance(steps)
                         journal.pause(group.snapshots)
-                        if waiting and group.stopped.mean() >= _STOPPED_SHARE:
+                        if waiting and group.stopped.mean() >= STOPPED_SHARE:
                             break
                     journal.record(group.snapshots())
-                unfinished = [m for m in members if not journal.reached(m.key, goals[m.key])]
-                waiting.extendleft(reversed(unfinished))
-                del group  # before the next one takes its memory
+            del group  # before the next one takes its memory
+            waiting.extendleft(reversed(self._short_of(goals, members)))
+            self._unfinished -= Counter(m.run.seed for m in members if self._has_finished(m.run))
+
+    def _short_of(self, goals: dict[Key, float], members: Iterable[RunStage]) -> list[RunStage]:
+        return [m for m in members if not self._journal.reached(m.key, goals[m.key])]
+
+    def _change(self, members: Sequence[RunStage], feeds: Feeds) -> Change | None:
+        """Keeps a seed's batches, unless one feed of this group is the last to need them."""
+        augmenter, options = self._augmenter, self._options
+        if augmenter is None:
+            return None
+        augmenter.keep_only(self._unfinished.keys())
+        sizes = Counter(feeds.feed[: len(members)].tolist())
+        regroups = options.prune or options.patience
+        wanted_again = {
+            member.run.seed
+            for member, feed in zip(members, feeds.feed.tolist(), strict=False)
+            if self._unfinished[member.run.seed] > (1 if regroups else sizes[feed])
+        }
+        asks = members[0].stage.asks_teachers
+        return lambda request: augmenter.batch(request, asks, keeps=request.seed in wanted_again)
 
     def _checked(self, member: RunStage, row: np.ndarray) -> None:
         if self._on_check is not None and member.is_last:
             scores = dict(zip(self._columns, row.tolist(), strict=True))
             self._on_check(member.run, scores | {"step": int(row[0])})
 
-    def _resident(self, layout: layouts.Layout) -> tuple[Rows, Answers | None]:
+    def _resident(self, layout: Layout) -> tuple[Rows, Answers | None]:
         if layout.mesh not in self._on_devices:
             self._on_devices.clear()
             self._on_devices[layout.mesh] = layout.shared(layouts.pad_rows(self._data))
@@ -245,7 +271,8 @@ class Engine:
 
     def _first_examples(self, members: Sequence[RunStage]) -> Batch:
         tables = Tables.of(*self._data, [member.examples for member in members], positions=1)
-        return tables.batch(np.arange(len(members)), 0, np.ones(len(members), bool))
+        common = tables.common(tables.index[:, 0], np.ones(len(members), bool))
+        return common._replace(**tables.own(np.arange(len(members)), 0))
 
     def _first_states(self, members: Sequence[RunStage], program: Program) -> State:
         runs = stack([Hyperparameters.of(member) for member in members])
@@ -256,7 +283,10 @@ class Engine:
             before = (self._stages[m.index - 1, m.run.number] for m in members)
             variables = stack([self._trained(member).variables for member in before])
         elif self._options.initial_variables is not None:
-            variables = _fitting(self._options.initial_variables, states.variables)
+            variables, afresh = _fitting(self._options.initial_variables, states.variables)
+            # A stage with other outputs than the classes, such as a trust learner, is no student.
+            if afresh and members[0].examples.outputs == len(members[0].run.problem.classes):
+                _warn_of(afresh)
         else:
             return states
         return states._replace(variables=program.layout.per_run(variables))
@@ -279,8 +309,7 @@ class Engine:
         snapshot, run = self._snapshot(member), member.run
         weights = snapshot and (snapshot.best or snapshot.state)
         assert weights
-        model = run.model.sized(member.examples.outputs)
-        return Trained(model, weights.variables, run.problem.scaling, weights.extra)
+        return Trained(member.model, weights.variables, run.problem.scaling, weights.extra)
 
     def _steps_taken(self, members: Iterable[RunStage]) -> int:
         known = self._journal.snapshots
@@ -290,28 +319,27 @@ class Engine:
 _state_shapes = jax.jit(Program.init, static_argnums=0)  # only ever traced
 
 
-def _batch_size(alike: Sequence[RunStage]) -> int:
-    return min(alike[0].run.batch_size, max(len(member.examples.rows) for member in alike))
+def _fitting(given: chex.ArrayTree, fresh: chex.ArrayTree) -> tuple[chex.ArrayTree, list[str]]:
+    """The group's `fresh` variables, with `given` ones wherever the name and shape are the same.
 
-
-def _chunk(alike: Sequence[RunStage], loop: str) -> int:
-    if loop == "host":
-        return 1
-    if loop == "counted":
-        return _CHUNK
-    # A fixed loop pays for the steps that it masks, so it divides the way to a check evenly.
-    interval = max(min(member.check_interval, member.steps) for member in alike)
-    return math.ceil(interval / math.ceil(interval / (2 * _CHUNK)))
-
-
-def _fitting(given: chex.ArrayTree, fresh: chex.ArrayTree) -> chex.ArrayTree:
-    """The group's `fresh` variables, with `given` ones wherever the name and shape are the same."""
-    by_path = dict(jax.tree.leaves_with_path(given))
+    It also names those that stay fresh.
+    """
+    by_path, leaves = dict(jax.tree.leaves_with_path(given)), jax.tree.leaves_with_path(fresh)
     fitting = {
         path: np.broadcast_to(np.asarray(by_path[path], leaf.dtype), leaf.shape)
-        for path, leaf in jax.tree.leaves_with_path(fresh)
+        for path, leaf in leaves
         if path in by_path and np.shape(by_path[path]) == leaf.shape[1:]
     }
     if not fitting:
         raise InputError("initial_variables has no array with a name and shape of the model's.")
-    return jax.tree.map_with_path(fitting.get, fresh)
+    others = [path for path, _ in leaves if path not in fitting]
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in others]
+    return jax.tree.map_with_path(fitting.get, fresh), names
+
+
+def _warn_of(afresh: Sequence[str]) -> None:
+    more = f" and {len(afresh) - _MOST_NAMED} more" if len(afresh) > _MOST_NAMED else ""
+    warn(
+        "These weights start afresh, since initial_variables has none of their name and shape: "
+        f"{', '.join(afresh[:_MOST_NAMED])}{more}."
+    )

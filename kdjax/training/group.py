@@ -1,6 +1,9 @@
 """Trains one group of runs in one stage: chunks of steps, with checks between them."""
 
+import functools
+import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,11 +14,12 @@ import numpy as np
 
 from kdjax.checkpoint.snapshots import Log, Snapshot
 from kdjax.runtime import bounded_jit
-from kdjax.training import metrics
-from kdjax.training.feeders import Feeder, stack
+from kdjax.training.feeders import Feeder
+from kdjax.training.layout import stack
 from kdjax.training.options import Options
 from kdjax.training.program import Program
 from kdjax.training.runs import RunStage
+from kdjax.training.scoring import Score
 from kdjax.training.step import State
 
 
@@ -27,7 +31,10 @@ class Weights(NamedTuple):
 
 
 class Group:
-    """Runs that share a `vmap`. Each keeps its own pace, so its company changes nothing.
+    """Runs that share a compiled call. Each is checked at its own steps, whatever its company.
+
+    The host reads a result only once the next chunk is under way, so the device never waits for
+    it. A run that stops has therefore taken one chunk too many, which is forgotten.
 
     Arrays have an entry for each place in the layout. Places past the `members` only even out the
     devices, and never take a step.
@@ -41,6 +48,7 @@ class Group:
         members: Sequence[RunStage],
         program: Program,
         feeder: Feeder,
+        score: Score | None,
         states: State,
         saved: Sequence[Snapshot | None],
         options: Options,
@@ -48,58 +56,61 @@ class Group:
     ):
         """Starts from `states`, or for a member that has one, from its `saved` snapshot.
 
-        `on_check` gets a member and each new row of its history.
+        `score` is None if no member validates. `on_check` gets a member and each new row of its
+        history.
         """
-        self._members, self._program, self._feeder = members, program, feeder
-        self._metric, self._patience, self._on_check = options.metric, options.patience, on_check
+        self._members = members
+        self._program = program
+        self._feeder = feeder
+        self._score = score
+        self._metric = options.metric
+        self._patience = options.patience
+        self._on_check = on_check
         size = program.layout.group_size
         self.stopped = np.zeros(size, bool)
-        self._held = [member.validation for member in members] + [None] * (size - len(members))
-        # Each run's checks, and then its last one repeated, so that there is always a next one.
-        schedules = [member.checks for member in members]
-        self._checks = np.zeros((size, max(map(len, schedules)) + 1), np.int64)
-        for place, steps in enumerate(schedules):
-            self._checks[place] = np.pad(steps, (0, self._checks.shape[1] - len(steps)), "edge")
+        self._checks = _table([member.checks for member in members], size)
 
         step, checks, best_check = np.zeros((3, size), np.int32)
         columns = 2 + len(self._metric.reported)
         history = np.full((size, self._checks.shape[1] - 1, columns), np.nan)
         self._log = Log(step, np.zeros(size), checks, history, best_check)
-        self._states, self._losses = states, list[jax.Array]()
+        self._states = states
+        self._unread: deque[Callable[[], None]] = deque()
         self._best: Weights | None = None
         if any(saved):
             self._resume(saved)
-        elif any(self._held):
-            self._keep(np.ones(size, bool))
+        elif score is not None:
+            self._best = self._copy_of_weights()
 
     def advance(self, until: Sequence[float]) -> Iterator[int]:
-        """Takes each member to its step in `until`, by rounds that end at each one's next check.
+        """Takes each member to its step in `until`.
 
         Yields the number of steps just taken, whenever snapshots can be made.
         """
-        log, places = self._log, np.arange(len(self._checks))
-        goals = np.pad(until, (0, len(places) - len(until)))
+        log, last = self._log, self._checks[:, -1]
+        ends = np.minimum(last, np.pad(until, (0, len(last) - len(until))))
+
+        def going(counts: np.ndarray) -> np.ndarray:
+            return np.where(self.stopped | (log.step >= ends), 0, counts).astype(np.int32)
+
         yield 0
-        while True:
-            check = self._checks[places, log.checks]
-            stop = np.where(self.stopped, 0, np.minimum(check, goals))
-            while (counts := np.clip(stop - log.step, 0, self._program.chunk)).any():
-                counts = counts.astype(np.int32)
-                self._states, loss = self._feeder.advance(self._states, log.step.copy(), counts)
-                # Staying one chunk ahead keeps the device busy, and the bar and Ctrl-C prompt.
-                self._add_losses()
-                self._losses.append(loss)
-                log.step[:] += counts
-                yield int(counts.sum())
-            if not (due := (log.step == check) & (log.step > self._last_checked())).any():
-                return
-            self._check(due)
+        self._check()
+        for planned, following in itertools.pairwise(self._chunks()):
+            if not (counts := going(planned)).any():
+                break
+            self._states, loss = self._feeder.advance(self._states, log.step.copy(), counts)
+            log.step[:] += counts
+            self._read()
+            self._feeder.expect(log.step.copy(), going(following))
+            self._unread.append(functools.partial(self._add_loss, loss))
+            yield int(counts.sum())
+            self._check()
+        self._read()
 
     def snapshots(self) -> Iterator[Snapshot]:
-        self._add_losses()
-        finished = (self.stopped | (self._last_checked() == self._checks[:, -1]))[
-            : len(self._members)
-        ]
+        self._read()
+        ended = self.stopped | (self._last_checked() == self._checks[:, -1])
+        finished = ended[: len(self._members)]
         states = None if finished.all() else _to_host(self._states)
         best = _to_host(self._weights() if self._best is None and finished.any() else self._best)
         for place, member in enumerate(self._members):
@@ -127,59 +138,103 @@ class Group:
                 self._log.checks[place], self._log.best_check[place] = checks, best_check
                 self._log.history[place, :checks] = history[:checks]
         self._states = self._program.layout.per_run(stack(states))
-        if any(self._held):
+        if self._score is not None:
             self._best = self._program.layout.per_run(stack(best))
 
     def _last_checked(self) -> np.ndarray:
         checks = self._log.checks
         return np.where(checks > 0, self._checks[np.arange(len(checks)), checks - 1], 0)
 
-    def _check(self, due: np.ndarray) -> None:
-        scores = metrics.score(
-            lambda index: np.asarray(self._feeder.logits(self._states.variables, index)),
-            [held if now else None for held, now in zip(self._held, due, strict=True)],
-            self._metric.reported,
-            self._program.scored_rows,
-        )
-        self._add_losses()
+    def _chunks(self) -> Iterator[np.ndarray]:
+        """The steps of each chunk, without end. A feed stays together, so waits for any check."""
+        places, feed = np.arange(len(self._checks)), self._feeder.feeds.feed
+        checks = {one: np.unique(self._checks[feed == one]) for one in np.unique(feed)}
+        stops = _table([checks[one] for one in feed], len(feed))
+        steps = self._log.step.copy()
+        while True:
+            passed = (stops[:, :-1] <= steps[:, None]).sum(1)
+            counts = np.clip(stops[places, passed] - steps, 0, self._program.chunk)
+            steps = steps + counts
+            yield counts
+
+    def _check(self) -> None:
+        """Starts to score the runs that have come to a check."""
+        log = self._log
+        upcoming = self._checks[np.arange(len(log.step)), log.checks]
+        due = (log.step == upcoming) & (log.step > self._last_checked())
+        if not due.any():
+            return
+        if self._score is None:
+            self._unread.append(functools.partial(self._note, due, None, None))
+        else:
+            weights = self._copy_of_weights()  # The next chunk overwrites the states.
+            scores = self._score(weights.variables, due)
+            self._unread.append(functools.partial(self._note, due, scores, weights))
+
+    def _read(self) -> None:
+        while self._unread:
+            self._unread.popleft()()
+
+    def _add_loss(self, loss: jax.Array) -> None:
+        with np.errstate(invalid="ignore"):
+            self._log.loss[:] += np.where(self.stopped, 0, np.asarray(loss))
+
+    def _note(
+        self, due: np.ndarray, scores: Callable[[], np.ndarray] | None, weights: Weights | None
+    ) -> None:
+        """Adds a check to the histories, and acts on it."""
         log, places = self._log, np.flatnonzero(due)
-        mean_loss = log.loss[places] / (log.step - self._last_checked())[places]
-        rows = np.column_stack([log.step[places], mean_loss, scores[places]])
+        steps = self._checks[places, log.checks[places]]
+        rows = np.full((len(places), log.history.shape[2]), np.nan)
+        rows[:, 0] = steps
+        rows[:, 1] = log.loss[places] / (steps - self._last_checked()[places])
+        if scores is not None:
+            rows[:, 2:] = scores()[places]
         log.history[places, log.checks[places]] = rows
 
         # A tie goes to the later weights, and so does a run with nothing to compare them with.
         column = 2 + self._metric.reported.index(self._metric)
         merits = self._metric.sign * log.history[:, :, column]
         now, best = merits[places, log.checks[places]], merits[places, log.best_check[places]]
-        improved = np.isin(np.arange(len(due)), places[np.isnan(best) | (now >= best)])
+        improved = np.zeros(len(due), bool)
+        improved[places] = np.isnan(best) | (now >= best)
         log.best_check[improved] = log.checks[improved]
         log.checks[places] += 1
         log.loss[places] = 0
-        if self._best is not None and improved.any():
-            self._keep(improved)
-        for place, row in zip(map(int, places), rows, strict=True):
-            diverged = not np.isfinite(row[1])
-            self.stopped[place] = diverged or self._out_of_patience(place, merits[place])
+        if weights is not None and improved.any():
+            self._best = _choose(self._program, improved, weights, self._best or weights)
+
+        for place, step, row in zip(places.tolist(), steps, rows, strict=True):
+            if not np.isfinite(row[1]) or self._out_of_patience(place, step, merits[place]):
+                self.stopped[place] = True
+                log.step[place] = step
+        for place, row in zip(places.tolist(), rows, strict=True):
             self._on_check(self._members[place], row)
 
-    def _out_of_patience(self, place: int, merits: np.ndarray) -> bool:
+    def _out_of_patience(self, place: int, step: int, merits: np.ndarray) -> bool:
         """A tie is no improvement. It counts steps, so that a check at a rung hastens nothing."""
         if self._patience is None or np.isnan(merits).all():
             return False
-        waited = self._log.step[place] - self._checks[place, np.nanargmax(merits)]
-        return bool(waited >= self._patience * self._members[place].check_interval)
+        member = self._members[place]
+        warm = member.run.training.warmup * member.steps
+        waited = step - max(warm, self._checks[place, np.nanargmax(merits)])
+        return bool(waited >= self._patience * member.check_interval)
 
-    def _keep(self, places: np.ndarray) -> None:
+    def _copy_of_weights(self) -> Weights:
         weights = self._weights()
-        self._best = _choose(self._program, places, weights, self._best or weights)
-
-    def _add_losses(self) -> None:
-        while self._losses:
-            with np.errstate(invalid="ignore"):
-                self._log.loss[:] += np.asarray(self._losses.pop())
+        return _choose(self._program, np.ones(len(self.stopped), bool), weights, weights)
 
     def _weights(self) -> Weights:
         return Weights(self._states.variables, self._states.extra)
+
+
+def _table(schedules: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """Each place's steps, and then its last one repeated, so that there is always a next."""
+    table = np.zeros((size, max(map(len, schedules)) + 1), np.int64)
+    for row, steps in zip(table, schedules, strict=False):
+        row[: len(steps)] = steps
+        row[len(steps) :] = steps[-1]
+    return table
 
 
 def _to_host(tree: chex.ArrayTree | None) -> chex.ArrayTree | None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Literal, NamedTuple, Self, TypeVar, cast
 
 import chex
 import jax
@@ -12,53 +12,106 @@ from jax.extend.core import Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from kdjax.models import Model
+from kdjax.models.base import Model, uses
+from kdjax.runtime import memory_of
 
 _AXIS = "devices"
+_TILE_AXIS = "tile"
 _CPU_CACHE_BYTES = 3 * 2**20
 _CPU_WIDTH = 16
 _CPU_MEMORY_BYTES = 2**31  # what a CPU "device" holds is a second copy, so it is kept small
 _RUNS_SHARE = 0.25
 _DATA_SHARE = 0.25
+_HELD_OUT_SHARE = 0.125
+_CPU_SCORED_VALUES = 2**22
 _BIG_STEP_BYTES = 2**27
 _MOST_WIDTH = 2**15  # `vmap` makes the runs an axis of a CUDA grid, which ends at 65,535
 _FEW_ROWS = 4096
 _PADDED_BYTES = 2**24
 
 Tree = TypeVar("Tree")
+Shared = TypeVar("Shared")
+Result = TypeVar("Result")
+Member = TypeVar("Member")
 
 
 class Layout(NamedTuple):
     """A group is `width` runs on each device of `mesh`. Groups train one after another.
 
     Attributes:
+        tile: How many runs share a `vmap`.
         loop: How a chunk repeats its step. "fixed" has a count known at compile time, without
             which an accelerator would ask the host after every step. "counted" takes any count.
             "host" is one step a call.
-        scored_rows: The most rows that a group has the memory to predict at once.
-        planned_bytes: What a step of the group is expected to take on each device, data aside.
+        scored_rows: The most rows that a tile has the memory to predict at once.
+        planned_bytes: What a step of a tile is expected to take on each device, data aside.
         data_parallel: The group is one run, and each device takes a part of its batch.
+        turns: How many tiles a device takes through each chunk, one after another.
     """
 
     mesh: Mesh
-    width: int
+    tile: int
     loop: Literal["fixed", "counted", "host"]
     scored_rows: int
     planned_bytes: int
     data_parallel: bool = False
+    turns: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.turns * self.tile
 
     @property
     def group_size(self) -> int:
         return 1 if self.data_parallel else self.mesh.size * self.width
 
+    @property
+    def device(self) -> jax.Device:
+        return self.mesh.devices[0]
+
+    @property
+    def scored_values(self) -> int:
+        """The most logits that a device should hold for a check, which makes several copies."""
+        return _CPU_SCORED_VALUES if self.device.platform == "cpu" else _memory(self.device) // 256
+
+    @property
+    def held_out_bytes(self) -> float:
+        return _HELD_OUT_SHARE * _memory(self.device)
+
     def has_room_for(self, data_bytes: int) -> bool:
-        return data_bytes <= _DATA_SHARE * _memory(self.mesh.devices[0])
+        return data_bytes <= _DATA_SHARE * _memory(self.device)
+
+    def suited(self, model: Model) -> Model:
+        """The form of `model` that this layout runs."""
+        if self.data_parallel:
+            return model.portable()
+        return model.side_by_side() if self.tile > 1 and self.device.platform != "cpu" else model
+
+    def widened(self, runs: int) -> Self:
+        """With turns for up to `runs` runs, so that a batch that they share is sent only once.
+
+        Only a CPU has the memory, since its tiles are sized to its cache.
+        """
+        if self.loop != "counted":
+            return self
+        most = int(_RUNS_SHARE * _memory(self.device)) // self.planned_bytes
+        return self._replace(turns=even_part(math.ceil(runs / self.group_size), most))
+
+    def halved(self) -> Self:
+        if self.turns > 1:
+            return self._replace(turns=math.ceil(self.turns / 2))
+        tile = math.ceil(self.tile / 2)
+        return self._replace(tile=tile, planned_bytes=self.planned_bytes // self.tile * tile)
+
+    def filled(self, members: Sequence[Member]) -> list[Member]:
+        """With the last one repeated in every spare place of a group."""
+        return [*members, *[members[-1]] * (self.group_size - len(members))]
 
     def shared(self, tree: Tree) -> Tree:
         tree = jax.tree.map(np.asarray, tree)
-        if (device := self.mesh.devices[0]).platform == "cpu":
+        if self.device.platform == "cpu":
             # CPU devices copy a NumPy array each, but share memory that JAX itself has aligned.
-            tree = jax.tree.map(np.asarray, jax.device_put(tree, device))
+            tree = jax.tree.map(np.asarray, jax.device_put(tree, self.device))
         return jax.device_put(tree, self._sharding())
 
     def per_run(self, tree: Tree) -> Tree:
@@ -76,24 +129,35 @@ class Layout(NamedTuple):
             return batch
         return jax.lax.with_sharding_constraint(batch, self._sharding(_AXIS))
 
-    def over_runs(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Maps `function(run, shared)` over the leading axis of `run`."""
-
-        def on_device(runs: Any, shared: Any) -> Any:
-            if self.width > 1:
-                return jax.vmap(function, (0, None))(runs, shared)
-            # `vmap` would turn a lone run's convolutions and products into slower batched ones.
-            result = function(jax.tree.map(lambda x: x[0], runs), shared)
-            return jax.tree.map(lambda x: x[None], result)
-
+    def on_devices(
+        self, function: Callable[[Tree, Shared], Result], divided: Tree, shared: Shared
+    ) -> Result:
+        """Calls `function` on each device, with its part of the leading axes of `divided`."""
         if self.data_parallel:
-            whole = self._sharding()
-            return lambda *args: jax.lax.with_sharding_constraint(on_device(*args), whole)
+            return jax.lax.with_sharding_constraint(function(divided, shared), self._sharding())
         split = PartitionSpec(_AXIS)
         specs = (split, PartitionSpec())
         return jax.shard_map(
-            on_device, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False
-        )
+            function, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False
+        )(divided, shared)
+
+    def each_run(self, function: Callable[[Tree], Result], runs: Tree) -> Result:
+        """Maps `function` over one device's `runs`. What it makes of other values is made once."""
+        if (count := len(jax.tree.leaves(runs)[0])) == 1:
+            # `vmap` would turn a lone run's convolutions and products into slower batched ones.
+            result = function(jax.tree.map(lambda x: x[0], runs))
+            return jax.tree.map(lambda x: x[None], result)
+        if self.tile == 1:
+            return jax.lax.map(function, runs)
+        tiled = jax.vmap(function, axis_name=_TILE_AXIS)
+        if count <= self.tile:
+            return tiled(runs)
+        tiles = jax.tree.map(lambda x: x.reshape(self.turns, self.tile, *x.shape[1:]), runs)
+        return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), jax.lax.map(tiled, tiles))
+
+    def most(self, value: jax.Array) -> jax.Array:
+        """Inside `each_run`, the largest `value` among the runs of a tile."""
+        return value if self.tile == 1 else jax.lax.pmax(value, _TILE_AXIS)
 
     def _sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
@@ -110,26 +174,47 @@ def plan(
 ) -> Layout:
     """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to."""
     dtype = np.dtype(dtype)
-    activations, weights, loops_on_cpu = _profile(model, batch_shape, dtype)
+    activations, weights, recurrent = _profile(model, batch_shape, dtype)
     footprint = activations + 4 * weights  # weights, gradients and Adam's two moments
-    room = int(_RUNS_SHARE * _memory(devices[0]))
+    memory = _memory(devices[0])
+    room = int(_RUNS_SHARE * memory)
     loop: Literal["fixed", "counted", "host"]
     if devices[0].platform != "cpu":
-        footprint = _peak_activations(model, batch_shape, dtype) + 4 * weights
+        form = model.side_by_side() if runs > len(devices) else model
+        footprint = _peak_activations(form, batch_shape, dtype) + 4 * weights
         widest, loop = min(_MOST_WIDTH, room // footprint), "fixed"
-    elif not loops_on_cpu:
+    elif not _loops_on_cpu(model, batch_shape[1:], dtype):
         widest, loop = 1, "host"
     else:
         widest, loop = min(_CPU_WIDTH, _CPU_CACHE_BYTES // footprint), "counted"
 
-    # Dividing a batch pays where its work outweighs summing the gradients.
-    big = activations > max(_BIG_STEP_BYTES, weights)
-    devices = devices[: batch_shape[0] if runs == 1 and (big or data_parallel) else runs]
-    runs_a_device = math.ceil(runs / len(devices))
-    width = math.ceil(runs_a_device / math.ceil(runs_a_device / max(1, widest)))
-    scored_rows = batch_shape[0] * max(1, room // (width * max(1, activations)))
+    if runs > 1:
+        count = runs
+    elif data_parallel:
+        count = batch_shape[0]
+    elif recurrent and (devices[0].platform == "cpu" or footprint < memory):
+        count = 1  # Its time goes on steps that wait for each other, and it would lose its kernel.
+    else:
+        # A device earns its part where that outweighs summing the gradients.
+        count = min(batch_shape[0], math.ceil(max(1, activations) / max(_BIG_STEP_BYTES, weights)))
+    devices = devices[:count]
+    tile = even_part(math.ceil(runs / len(devices)), widest)
+    scored_rows = batch_shape[0] * max(1, room // (tile * max(1, activations)))
     mesh = Mesh(np.array(devices), (_AXIS,))
-    return Layout(mesh, width, loop, scored_rows, width * footprint, len(devices) > runs)
+    return Layout(mesh, tile, loop, scored_rows, tile * footprint, len(devices) > runs)
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def even_part(count: int, most: int) -> int:
+    """The size of the fewest equal parts of `count` that are no larger than `most`, or 1.
+
+    >>> even_part(10, 8), even_part(10, 0)
+    (5, 1)
+    """
+    return math.ceil(count / math.ceil(count / max(1, most)))
 
 
 def nbytes(tree: chex.ArrayTree) -> int:
@@ -163,21 +248,28 @@ def pad_rows(tree: Tree) -> Tree:
 def _memory(device: jax.Device) -> int:
     if device.platform == "cpu":
         return _CPU_MEMORY_BYTES
-    return (device.memory_stats() or {}).get("bytes_limit", 2**33)
+    return memory_of(device)
 
 
 @functools.lru_cache
 def _profile(model: Model, batch_shape: tuple[int, ...], dtype: DTypeLike) -> tuple[int, int, bool]:
-    """The bytes that a step keeps for its gradient, those of the weights, and `loops_on_cpu`."""
+    """The bytes that a step keeps for its gradient, those of the weights, and whether it recurs."""
     portable = model.portable()  # quicker to trace, and keeps more
 
     def kept(x: jax.Array) -> tuple[chex.ArrayTree, chex.ArrayTree]:
         variables = portable.init(jax.random.key(0), x)
         return jax.vjp(lambda variables: portable.apply(variables, x), variables)[1], variables
 
-    shapes = jax.eval_shape(kept, jax.ShapeDtypeStruct(batch_shape, dtype))
+    traced, shapes = jax.make_jaxpr(kept, return_shape=True)(
+        jax.ShapeDtypeStruct(batch_shape, dtype)
+    )
     activations, weights = (4 * sum(x.size for x in jax.tree.leaves(part)) for part in shapes)
-    return activations, weights, model.loops_on_cpu(batch_shape[1:], dtype)
+    return activations, weights, uses(traced.jaxpr, jax.lax.scan_p)
+
+
+@functools.lru_cache
+def _loops_on_cpu(model: Model, row_shape: tuple[int, ...], dtype: DTypeLike) -> bool:
+    return model.loops_on_cpu(row_shape, dtype)
 
 
 @functools.lru_cache

@@ -1,20 +1,27 @@
-"""Validation metrics, and scoring many runs by them at once."""
+"""The metrics. Ours are traced for a sweep's runs, and also take one student's NumPy arrays."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Self, TypeAlias
 
-import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.special import log_softmax, softmax
+from chex import Array, Numeric
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.problem.splits import Validation
 from kdjax.teachers.answers import Answers
 
 #: The user's own metric, from class indices `[rows]` and probabilities `[rows, classes]`.
 ScoreFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], float]
+#: A name, a function with or without its direction, or a scorer of scikit-learn's.
+MetricLike: TypeAlias = str | Callable[..., float] | tuple[ScoreFunction, Literal["min", "max"]]
+#: A total and a count. The host divides them, in float64.
+Fraction: TypeAlias = tuple[Numeric, Numeric]
+
+_SIGNS = {"min": -1, "max": +1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,24 +31,60 @@ class Asked(Validation):
     teachers: Answers
 
 
+class Verdicts(NamedTuple):
+    """What the metrics need to know of one run, with an entry for each held-out row.
+
+    Attributes:
+        labels: -1 where a row has none.
+        picks: The likeliest class.
+        losses: The log loss, or 0 without a label.
+        agreed: With how many teachers the run agrees.
+        answered: How many teachers answered.
+        logits: Kept only for a metric that reads them.
+    """
+
+    labels: Array
+    picks: Array
+    losses: Array
+    agreed: Array | None
+    answered: Array | None
+    logits: Array | None
+
+    @classmethod
+    def of(cls, logits: Array, labels: Array, teachers: Answers | None) -> Self:
+        xp = logits.__array_namespace__()
+        at_label = xp.take_along_axis(_log_softmax(logits), xp.maximum(labels, 0)[:, None], axis=1)
+        return cls(
+            labels=labels,
+            picks=logits.argmax(1),
+            losses=xp.where(labels >= 0, -at_label[:, 0], 0),
+            agreed=None if teachers is None else _agrees(logits, teachers).sum(1),
+            answered=None if teachers is None else teachers.answered.sum(1),
+            logits=logits,
+        )
+
+
 class Metric(NamedTuple):
     """A score of held-out rows.
 
     Attributes:
-        score: Takes logits `[runs, rows, classes]` and the labels, and gives a number a run.
-            It is None for agreement, which takes the teachers' answers instead.
+        fraction: Computes one of ours, from a run's verdicts and the number of classes.
         sign: +1 if more is better, and otherwise -1.
-        source: The user's function, if it is theirs.
+        reads_logits: Whether it needs every row's logits at once.
+        function: Computes one of the user's, on the host.
+        source: What the user gave, by which a checkpoint knows it.
     """
 
     name: str
-    score: Callable[[np.ndarray, np.ndarray], np.ndarray] | None
+    fraction: Callable[[Verdicts, int], Fraction] | None
     sign: int = +1
-    source: ScoreFunction | None = None
+    reads_logits: bool = False
+    function: ScoreFunction | None = None
+    source: object = None
 
     @property
     def asks_teachers(self) -> bool:
-        return self.score is None
+        return self.fraction is _agreement
 
     @property
     def column(self) -> str:
@@ -50,67 +93,131 @@ class Metric(NamedTuple):
     @property
     def reported(self) -> list["Metric"]:
         """The scores of a sweep that chooses by this one."""
-        return list(dict.fromkeys([METRICS["accuracy"], METRICS["log_loss"], self]))
+        usual = [METRICS["accuracy"], METRICS["log_loss"]]
+        return usual if self in usual else [*usual, self]
 
     def __call__(self, logits: np.ndarray, held: Validation) -> np.ndarray:
-        """Each run's score, over the rows that have what it needs; NaN if none has."""
-        if self.score is None:
-            assert isinstance(held, Asked)
-            agreed, answered = agreements(logits, held.teachers)
-            return agreed.sum(-1) / (answered.sum() or np.nan)
+        """Scores `[runs, rows, classes]` on the host, over the rows that have what it needs."""
+        return np.array([self._score(np.float64(run), held) for run in logits])
+
+    def _score(self, logits: Array, held: Validation) -> float:
+        if self.fraction is not None:
+            teachers = held.teachers if isinstance(held, Asked) else None
+            total, count = self.fraction(
+                Verdicts.of(logits, held.labels, teachers), logits.shape[1]
+            )
+            return float(total) / (float(count) or np.nan)
+        assert self.function is not None
         if not (labelled := held.labels >= 0).any():
-            return np.full(len(logits), np.nan)
-        return self.score(logits if labelled.all() else logits[:, labelled], held.labels[labelled])
+            return np.nan
+        return float(self.function(held.labels[labelled], np.exp(_log_softmax(logits[labelled]))))
 
 
 def agreements(scores: np.ndarray, teachers: Answers) -> tuple[np.ndarray, np.ndarray]:
     """For each teacher, on how many rows a student agrees with it, and how many it answered.
 
-    The student's logits or probabilities are `[..., rows, classes]`. It agrees if, of the classes
-    that the teacher knows, it picks one that the teacher finds likeliest.
+    The student's logits or probabilities are `[rows, classes]`. It agrees if, of the classes that
+    the teacher knows, it picks one that the teacher finds likeliest.
     """
-    agreed = []
+    return np.sum(_agrees(scores, teachers), 0), teachers.answered.sum(0)
+
+
+def _agrees(scores: Array, teachers: Answers) -> Array:
+    xp, agrees = scores.__array_namespace__(), []
     for probs, classes in zip(teachers.own(), teachers.columns, strict=True):
-        picked = probs[np.arange(len(probs)), scores[..., list(classes)].argmax(-1)]
-        agreed.append(((picked == probs.max(1)) & (picked > 0)).sum(-1))
-    return np.stack(agreed, -1), teachers.answered.sum(0)
+        picks = scores[:, np.array(classes)].argmax(1)
+        picked = xp.take_along_axis(probs, picks[:, None], axis=1)[:, 0]
+        agrees.append((picked == probs.max(1)) & (picked > 0))
+    return xp.stack(agrees, axis=1)
 
 
-def _accuracy(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return (logits.argmax(-1) == labels).mean(-1)
+def _log_softmax(logits: Array) -> Array:
+    xp = logits.__array_namespace__()
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - xp.log(xp.exp(shifted).sum(1, keepdims=True))
 
 
-def _log_loss(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return -log_softmax(logits, axis=-1)[:, np.arange(len(labels)), labels].mean(-1)
+def _accuracy(rows: Verdicts, classes: int) -> Fraction:
+    return (rows.picks == rows.labels).sum(), (rows.labels >= 0).sum()
 
 
-def _counts(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each class, each run's right picks and all its picks, and the class's rows."""
-    count = functools.partial(np.bincount, minlength=logits.shape[-1])
-    picks = logits.argmax(-1)
-    right = np.stack([count(run[run == labels]) for run in picks])
-    return right, np.stack([count(run) for run in picks]), count(labels)
+def _log_loss(rows: Verdicts, classes: int) -> Fraction:
+    return rows.losses.sum(), (rows.labels >= 0).sum()
 
 
-def _balanced_accuracy(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    right, _, rows = _counts(logits, labels)
-    return (right[:, rows > 0] / rows[rows > 0]).mean(-1)
+def _agreement(rows: Verdicts, classes: int) -> Fraction:
+    assert rows.agreed is not None and rows.answered is not None
+    return rows.agreed.sum(), rows.answered.sum()
 
 
-def _macro_f1(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _by_class(rows: Verdicts, classes: int) -> tuple[Array, Array, Array]:
+    """For each class, the right picks, all the picks, and its rows."""
+
+    def count(indices: Array, where: Array) -> Array:
+        if isinstance(indices, np.ndarray):
+            return np.bincount(indices[where], minlength=classes)
+        return jnp.bincount(indices, where.astype(np.int32), length=classes)
+
+    labelled = rows.labels >= 0
+    right = count(rows.picks, rows.picks == rows.labels)
+    return right, count(rows.picks, labelled), count(rows.labels, labelled)
+
+
+def _balanced_accuracy(rows: Verdicts, classes: int) -> Fraction:
+    right, _, members = _by_class(rows, classes)
+    return (right / members.clip(1)).sum(), (members > 0).sum()
+
+
+def _macro_f1(rows: Verdicts, classes: int) -> Fraction:
     """Over the classes that are some row's label or pick, as in scikit-learn."""
-    right, picked, rows = _counts(logits, labels)
-    return np.mean(2 * right / np.maximum(picked + rows, 1), -1, where=picked + rows > 0)
+    right, picked, members = _by_class(rows, classes)
+    return (2 * right / (picked + members).clip(1)).sum(), (picked + members > 0).sum()
 
 
-def _ranking(name: str, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Of two classes the second is the positive one; more are averaged, one against the rest."""
-    from sklearn import metrics
+def _ranking(
+    credit: Callable[[Array, Array, Array], Array], rows: Verdicts, classes: int
+) -> Fraction:
+    """The mean `credit` of a class's rows, against the rest, averaged over the classes with rows.
 
-    positives = [1] if logits.shape[-1] == 2 else np.unique(labels)
-    score = getattr(metrics, name)
-    log_probs = log_softmax(logits.astype(np.float64), axis=-1)
-    return np.mean([[score(labels == c, run[:, c]) for c in positives] for run in log_probs], 1)
+    Of two classes, the second is the positive one.
+    """
+    assert rows.logits is not None
+
+    def mean_credit(scores: Array, label: Array) -> Array:
+        positive = rows.labels == label
+        negative = (rows.labels >= 0) & ~positive
+        return credit(scores, positive, negative).mean(where=positive)
+
+    ranked = np.arange(1 if classes == 2 else 0, classes)
+    means = jax.vmap(mean_credit)(_log_odds(rows.logits).T[ranked], ranked)
+    return jnp.nansum(means), jnp.isfinite(means).sum()
+
+
+def _log_odds(logits: Array) -> Array:
+    """In the order of the probabilities, which float32 would round to ties near 1."""
+    top = jax.nn.one_hot(logits.argmax(1), logits.shape[1], dtype=bool)
+    runners_up = jax.nn.logsumexp(logits, 1, where=~top, keepdims=True)
+    log_probs = jax.nn.log_softmax(logits)
+    return jnp.where(top, logits - runners_up, log_probs - jnp.log1p(-jnp.exp(log_probs)))
+
+
+def _sorted(scores: Array, where: Array) -> Array:
+    return jnp.sort(jnp.where(where, scores, jnp.inf), stable=False)
+
+
+def _share_outranked(scores: Array, positive: Array, negative: Array) -> Array:
+    """Of the negative rows. A tie counts for half."""
+    negatives = _sorted(scores, negative)
+    below = jnp.searchsorted(negatives, scores, "left")
+    up_to = jnp.searchsorted(negatives, scores, "right")
+    return (below + up_to) / (2 * negative.sum())
+
+
+def _precision(scores: Array, positive: Array, negative: Array) -> Array:
+    """With each row's own score as the threshold."""
+    true = positive.sum() - jnp.searchsorted(_sorted(scores, positive), scores)
+    false = negative.sum() - jnp.searchsorted(_sorted(scores, negative), scores)
+    return true / jnp.maximum(true + false, 1)
 
 
 METRICS = {
@@ -118,36 +225,78 @@ METRICS = {
     for metric in (
         Metric("accuracy", _accuracy),
         Metric("log_loss", _log_loss, -1),
-        Metric("auroc", functools.partial(_ranking, "roc_auc_score")),
-        Metric("auprc", functools.partial(_ranking, "average_precision_score")),
+        Metric("auroc", functools.partial(_ranking, _share_outranked), reads_logits=True),
+        Metric("auprc", functools.partial(_ranking, _precision), reads_logits=True),
         Metric("macro_f1", _macro_f1),
         Metric("balanced_accuracy", _balanced_accuracy),
-        Metric("agreement", None),
+        Metric("agreement", _agreement),
     )
 }
 
 
-def as_metric(metric: str | ScoreFunction) -> Metric:
-    if callable(metric):
-        return _users_own(metric)
-    name = str(metric).lower().replace(" ", "_").replace("-", "_")
+def as_metric(metric: MetricLike) -> Metric:
+    match metric:
+        case [function, "min" | "max" as direction] if callable(function):
+            return _users_own(function, _name(function), _SIGNS[direction], source=metric)
+        case str():
+            return _named(metric)
+        case _ if type(metric).__module__.startswith("sklearn."):
+            return _scorer(metric, "score")
+        case _ if callable(metric):
+            # As in scikit-learn, the name says whether less is better.
+            sign = -1 if _name(metric).endswith(("loss", "error")) else +1
+            return _users_own(metric, _name(metric), sign, source=metric)
+    raise _unknown(metric)
+
+
+def _named(given: str) -> Metric:
+    name = given.lower().replace(" ", "_").replace("-", "_")
     name = "macro_f1" if name == "f1_macro" else name  # scikit-learn's name for it
-    if name not in METRICS:
-        raise InputError(f"Unknown metric {metric!r}. Use {', '.join(METRICS)} or a function.")
-    return METRICS[name]
+    if name in METRICS:
+        return METRICS[name]
+
+    from sklearn.metrics import get_scorer_names
+
+    if name not in get_scorer_names():
+        raise _unknown(given)
+    return _scorer(name, name)
 
 
-def _users_own(function: ScoreFunction) -> Metric:
-    """As in scikit-learn, a name that ends in "loss" or "error" says that less is better."""
+def _unknown(metric: object) -> InputError:
+    return InputError(
+        f"Unknown metric {metric!r}. Use {', '.join(METRICS)}, a scorer of scikit-learn's, a "
+        "function, or a function and its direction, as in (function, 'min')."
+    )
 
-    def score(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        probs = softmax(logits.astype(np.float64), axis=-1)
-        return np.array([float(function(labels.copy(), run)) for run in probs])
 
-    name = getattr(getattr(function, "func", function), "__name__", "")
-    sign = -1 if name.endswith(("loss", "error")) else +1
+def _name(function: Callable[..., float]) -> str:
+    return getattr(getattr(function, "func", function), "__name__", "")
+
+
+def _users_own(function: ScoreFunction, name: str, sign: int, source: object) -> Metric:
     name = f"own_{name}" if name in METRICS else name if name.isidentifier() else "score"
-    return Metric(name, score, sign, function)
+    return Metric(name, None, sign, reads_logits=True, function=function, source=source)
+
+
+def _scorer(scoring: object, name: str) -> Metric:
+    """A scorer asks an estimator about rows, so it gets one whose rows are their own answers."""
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.metrics import get_scorer
+
+    class Echo(ClassifierMixin, BaseEstimator):
+        def predict_proba(self, probs: np.ndarray) -> np.ndarray:
+            return probs
+
+        def predict(self, probs: np.ndarray) -> np.ndarray:
+            return probs.argmax(1)
+
+    def score(labels: np.ndarray, probs: np.ndarray) -> float:
+        estimator = Echo()
+        estimator.classes_ = np.arange(probs.shape[1])
+        return scorer(estimator, probs, labels)
+
+    scorer = get_scorer(scoring)
+    return _users_own(score, name, +1, source=repr(scorer))
 
 
 def check_defined(metric: Metric, held: Validation | None, classes: int) -> None:
@@ -156,39 +305,20 @@ def check_defined(metric: Metric, held: Validation | None, classes: int) -> None
         return
     if metric.name in ("auroc", "auprc") and len(set(held.labels) - {-1}) < 2:
         raise InputError(f"{metric.name} needs held-out rows of two or more classes.")
-    if metric.source is not None:
-        try:
-            metric(np.random.default_rng(0).normal(size=(1, len(held.labels), classes)), held)
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                "A metric must take class indices [rows] and probabilities [rows, classes], and "
-                f"return a number. On a trial, {metric.name} raised: {error}"
-            ) from error
-
-
-def score(
-    logits_of: Callable[[np.ndarray], np.ndarray],
-    validations: Sequence[Validation | None],
-    metrics: Sequence[Metric],
-    rows_a_call: int,
-) -> np.ndarray:
-    """`[runs, metrics]`; NaN for a run that has no validation rows or no finite logits.
-
-    `logits_of` takes the indices `[runs, rows_a_call]` of each run's own rows.
-    """
-    scores = np.full((len(validations), len(metrics)), np.nan)
-    if not (distinct := [held for held in dict.fromkeys(validations) if held]):
-        return scores
-    calls = -(-max(len(held.rows) for held in distinct) // rows_a_call)
-    index = np.zeros((len(validations), calls * rows_a_call), np.int32)
-    for run, held in enumerate(validations):
-        if held:
-            index[run, : len(held.rows)] = held.rows
-    logits = np.concatenate([logits_of(part) for part in np.split(index, calls, 1)], 1)
-    chex.assert_shape(logits, (*index.shape, None))
-    for held in distinct:
-        own = logits[:, : len(held.rows)]
-        runs = np.array([other is held for other in validations]) & np.isfinite(own).all((1, 2))
-        if runs.any():
-            scores[runs] = np.transpose([metric(own[runs], held) for metric in metrics])
-    return scores
+    if metric.function is None:
+        return
+    guesses = np.random.default_rng(0).normal(size=(len(held.labels), classes))
+    knowing = guesses + 10 * (held.labels[:, None] == np.arange(classes))
+    try:
+        random, right = metric.sign * metric(np.stack([guesses, knowing]), held)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "A metric must take class indices [rows] and probabilities [rows, classes], and "
+            f"return a number. On a trial, {metric.name} raised: {error}"
+        ) from error
+    if random > right and callable(metric.source):
+        taken, other = ("maximised", "min") if metric.sign > 0 else ("minimised", "max")
+        warn(
+            f"The metric is {taken}, and so it prefers random guesses to right answers. To turn "
+            f"it round, pass metric=(function, {other!r})."
+        )

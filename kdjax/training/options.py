@@ -9,7 +9,7 @@ import optax
 
 from kdjax.errors import InputError, warn
 from kdjax.models.base import Variables
-from kdjax.training.metrics import Metric, ScoreFunction, as_metric
+from kdjax.training.metrics import Metric, MetricLike, as_metric
 from kdjax.training.optimizer import Optimizer
 
 Devices: TypeAlias = Sequence[jax.Device] | int | None
@@ -43,7 +43,7 @@ class Options(NamedTuple):
     def of(
         cls,
         optimizer: Optimizer,
-        metric: str | ScoreFunction,
+        metric: MetricLike,
         precision: str | None,
         devices: Devices,
         initial_variables: Variables | None,
@@ -104,7 +104,14 @@ def _local(devices: Devices) -> Sequence[jax.Device]:
 def _precision(precision: str, device: jax.Device) -> str:
     if (name := str(precision).lower()) not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
-    if name != "float32" and device.platform == "cpu":
-        warn(f"precision={name!r} is not used: a CPU multiplies in float32.")
+    if name != "float32" and not _has_narrow_products(device):
+        kind = "a CPU" if device.platform == "cpu" else f"the {device.device_kind}"
+        warn(f"precision={name!r} is not used: {kind} multiplies in float32.")
         return "float32"
     return name
+
+
+def _has_narrow_products(device: jax.Device) -> bool:
+    """NVIDIA's cards have TF32 and bfloat16 from compute capability 8 on."""
+    major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
+    return int(major) >= 8 if major.isdigit() else device.platform != "cpu"

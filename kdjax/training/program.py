@@ -13,8 +13,6 @@ import optax
 from jax import Array
 
 from kdjax.models import Model, Outputs
-from kdjax.models.trained import predict
-from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import Scaling
 from kdjax.training import optimizer as optimizers
 from kdjax.training.layout import Layout
@@ -66,7 +64,6 @@ class Program(NamedTuple):
 
     Attributes:
         chunk: The most steps in a compiled call.
-        scored_rows: The validation rows in a compiled call.
     """
 
     model: Model
@@ -74,7 +71,6 @@ class Program(NamedTuple):
     precision: str | None
     batch_size: int
     chunk: int
-    scored_rows: int
     layout: Layout
 
     def init(self, run: Hyperparameters, example: Batch) -> State:
@@ -93,39 +89,36 @@ class Program(NamedTuple):
         self,
         run: Hyperparameters,
         state: State,
-        unscaled: Callable[[Array | int], Batch],
+        batch_at: Callable[[Array | int], Batch],
         count: Array,
-        most: Array,
     ) -> tuple[State, Array]:
-        """Steps on the batches `unscaled(0)` to `unscaled(count - 1)`, and sums the losses.
+        """Steps on `batch_at(0)` to `batch_at(count - 1)`, and sums the losses.
 
-        No run of the group takes more than `most` steps. Past its own count, it stands still.
+        Past its own count, a run stands still for the others of its tile.
         """
-        chex.assert_rank([count, most], 0)
 
         def body(index: Array | int, carry: tuple[State, Array]) -> tuple[State, Array]:
-            batch = self.layout.by_rows(unscaled(index))
+            state, total = carry
+            with jax.named_scope("batch"):
+                batch = self.layout.by_rows(batch_at(index))
             chex.assert_tree_shape_prefix(batch, (self.batch_size,))
             state, loss = step(
-                carry[0],
-                batch._replace(x=run.scaling(batch.x), mask=batch.mask & (index < count)),
+                state,
+                batch._replace(mask=batch.mask & (index < count)),
                 model=self.model,
                 loss=functools.partial(_weighted_loss, run.stage),
-                optimizer=self._optimizer(run, carry[0].step),
+                optimizer=self._optimizer(run, state.step),
             )
-            return state, carry[1] + loss.astype(np.float32)
+            return state, total + loss.astype(np.float32)
 
         first = (state._replace(key=jax.random.wrap_key_data(state.key)), jnp.float32(0))
         with self._products():
             if self.chunk == 1:
                 last, loss = body(0, first)
             else:
-                stop = most if self.layout.loop == "counted" else self.chunk
+                stop = self.layout.most(count) if self.layout.loop == "counted" else self.chunk
                 last, loss = jax.lax.fori_loop(0, stop, body, first)
         return last._replace(key=state.key), loss
-
-    def logits(self, variables: chex.ArrayTree, scaling: Scaling, rows: Rows) -> Array:
-        return predict(self.model, variables, scaling, *self.layout.by_rows(rows)).logits
 
     def _optimizer(
         self, run: Hyperparameters, step: chex.Numeric = 0

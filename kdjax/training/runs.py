@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -94,6 +95,11 @@ class Examples:
     outputs: int
     report: object
 
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Equal for equal rows, whatever their targets."""
+        return hashlib.sha256(self.rows.tobytes()).digest()
+
     @classmethod
     def prepare(
         cls, stage: Stage, problem: Problem, earlier: Sequence[Trained], spill: Spill
@@ -136,6 +142,10 @@ class RunStage:
     def stage(self) -> Stage:
         return self.run.stages[self.index]
 
+    @functools.cached_property
+    def model(self) -> Model:
+        return self.run.model.sized(self.examples.outputs)
+
     @property
     def is_last(self) -> bool:
         return self.index == len(self.run.stages) - 1
@@ -159,17 +169,30 @@ class RunStage:
         unit = self.epoch if self.validation else _STEPS_BETWEEN_REPORTS
         return unit * math.ceil(self.steps / unit / _MOST_CHECKS)
 
-    @property
+    @functools.cached_property
     def checks(self) -> np.ndarray:
         """The steps at which it is checked. They do not depend on any other run."""
         regular = np.arange(0, self.steps, self.check_interval)[1:]
         rungs = [rung_step(self.steps, share) for share in self.run.rungs if self.is_last]
         return np.union1d(regular, [*rungs, self.steps])
 
+    def check_outputs(self) -> None:
+        outputs, classes = self.examples.outputs, len(self.run.problem.classes)
+        if self.is_last and outputs != classes:
+            raise InputError(
+                f"{type(self.stage).__name__} trains the student, which needs a logit for each of "
+                f"the {classes} classes, but its Targets have outputs={outputs}."
+            )
+
     def goal(self, until: float) -> float:
         """Its first check from the share `until` of the student's steps; infinity for the end."""
         step = self.checks[np.searchsorted(self.checks, rung_step(self.steps, until))]
         return int(step) if self.is_last and step < self.steps else math.inf
+
+    @property
+    def source(self) -> Hashable:
+        """Stages of one kind and source get the same rows at each step, scaled alike."""
+        return self.run.seed, self.examples.digest, self.run.problem
 
     @property
     def kind(self) -> Hashable:

@@ -13,8 +13,9 @@ import kdjax
 from kdjax import Split
 from kdjax.checkpoint import spill
 from kdjax.models import LSTM, MLP
+from kdjax.models.trained import rows_a_call
 from kdjax.problem import lazy
-from kdjax.training import engine, layout
+from kdjax.training import cohort, engine, feeders, layout
 
 
 @pytest.fixture
@@ -47,13 +48,14 @@ def test_2000_runs_need_no_flag_and_their_weights_leave_memory(blobs, monkeypatc
     assert_alike(result.student(1999), kdjax.fit(*blobs, seed=1999, **options))
 
 
+class Accelerator:
+    platform = "gpu"
+
+    def __init__(self, memory):
+        self.memory_stats = lambda: {"bytes_limit": memory}
+
+
 def test_groups_are_sized_to_an_accelerators_memory(monkeypatch):
-    class Accelerator:
-        platform = "gpu"
-
-        def __init__(self, memory):
-            self.memory_stats = lambda: {"bytes_limit": memory}
-
     monkeypatch.setattr(layout, "Mesh", lambda devices, axes: None)
     model, weights = MLP(1024, outputs=10), 4 * (784 * 1024 + 1024 * 10)
     for memory in (2**31, 2**34, 2**36):
@@ -82,7 +84,7 @@ def test_data_larger_than_the_device_streams_to_the_same_result(blobs, blob_teac
     resident = kdjax.sweep(*blobs, **options)
     monkeypatch.setattr(layout, "_DATA_SHARE", 0)
     monkeypatch.setattr(engine, "Resident", None)
-    monkeypatch.setattr(engine, "_STREAMED_BYTES", 10_000)  # three steps, so less than an epoch
+    monkeypatch.setattr(cohort, "_STREAMED_BYTES", 10_000)  # three steps, so less than an epoch
     streamed = kdjax.sweep(*blobs, **options)
     pd.testing.assert_frame_equal(streamed.history, resident.history, atol=1e-5)
     assert_alike(streamed.student(3), resident.student(3))
@@ -96,7 +98,7 @@ def test_a_memory_mapped_file_is_never_read_whole(tmp_path, monkeypatch, method)
     x[:] = np.random.default_rng(0).normal(size=x.shape) + y[:, None]
     monkeypatch.setattr(lazy, "BLOCK_BYTES", 2**20)
     monkeypatch.setattr(layout, "_CPU_MEMORY_BYTES", 2**24)
-    monkeypatch.setattr(engine, "_STREAMED_BYTES", 2**20)
+    monkeypatch.setattr(cohort, "_STREAMED_BYTES", 2**20)
     monkeypatch.setattr("kdjax.geometry.embedding._SAMPLE_VALUES", 2**18)
 
     def accuracy(folder):
@@ -146,8 +148,38 @@ def test_one_run_on_many_devices_has_the_gradient_of_one(
     pd.testing.assert_frame_equal(alone.history, shared.history, atol=1e-5)
 
 
-def test_only_a_big_run_is_divided_unasked():
-    small, big = (
-        layout.plan(LSTM(64, outputs=2), (rows, 500, 1), 1, jax.devices()) for rows in (8, 512)
-    )
-    assert (small.mesh.size, big.mesh.size) == (1, len(jax.devices()))
+def test_a_lone_run_is_divided_unasked_only_as_far_as_that_pays():
+    def devices(model, *batch_shape):
+        return layout.plan(model, batch_shape, 1, jax.devices()).mesh.size
+
+    wide = MLP(1024, outputs=2)
+    assert [devices(wide, rows, 64) for rows in (8, 2**14, 2**18)] == [1, 2, len(jax.devices())]
+    assert devices(LSTM(32, 2, outputs=2), 128, 1000, 1) == 1
+
+
+def test_an_accelerator_predicts_as_many_images_as_it_has_room_for():
+    images = (10_000, 224, 224, 3)
+    assert rows_a_call(images, jax.devices()[0]) == 8
+    assert [rows_a_call(images, Accelerator(size * 2**30)) for size in (12, 60)] == [32, 128]
+
+
+def test_a_group_that_does_not_fit_is_tried_at_half_the_width(blobs, monkeypatch):
+    options = {"model": MLP(8), "method": "supervised", "devices": 1, "validation": blobs}
+    options |= {"seeds": 4, "epochs": 2}
+    expected, advance, widths = kdjax.sweep(*blobs, **options), feeders._advance, []
+
+    def within(most):
+        def limited(program, *args):
+            widths.append(program.layout.width)
+            if program.layout.width > most:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+            return advance(program, *args)
+
+        monkeypatch.setattr(feeders, "_advance", limited)
+        with pytest.warns(UserWarning, match="did not fit in a device's memory"):
+            return kdjax.sweep(*blobs, **options)
+
+    pd.testing.assert_frame_equal(within(1).history, expected.history, atol=1e-5)
+    assert widths == [4, 2] + [1] * 8
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+        within(0)

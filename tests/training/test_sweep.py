@@ -1,5 +1,6 @@
 import functools
 import gc
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -13,9 +14,15 @@ import kdjax
 from kdjax import Split, runtime
 from kdjax.models import CNN, LSTM, MLP
 from kdjax.training import feeders, layout
-from kdjax.training import metrics as metrics_of_kdjax
+from kdjax.training.options import _precision
 
 SMALL = {"model": MLP(8), "method": "supervised", "devices": 1}
+
+
+def scripted(scores):
+    """A metric that gives these in turn, after the two trials that precede training."""
+    remaining = iter([0, 0, *scores])
+    return lambda labels, probs: next(remaining)
 
 
 def assert_alike(first, second, atol=1e-5):
@@ -198,7 +205,8 @@ def test_initial_variables_fill_what_fits(blobs):
     x, y = blobs
     first = kdjax.fit(x, y, steps=5, **SMALL).variables["params"]
     options = {"initial_variables": {"params": first}, "learning_rate": 0, "steps": 1}
-    second = kdjax.fit(x, y % 2, **options, **SMALL).variables["params"]
+    with pytest.warns(UserWarning, match=r"afresh.*: params/head/bias, params/head/kernel\.$"):
+        second = kdjax.fit(x, y % 2, **options, **SMALL).variables["params"]
     np.testing.assert_array_equal(second["dense0"]["kernel"], first["dense0"]["kernel"])
     assert second["head"]["kernel"].shape == (8, 2)
 
@@ -250,12 +258,50 @@ def test_sorting_the_table_moves_nothing(blobs):
     assert result.best_row == 2
 
 
-def test_a_score_of_nan_is_no_improvement(blobs, monkeypatch):
-    scores = iter([np.nan, 0.5, np.nan, 0.4, np.nan])
-    scripted = metrics_of_kdjax.Metric("accuracy", lambda logits, labels: [next(scores)])
-    monkeypatch.setitem(metrics_of_kdjax.METRICS, "accuracy", scripted)
-    result = kdjax.sweep(*blobs, validation=blobs, epochs=5, **SMALL)
-    assert result.table[["best_step", "val_accuracy"]].values.tolist() == [[8, 0.5]]
+def test_a_score_of_nan_is_no_improvement(blobs):
+    metric = scripted([np.nan, 0.5, np.nan, 0.4, np.nan])
+    result = kdjax.sweep(*blobs, validation=blobs, epochs=5, metric=metric, **SMALL)
+    assert result.table[["best_step", "val_score"]].values.tolist() == [[8, 0.5]]
+
+
+@pytest.mark.parametrize(("warmup", "steps"), [(0, 12), (0.5, 28)])
+def test_patience_starts_when_the_warm_up_ends(blobs, warmup, steps):
+    options = {"metric": scripted([0.5] * 10), "patience": 2, "warmup": warmup, **SMALL}
+    result = kdjax.sweep(*blobs, validation=blobs, epochs=10, **options)
+    assert result.table[["steps", "stopped"]].values.tolist() == [[steps, True]]
+    assert result.history["step"].max() == steps
+
+
+def test_the_host_reads_a_check_only_once_the_next_chunk_is_under_way(blobs, monkeypatch):
+    events, advance = [], feeders.Resident.advance
+    monkeypatch.setattr(
+        feeders.Resident, "advance", lambda *args: events.append("chunk") or advance(*args)
+    )
+    kdjax.sweep(
+        *blobs, validation=blobs, epochs=3, callback=lambda _: events.append("read"), **SMALL
+    )
+    assert events == ["chunk", "chunk", "read", "chunk", "read", "read"]
+
+
+def test_a_student_needs_a_logit_for_each_class(blobs):
+    class OneLogit(kdjax.methods.Supervised):
+        def prepare(self, problem, earlier):
+            return kdjax.methods.Targets(outputs=1)
+
+    with pytest.raises(kdjax.InputError, match=r"each of the 2 classes.* outputs=1"):
+        kdjax.fit(blobs[0], blobs[1] % 2, **SMALL | {"method": OneLogit()})
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+def test_an_old_card_multiplies_in_float32(precision):
+    def card(capability):
+        return SimpleNamespace(
+            platform="gpu", device_kind="Tesla T4", compute_capability=capability
+        )
+
+    with pytest.warns(UserWarning, match="the Tesla T4 multiplies in float32"):
+        assert _precision(precision, card("7.5")) == "float32"
+    assert {_precision(precision, card(name)) for name in ("8.0", "12.0", "gfx942")} == {precision}
 
 
 def test_an_optimiser_that_reads_the_loss_trains(blobs):
