@@ -1,10 +1,9 @@
 """What a sweep returns."""
 
-import dataclasses
 import functools
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -16,16 +15,9 @@ from kdjax import storage
 from kdjax.errors import DivergedError, InputError
 from kdjax.export.description import Description
 from kdjax.models import ensemble
-from kdjax.models.base import Variables
 from kdjax.models.catalogue import ModelLike
-from kdjax.report import archive
-from kdjax.report import folder as folders
-from kdjax.report.record import Record
-from kdjax.report.scoreboard import Scoreboard
 from kdjax.student import Student
-from kdjax.sweeping.plan import Plan
-from kdjax.sweeping.testing import TestRows
-from kdjax.training.runs import Outcome, Run
+from kdjax.sweeping.record import Parts, Record
 
 #: A row of the table, or its index.
 Row: TypeAlias = SupportsIndex | pd.Series | tuple[Any, ...]
@@ -42,19 +34,16 @@ class SweepResult:
         queries: How many rows each teacher was sent, by its name. It is 0 for saved answers.
     """
 
-    _source: Record | archive.Archive
-    queries: dict[str, int] | None
-
-    def __init__(self, plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None = None):
-        self._plan, self._outcomes, self._test = plan, outcomes, test
-        self._source = Record(plan, outcomes, _scoreboard(plan, outcomes, test), test)
-        self.table = self._source.table.copy()  # The user may sort or cut it.
-        self.queries = dict(plan.queries.sent)
+    def __init__(self, record: Record, *old: Any):
+        self._record = record = Record.of(record, *old) if old else record
+        self._plan, self._outcomes = record._plan, record.outcomes
+        self.table = record.table.copy()  # The user may sort or cut it.
+        self.queries = None if record.queries is None else dict(record.queries)
 
     @functools.cached_property
     def history(self) -> pd.DataFrame:
         """The learning curves: each `run` (a row of `table`) at each `step` where it reported."""
-        return self._source.history()
+        return self._record.history()
 
     def summary(self) -> pd.DataFrame:
         """A row for each setting, and for each split if there are several, in the grid's order.
@@ -64,7 +53,7 @@ class SweepResult:
         `diverged`, were `pruned` or `stopped`. A diverged run has no scores, and a pruned one has
         those that it had reached. The index is the first run's, so `student` takes a row.
         """
-        return self._source.board.summary()
+        return self._record.summary()
 
     @property
     def best(self) -> Student:
@@ -77,7 +66,7 @@ class SweepResult:
 
         A setting with a pruned or diverged run is chosen only if every setting has one.
         """
-        return self._source.board.best_runs()[0]
+        return self._record.best_runs()[0]
 
     def student(self, row: Row) -> Student:
         """The student of a row of `table`, given as its index or as the row itself."""
@@ -90,7 +79,7 @@ class SweepResult:
             rows: Runs of one model, as a part of `table` or as indices. By default they are the
                 best setting's, over all its seeds and splits, but for any that diverged.
         """
-        rows = self._source.board.best_runs() if rows is None else rows
+        rows = self._record.best_runs() if rows is None else rows
         parts = list(map(self._parts, rows.index if isinstance(rows, pd.DataFrame) else rows))
         if (models := len({described.model for described, _ in parts})) != 1:
             raise InputError(f"An ensemble takes runs of one model and size, not of {models}.")
@@ -100,7 +89,7 @@ class SweepResult:
     def report(self, row: Row | None = None) -> Any:
         """What a run's method found on the way, if it says; by default for `best_row`."""
         self._check_fresh("what its methods found. The best run's is in its report.html")
-        return self._outcomes[self.best_row if row is None else self._number(row)].report
+        return self._record.outcomes[self.best_row if row is None else self._number(row)].report
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `runs.csv`, `report.html`, the best student, and the files for `load_sweep`.
@@ -111,31 +100,29 @@ class SweepResult:
         self._check_fresh("the rows from which a report is made. Copy its folder instead")
         if jax.process_index() > 0:
             return
-        record = Record(self._plan, self._outcomes, self._source.board, self._test)
-        try:
-            row = self.best_row
-        except (InputError, DivergedError) as error:
-            folders.write(Path(folder), record._replace(fault=str(error)), None)
-            raise
-        folders.write(Path(folder), record._replace(best=row), self.student(row))
+        from kdjax.report.folder import write  # A fit needs none of the report.
+
+        write(Path(folder), self._record, None if self._record.fault else self.best)
+        if self._record.fault:
+            raise self._record.fault
 
     def _check_fresh(self, needed: str) -> None:
-        if isinstance(self._source, archive.Archive):
+        if not self._record.outcomes:
             raise InputError(f"A reopened sweep does not have {needed}.")
 
     def _number(self, row: Row) -> int:
         if isinstance(row, pd.Series):
             row = row.name
         row = row[0] if isinstance(row, tuple) else row  # `itertuples` puts the index first
-        return range(len(self._source.board.table))[operator.index(row)]
+        return range(len(self._record.table))[operator.index(row)]
 
-    def _parts(self, row: Row) -> tuple[Description, Variables]:
-        if self._source.board.table["diverged"][number := self._number(row)]:
+    def _parts(self, row: Row) -> Parts:
+        if self._record.table["diverged"][number := self._number(row)]:
             raise DivergedError(
                 "The run diverged: its loss or weights stopped being finite. Try a lower "
                 "learning rate."
             )
-        described, variables = self._source.student(number)
+        described, variables = self._record.student(number)
         return described, jax.tree.map(np.array, variables)  # a copy that is the student's own
 
 
@@ -150,44 +137,6 @@ def load_sweep(folder: str | os.PathLike[str], module: ModelLike | None = None) 
         module: Your own module, if the students were made from one. Each run's numbers and text
             go back into its fields.
     """
-    result = SweepResult.__new__(SweepResult)
-    result._source = saved = archive.read(storage.local_path(folder).absolute(), module)
-    result.table, result.queries = saved.board.table.copy(), saved.queries
-    return result
+    from kdjax.report import archive
 
-
-def _scoreboard(plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None) -> Scoreboard:
-    table = pd.DataFrame(map(functools.partial(_row, plan), plan.runs, outcomes))
-    points = {run.setting: _cells(plan.point(run)) for run in plan.runs}
-    return Scoreboard(
-        table.assign(**test.scores(plan, outcomes) if test else {}),
-        list(points.values()),
-        np.array([run.setting for run in plan.runs]),
-        plan.options.metric.column,
-        plan.options.metric.sign,
-    )
-
-
-def _row(plan: Plan, run: Run, outcome: Outcome) -> dict[str, object]:
-    options, history, kept = plan.options, outcome.history, outcome.best_check
-    scores = (metric.column for metric in options.metric.reported)
-    short = history["step"][-1] < outcome.planned_steps
-    stopped = short and not (outcome.pruned or outcome.diverged)
-    return {
-        **_cells(plan.label(run)),
-        "steps": history["step"][-1],
-        "best_step": history["step"][kept],
-        "train_loss": history["train_loss"][-1],
-        **{name: np.nan if outcome.diverged else history[name][kept] for name in scores},
-        "diverged": outcome.diverged,
-        **({"pruned": outcome.pruned} if options.prune else {}),
-        **({"stopped": bool(stopped)} if options.patience else {}),
-    }
-
-
-def _cells(values: dict[str, object]) -> dict[str, object]:
-    """A model or method is shown on one line."""
-    return {
-        name: " ".join(repr(value).split()) if dataclasses.is_dataclass(value) else value
-        for name, value in values.items()
-    }
+    return SweepResult(archive.read(storage.local_path(folder).absolute(), module))

@@ -53,25 +53,24 @@ def _trust(trust: pd.DataFrame) -> Iterator[list[str]]:
 
 def print_summary(result: SweepResult) -> None:
     """Prints the best settings, with their scores over seeds."""
-    board = result._source.board
-    validated, settings = board.table[board.metric].notna().any(), board.summary(by_split=False)
-    scores = [board.metric if validated else "train_loss"]
-    scores += [name for name in board.scores if name == "test_accuracy"]
+    record = result._record
+    settings = record.summary(by_split=False)
+    scores = [record.score, *(name for name in record.scores if name == "test_accuracy")]
     # Each setting has a loss of its own, so losses rank nothing.
-    order = (board.ranking() if validated else np.arange(len(settings)))[:_MOST_SETTINGS]
+    order = (record.ranking() if record.validated else np.arange(len(settings)))[:_MOST_SETTINGS]
 
     def line(setting: int) -> list[str]:
         row = settings.iloc[setting]
-        values = ["" if value is None else str(value) for value in board.points[setting].values()]
+        values = ["" if value is None else str(value) for value in record.points[setting].values()]
         texts = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in scores]
-        ended = ", ".join(f"{row[fate]} {fate}" for fate in board.fates if row[fate])
+        ended = ", ".join(f"{row[fate]} {fate}" for fate in record.fates if row[fate])
         return [*values, f"{texts[0]} ({ended})" if ended else texts[0], *texts[1:]]
 
-    print_table([*board.points[0], *scores], map(line, order))
+    print_table([*record.points[0], *scores], map(line, order))
     if len(order) < len(settings):
         say(f"These are {len(order)} of {len(settings):,} settings.")
-    if result._plan.budget:
-        sent = result._plan.queries.sent
+    if record.plan.budget:
+        sent = record.plan.queries.sent
         say("Rows sent: " + listing([f"{count:,} to {name}" for name, count in sent.items()]))
 
 

@@ -4,12 +4,14 @@ The array "contents" is JSON. The others are "table/COLUMN" for the columns of n
 "history/COLUMN", and "run/ROW/VARIABLE". The header has the format, the version and a checksum.
 """
 
+import dataclasses
 import json
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -23,97 +25,42 @@ from kdjax.export import description, tensors
 from kdjax.export.description import Description
 from kdjax.export.reading import read as read_student
 from kdjax.models import Model
-from kdjax.models.base import Variables
 from kdjax.models.catalogue import ModelLike, as_model
-from kdjax.report.record import Record
-from kdjax.report.scoreboard import Scoreboard
 from kdjax.report.settings import VERSION
 from kdjax.storage import ARCHIVE, RUNS, SETTINGS, STUDENT, SWEEP_FORMAT
 from kdjax.sweeping import fields
 from kdjax.sweeping.plain import plain
+from kdjax.sweeping.record import Parts, Record
 from kdjax.training.metrics import as_metric
 
 MOST_BYTES = 100 * 10**6
 _BYTES_AN_ARRAY = 200  # for its name and shape, which keeps the header within safetensors' limit
 
-
-class Archive(NamedTuple):
-    """A saved sweep. In version 1 it has no curves or counts, and only the best student.
-
-    Attributes:
-        students: For each run that was kept, its entry in the contents and its arrays by name.
-        module: The user's own, for the students that need it.
-    """
-
-    folder: Path
-    board: Scoreboard
-    module: ModelLike | None
-    curves: pd.DataFrame | None = None
-    queries: dict[str, int] | None = None
-    students: Mapping[int, tuple[dict[str, Any], dict[str, np.ndarray]]] | None = None
-
-    def history(self) -> pd.DataFrame:
-        if self.curves is None:
-            raise InputError(f"The sweep in {self.folder} is of version 1, which kept no history.")
-        return self.curves
-
-    def student(self, row: int) -> tuple[Description, Variables]:
-        if self.students is None and row == self.board.best_runs()[0]:
-            return read_student(self.folder / STUDENT, self.module)
-        if self.students is None or row not in self.students:
-            reason = f"has over {MOST_BYTES // 10**6} MB of weights, so it kept the best setting's"
-            reason = "is of version 1, which kept the best" if self.students is None else reason
-            raise InputError(
-                f"The student of run {row} was not saved: the sweep in {self.folder} {reason} "
-                "alone. Repeat the sweep, which trains nothing if it had a checkpoint_dir."
-            )
-        entry, arrays = self.students[row]
-        module = self._own_module(entry) if "fields" in entry else None
-        described = description.from_json(entry["description"], module, self.folder)
-        return described, tensors.as_tree(arrays, described.shapes(), self.folder)
-
-    def _own_module(self, entry: dict[str, Any]) -> Model:
-        """The user's module, with the fields that the run gave it."""
-        kind, saved = entry["description"]["model"]["class"], entry["fields"]
-        if self.module is None:
-            raise InputError(
-                f"This student is your own module, {kind}, and code is never saved. Pass it again: "
-                "kdjax.load_sweep(path, module)."
-            )
-        model = as_model(self.module)
-        values = {name: _decoded(value) for name, value in entry["values"].items()}
-        if fields.defaults(model).keys() == saved.keys():
-            model = fields.with_values(model, values)
-        found = getattr(model, "module_class", type(model)).__name__, plain(fields.values(model))
-        if found != (kind, saved):
-            raise InputError(
-                f"This student is {kind} with {saved}, and the module is {found[0]} with "
-                f"{found[1]}. Pass load_sweep the module that the run had."
-            )
-        return model
+#: For each run that was kept, its entry in the contents and its arrays by name.
+Kept = Mapping[int, tuple[dict[str, Any], dict[str, np.ndarray]]]
 
 
 def write(path: Path, record: Record) -> None:
-    board, table = record.board, record.table
+    table = record.table
     numeric = [name for name in table if table[name].dtype.kind in "biuf"]
     arrays = {f"table/{name}": table[name].to_numpy() for name in numeric}
     arrays |= {f"history/{name}": column.to_numpy() for name, column in record.history().items()}
-    arrays["settings"] = board.settings
+    arrays["settings"] = record.settings
 
     # Runs of one setting and split differ only in their weights.
     entries, places, kept = list[dict[str, Any]](), {}, []
     for row in _kept(record):
         described, variables = record.student(row)
-        if (key := (board.settings[row], record.plan.runs[row].problem)) not in places:
+        if (key := (record.settings[row], record.plan.runs[row].problem)) not in places:
             places[key] = len(entries)
             entries.append(_entry(described))
         kept.append((row, places[key]))
         arrays |= {f"run/{row}/{name}": x for name, x in tensors.by_name(variables).items()}
     contents = {
-        "metric": board.metric,
-        "sign": board.sign,
-        "queries": record.plan.queries.sent,
-        "points": [{name: _encoded(v) for name, v in point.items()} for point in board.points],
+        "metric": record.metric,
+        "sign": record.sign,
+        "queries": record.queries,
+        "points": [{name: _encoded(v) for name, v in point.items()} for point in record.points],
         "table": {n: None if n in numeric else list(map(_encoded, table[n])) for n in table},
         "history": ["run", *record.outcomes[0].history],
         "students": entries,
@@ -133,7 +80,7 @@ def _kept(record: Record) -> list[int]:
     leaves = (x for row in rows for x in jax.tree.leaves(record.outcomes[row].trained.variables))
     if sum(leaf.nbytes + _BYTES_AN_ARRAY for leaf in leaves) <= MOST_BYTES:
         return rows
-    return [] if record.best is None else record.board.best_runs()
+    return [] if record.best is None else record.best_runs()
 
 
 def _entry(described: Description) -> dict[str, Any]:
@@ -153,7 +100,7 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def read(folder: Path, module: ModelLike | None) -> Archive:
+def read(folder: Path, module: ModelLike | None) -> Record:
     try:
         document = json.loads((folder / SETTINGS).read_bytes())
         found, version = document["format"], document["version"]
@@ -172,7 +119,7 @@ def read(folder: Path, module: ModelLike | None) -> Archive:
     name = RUNS if version == 1 else ARCHIVE
     try:
         if version == 1:
-            return Archive(folder, _from_csv(folder / name, document), module)
+            return _from_csv(folder / name, document, module)
         return _from_safetensors(folder / name, module)
     except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(
@@ -180,7 +127,7 @@ def read(folder: Path, module: ModelLike | None) -> Archive:
         ) from None
 
 
-def _from_safetensors(path: Path, module: ModelLike | None) -> Archive:
+def _from_safetensors(path: Path, module: ModelLike | None) -> Record:
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()[SWEEP_FORMAT])
     arrays = safetensors.numpy.load_file(path)
@@ -192,21 +139,65 @@ def _from_safetensors(path: Path, module: ModelLike | None) -> Archive:
         for name, cells in contents["table"].items()
     }
     points = [{name: _decoded(v) for name, v in point.items()} for point in contents["points"]]
-    board = Scoreboard(
-        pd.DataFrame(table), points, arrays["settings"], contents["metric"], contents["sign"]
-    )
     curves = pd.DataFrame({name: arrays[f"history/{name}"] for name in contents["history"]})
     weights = defaultdict[int, dict[str, np.ndarray]](dict)
     for name, array in arrays.items():
         if name.startswith("run/"):
             _, row, variable = name.split("/", 2)
             weights[int(row)][variable] = array
-    students = {row: (contents["students"][place], weights[row]) for row, place in contents["runs"]}
-    return Archive(path.parent, board, module, curves, contents["queries"], students)
+    kept = {row: (contents["students"][place], weights[row]) for row, place in contents["runs"]}
+    return Record(
+        table=pd.DataFrame(table),
+        points=points,
+        settings=arrays["settings"],
+        metric=contents["metric"],
+        sign=contents["sign"],
+        history=curves.copy,
+        student=partial(_kept_student, path.parent, module, kept),
+        queries=contents["queries"],
+    )
 
 
-def _from_csv(path: Path, document: dict[str, Any]) -> Scoreboard:
-    """Version 1 has only the table's text, so pandas infers the types."""
+def _kept_student(folder: Path, module: ModelLike | None, kept: Kept, row: int) -> Parts:
+    if row not in kept:
+        reason = f"has over {MOST_BYTES // 10**6} MB of weights, so it kept the best setting's"
+        raise _not_saved(folder, row, reason)
+    entry, arrays = kept[row]
+    model = _own_module(module, entry) if "fields" in entry else None
+    described = description.from_json(entry["description"], model, folder)
+    return described, tensors.as_tree(arrays, described.shapes(), folder)
+
+
+def _own_module(module: ModelLike | None, entry: dict[str, Any]) -> Model:
+    """The user's module, with the fields that the run gave it."""
+    kind, saved = entry["description"]["model"]["class"], entry["fields"]
+    if module is None:
+        raise InputError(
+            f"This student is your own module, {kind}, and code is never saved. Pass it again: "
+            "kdjax.load_sweep(path, module)."
+        )
+    model = as_model(module)
+    values = {name: _decoded(value) for name, value in entry["values"].items()}
+    if fields.defaults(model).keys() == saved.keys():
+        model = fields.with_values(model, values)
+    found = getattr(model, "module_class", type(model)).__name__, plain(fields.values(model))
+    if found != (kind, saved):
+        raise InputError(
+            f"This student is {kind} with {saved}, and the module is {found[0]} with "
+            f"{found[1]}. Pass load_sweep the module that the run had."
+        )
+    return model
+
+
+def _not_saved(folder: Path, row: int, reason: str) -> InputError:
+    return InputError(
+        f"The student of run {row} was not saved: the sweep in {folder} {reason} alone. "
+        "Repeat the sweep, which trains nothing if it had a checkpoint_dir."
+    )
+
+
+def _from_csv(path: Path, document: dict[str, Any], module: ModelLike | None) -> Record:
+    """Version 1 has only the best student, and the table's text, whose types pandas infers."""
     table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     floats = table.select_dtypes("float").columns
     table[floats] = pd.read_csv(path, dtype=object)[floats].astype(float)  # exact to the last bit
@@ -218,7 +209,22 @@ def _from_csv(path: Path, document: dict[str, Any]) -> Scoreboard:
     axes = table.loc[:, :"seed"].drop(columns=["split", "seed"], errors="ignore")
     points = axes.iloc[np.unique(settings, return_index=True)[1]].to_dict("records")
     metric = as_metric(document["metric"])
-    return Scoreboard(table, points, settings, metric.column, metric.sign)
+    history = partial(_no_history, path.parent)
+    student = partial(_only_student, path.parent, module)
+    record = Record(table, points, settings, metric.column, metric.sign, history, student)
+    return dataclasses.replace(record, student=partial(student, best=record.best))
+
+
+def _no_history(folder: Path) -> NoReturn:
+    raise InputError(f"The sweep in {folder} is of version 1, which kept no history.")
+
+
+def _only_student(
+    folder: Path, module: ModelLike | None, row: int, best: int | None = None
+) -> Parts:
+    if row != best:
+        raise _not_saved(folder, row, "is of version 1, which kept the best")
+    return read_student(folder / STUDENT, module)
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> int:

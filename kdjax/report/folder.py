@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 
 from kdjax import storage
+from kdjax.data.writing import write_csv
 from kdjax.errors import InputError, warn
 from kdjax.export import check_destination
 from kdjax.report import archive, page, settings
-from kdjax.report.record import Record
 from kdjax.storage import ARCHIVE, CHECKPOINT, PAGE, RUNS, SETTINGS, STUDENT, SWEEP_FORMAT
 from kdjax.student import Student
+from kdjax.sweeping.record import Record
 
 _RUNS_CHECKSUM = "runs_checksum"
 # kdjax 0.1.0 kept no checksum, so its table is known by its header.
@@ -61,8 +62,6 @@ def _is_ours(file: Path) -> bool:
 
 
 def write(path: Path, record: Record, best: Student | None) -> None:
-    from kdjax.data.writing import write_csv  # `kdjax.data` loads every reader
-
     check_folder(path)
     path.mkdir(parents=True, exist_ok=True)
     storage.remove_drafts(path)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from kdjax.report.markup import Html, join, shaded, table, tag
-from kdjax.report.record import Record
+from kdjax.sweeping.record import Record
 
 _MOST_ROWS, _MOST_COLUMNS = 200, 25
 _FATES = ("diverged", "pruned")
@@ -14,19 +14,19 @@ def section(record: Record) -> Html:
     """The grid as a shaded table: its longest axis across, and all the others down."""
     axes = record.axes
     # Splits get cells of their own, which leaves the spread within a cell to the seeds.
-    if (splits := pd.Series([str(run.split) for run in record.plan.runs])).nunique() > 1:
-        axes = axes.assign(split=splits)
+    if record.splits.any():
+        axes = axes.assign(split=[str(run.split) for run in record.plan.runs])
     across = [axes.nunique().idxmax()] if len(axes.columns) else []
     down = axes.columns.drop(across)
     row, row_names = _places(axes[down])
     column, column_names = _places(axes[across])
 
     runs = record.table.assign(score=record.table[record.score].mask(record.table["diverged"]))
-    fates = {fate: (fate, "sum") for fate in _FATES if fate in record.board.fates}
+    fates = {fate: (fate, "sum") for fate in _FATES if fate in record.fates}
     cells = runs.groupby([row, column]).agg(
         mean=("score", "mean"), spread=("score", "std"), **fates
     )
-    merit = cells["mean"] * (record.plan.options.metric.sign if record.validated else -1)
+    merit = cells["mean"] * (record.sign if record.validated else -1)
     cells["share"] = ((merit - merit.min()) / (merit.max() - merit.min())).fillna(0.5)
     best = None if record.best is None else (row[record.best], column[record.best])
     if best is not None:

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from importlib import resources
 
+import jax
 import numpy as np
 import pandas as pd
 
 from kdjax.evaluation import calibration_error, reliability
+from kdjax.methods.auto.report import Report
 from kdjax.report import grid, settings
 from kdjax.report.markup import COLOURS, Html, chart, join, share_cell, table, tag
-from kdjax.report.record import Record
 from kdjax.report.scores import Scored
+from kdjax.sweeping.record import Record
 
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -46,7 +48,7 @@ def render(record: Record) -> str:
 
 
 def _summary(record: Record) -> Html:
-    plan, fates = record.plan, record.table[record.board.fates].sum()
+    plan, fates = record.plan, record.table[record.fates].sum()
     ended = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)
     facts = {
         "Runs": f"{len(plan.runs):,}" + (f", of which {ended}" if ended else ""),
@@ -64,16 +66,16 @@ def _summary(record: Record) -> Html:
         facts["Saved student"] = ", ".join(
             f"{name} = {record.table[name][record.best]}" for name in names
         )
-        facts["Its size"] = f"{record.parameters(record.best):,} parameters"
-        tests = [name for name in record.board.scores if name.startswith("test_")]
+        facts["Its size"] = f"{_parameters(record, record.best):,} parameters"
+        tests = [name for name in record.scores if name.startswith("test_")]
         facts |= {f"Its {name}": f"{run[name]:.4f}" for name in (record.score, *tests)}
     entries = (join([tag("dt", name), tag("dd", fact)]) for name, fact in facts.items())
     return tag("header", tag("h1", "kdjax sweep"), tag("dl", *entries))
 
 
 def _learning_curves(record: Record) -> Html:
-    plan, setting = record.plan, record.board.settings
-    shown, lines, legend = record.board.ranking()[: len(COLOURS)], [], []
+    plan, setting = record.plan, record.settings
+    shown, lines, legend = record.ranking()[: len(COLOURS)], [], []
     for number, colour in zip(shown, COLOURS, strict=False):
         rows = np.flatnonzero(setting == number)[:_RUNS_A_SETTING]
         method = plan.settings[number].method
@@ -107,13 +109,13 @@ def _learning_curves(record: Record) -> Html:
 
 def _sizes(record: Record) -> Html:
     """The best setting of each size, if the sweep has several."""
-    board, best = record.board, dict[int, pd.Series]()
-    summary = board.summary(by_split=False)
-    for setting in board.ranking():
-        best.setdefault(record.parameters(summary.index[setting]), summary.iloc[setting])
+    best: dict[int, pd.Series] = {}
+    summary = record.summary(by_split=False)
+    for setting in record.ranking():
+        best.setdefault(_parameters(record, summary.index[setting]), summary.iloc[setting])
     if len(best) < 2 or not record.validated:
         return Html()
-    scores = [board.metric, *(name for name in board.scores if name.startswith("test_"))]
+    scores = [record.metric, *(name for name in record.scores if name.startswith("test_"))]
     head = [tag("th", name) for name in ("parameters", *scores)]
     body = (
         [
@@ -122,8 +124,13 @@ def _sizes(record: Record) -> Html:
         ]
         for size in sorted(list(best)[:_MOST_SIZES])
     )
-    note = f"For each size of student, the mean scores of its best setting by {board.metric}."
+    note = f"For each size of student, the mean scores of its best setting by {record.metric}."
     return _section("Size", note, table([head], body))
+
+
+def _parameters(record: Record, row: int) -> int:
+    _, variables = record.student(row)
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
 
 
 def _agreement(parts: Sequence[Scored]) -> Html:
@@ -177,8 +184,6 @@ def _accuracy_by_class(record: Record, parts: Sequence[Scored]) -> Html:
 
 
 def _trust_by_class(record: Record, training: Scored) -> Html:
-    from kdjax.methods.auto.report import Report  # scikit-learn is slow to import
-
     found, answers, parts = record.outcomes[record.best or 0].report, record.plan.answers, []
     title, note = "Trust by class", "The mean probability that a teacher gives a class, on "
     if answers is not None and isinstance(found, Report):

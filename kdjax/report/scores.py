@@ -8,7 +8,7 @@ import pandas as pd
 
 from kdjax.evaluation import mean_by_class
 from kdjax.problem import lazy
-from kdjax.report.record import Record
+from kdjax.sweeping.record import Record
 from kdjax.teachers.answers import Answers
 from kdjax.training.metrics import agreements
 

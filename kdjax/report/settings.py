@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kdjax.report.record import Record
 from kdjax.storage import SWEEP_FORMAT
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
+from kdjax.sweeping.record import Record
 from kdjax.training.runs import Outcome, Run
 
 VERSION = 2
@@ -35,11 +35,11 @@ def dumps(record: Record) -> str:
         "versions": versions(),
         "classes": plan.classes,
         "teachers": plan.teacher_names,
-        "queries": plan.queries.sent,
+        "queries": record.queries,
         "budget": plan.budget and plan.budget._asdict(),
         "metric": plan.options.metric.name,
         "seeds": plan.seeds,
-        "fill": plan.dataset.encoder.fill,
+        "fill": plan.dataset.encoder.to_json()["fill"],
         "grouped": plan.grouped,
         "weighted": plan.dataset.weights is not None,
         "prune": plan.options.prune,

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import kdjax
-from kdjax.report.scoreboard import Scoreboard
+from kdjax.sweeping.record import Record
 
 
 def test_a_row_for_each_setting_and_split(study):
@@ -26,7 +26,8 @@ def board(scores, diverged=(), pruned=()):
     rows = np.arange(len(scores))
     fates = {"diverged": np.isin(rows, diverged), "pruned": np.isin(rows, pruned)}
     table = pd.DataFrame({"steps": 7, "val_accuracy": scores} | fates)
-    return Scoreboard(table, [{"steps": n} for n in (10, 20, 30)], rows // 2, "val_accuracy", 1)
+    points = [{"steps": n} for n in (10, 20, 30)]
+    return Record(table, points, rows // 2, "val_accuracy", 1, history=None, student=None)
 
 
 def test_a_diverged_run_is_left_out_and_a_setting_keeps_its_own_steps():
