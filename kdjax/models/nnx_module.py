@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 from flax import nnx, traverse_util
 from jax import Array
+from jax.tree_util import DictKey, keystr
 
 from kdjax.errors import InputError
 from kdjax.models.base import Outputs
@@ -73,9 +74,9 @@ class CustomNNX(Custom):
         module = self._make(jax.random.key(0))
         for collection, kind in _COLLECTIONS.items():
             stored = traverse_util.flatten_dict(variables.get(collection, {}))
-            leaves, structure = jax.tree.flatten_with_path(nnx.state(module, kind))
-            arrays = [jax.numpy.asarray(stored[_names(path)]) for path, _ in leaves]
-            nnx.update(module, jax.tree.unflatten(structure, arrays))
+            state = nnx.state(module, kind)
+            arrays = [jax.numpy.asarray(stored[name]) for name in _by_name(state)]
+            nnx.update(module, jax.tree.unflatten(jax.tree.structure(state), arrays))
         module.eval()
         return module
 
@@ -105,15 +106,23 @@ class CustomNNX(Custom):
     @nn.nowrap
     def _store(self, module: nnx.Module) -> None:
         for collection in filter(self.is_mutable_collection, _COLLECTIONS):
-            leaves = jax.tree.leaves_with_path(nnx.state(module, _COLLECTIONS[collection]))
-            tree = traverse_util.unflatten_dict({_names(path): array for path, array in leaves})
-            for name, value in tree.items():
+            arrays = _by_name(nnx.state(module, _COLLECTIONS[collection]))
+            for name, value in traverse_util.unflatten_dict(arrays).items():
                 self.put_variable(collection, name, value)
 
 
-def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
-    """Text, since a list of layers is indexed by integers and a saved student's keys are not."""
-    return tuple(str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
+def _by_name(state: nnx.State) -> dict[tuple[str, ...], Array]:
+    """Each array, in JAX's order, under its variable's path and its own place in that variable.
+
+    Names are text, since a saved student's keys are. A lone array needs no index to tell it apart.
+    """
+    named = {}
+    for path, variable in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
+        arrays = jax.tree.leaves_with_path(variable)
+        for place, array in arrays:
+            inner = [key for key in place[1:] if len(arrays) > 1 or isinstance(key, DictKey)]
+            named[tuple(keystr((key,), simple=True) for key in (*path, *inner))] = array
+    return named
 
 
 @functools.lru_cache

@@ -1,5 +1,7 @@
 import functools
+from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -97,3 +99,34 @@ def test_runs_share_a_compilation_until_the_module_changes():
 def test_an_unfit_module_is_refused(make, needs, message):
     with pytest.raises(InputError, match=message):
         check_reads(as_model(make()), (5,), ragged=False, **needs)
+
+
+class Pair(NamedTuple):
+    gain: object
+    bias: object
+
+
+@pytest.mark.parametrize(
+    ("pack", "names"),
+    [
+        (lambda a, b: (a, b), ["0", "1"]),
+        (Pair, ["bias", "gain"]),
+        (lambda a, b: [a, {"b": (b,)}], ["0", "1"]),
+        (lambda a, b: {"a": a, "b": b}, ["a", "b"]),
+        (lambda a, b: (a,), None),  # as students that are already saved name it
+    ],
+)
+def test_a_variable_of_several_arrays_keeps_each(pack, names):
+    class Affine(nnx.Module):
+        def __init__(self):
+            self.weights = nnx.Param(pack(np.ones(2, "f4"), np.zeros(2, "f4")))
+            self.statistics = nnx.BatchStat(pack(np.full(2, 2, "f4"), np.full(2, 3, "f4")))
+
+        def __call__(self, x):
+            return x
+
+    model = as_model(module := Affine())
+    variables = model.init(jax.random.key(0), np.ones((1, 2), "f4"))
+    chex.assert_trees_all_equal(nnx.state(model.to_nnx(variables)), nnx.state(module))
+    stored = variables["params"]["weights"]
+    assert sorted(stored) == names if names else stored.shape == (2,)
