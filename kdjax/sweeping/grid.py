@@ -71,11 +71,17 @@ class Grid:
         """
         if value is None:
             return None
-        given = (one.get(kind) for one in (self.fixed, *self.points) for kind in _KINDS)
-        if any(isinstance(one, Method | Model) and name in fields.defaults(one) for one in given):
-            self.fixed[name] = value
-            return None
-        return value
+        owners = [_owner(name, self.fixed | point) for point in self.points]
+        if not any(owners):
+            return value
+        if not all(owners):
+            warn(
+                f"{name}= sets the field of that name in {next(filter(None, owners))}, so kdjax's "
+                f"own {name}= is off in every run, even where there is no such field. Rename the "
+                "field to have both."
+            )
+        self.fixed[name] = value
+        return None
 
     @property
     def reads_lengths(self) -> bool:
@@ -128,13 +134,34 @@ class Grid:
                     names += [] if name in (*names, "seed", "split") else [name]
 
         def columns(setting: Setting) -> dict[str, Any]:
-            if list(setting.point) == names:
-                return setting.point
-            model = self.fixed["model"] or type(setting.model).__name__.lower()
-            known = setting.values | {"method": setting.method.name, "model": model}
-            return {name: setting.point.get(name, known.get(name)) for name in names}
+            point = setting.point
+            if list(point) != names:
+                model = self.fixed["model"] or _name(setting.model)
+                known = setting.values | {"method": setting.method.name, "model": model}
+                point = {name: point.get(name, known.get(name)) for name in names}
+            # An object would show the values that the grid or a keyword has since replaced.
+            objects = (kind for kind in _KINDS if not isinstance(point.get(kind, ""), str))
+            given = setting.point.keys() | {n for n, v in self.fixed.items() if v is not None}
+            changed = (
+                kind for kind in objects if given & fields.defaults(getattr(setting, kind)).keys()
+            )
+            return point | {kind: _name(getattr(setting, kind)) for kind in changed}
 
         return [setting._replace(point=columns(setting)) for setting in settings]
+
+
+def _owner(field: str, values: Mapping[str, Any]) -> str | None:
+    """The class of the method or model among `values` that has the field, if one has."""
+    for one in map(values.get, _KINDS):
+        if isinstance(one, Method | Model) and field in fields.defaults(one):
+            return type(one).__name__
+    return None
+
+
+def _name(one: Method | Model) -> str:
+    if isinstance(one, Method):
+        return one.name
+    return one.module_class.__name__ if isinstance(one, Custom) else type(one).__name__.lower()
 
 
 def _required(model: Model) -> dict[str, Any]:

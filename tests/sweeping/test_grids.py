@@ -1,5 +1,6 @@
 import flax.linen as nn
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -117,3 +118,42 @@ def test_a_setting_of_the_users_method_keeps_its_name(blobs):
     plan = planned(*blobs, method=Patient(), patience=0.5, test=2)
     assert plan.settings[0].method == Patient(0.5, 2)
     assert plan.options.patience is None
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", False), ("patience", 3), ("prune", 2)])
+def test_a_field_that_takes_an_option_from_other_methods_is_warned_of(columns, name, value):
+    mine = type("Mine", (Hinton,), {"__annotations__": {name: float}, name: 1.0})()
+    with pytest.warns(UserWarning, match=f"in Mine, so kdjax's own {name}= is off in every run"):
+        _, plan = columns({"method": [mine, "uhc"]}, **{name: value})
+    assert getattr(plan.settings[0].method, name) == value
+
+
+def test_a_method_that_the_grid_replaces_takes_no_option(columns):
+    class Patient(Hinton):
+        patience: float = 1.0
+
+    _, plan = columns({"method": ["uhc"]}, method=Patient(), patience=3)
+    assert plan.options.patience == 3
+
+
+def test_an_object_whose_fields_are_replaced_is_shown_by_its_name(columns):
+    class Mine(Hinton):
+        strength: float = 0.5
+
+    table, _ = columns({"method": [Mine()], "strength": [1, 2]})
+    assert table.to_numpy().tolist() == [["Mine", 1], ["Mine", 2]]
+    table, _ = columns({"method": [Mine(), "uhc"], "model": [MLP(4), Net()]}, strength=2, gain=3)
+    assert table["method"].tolist() == ["Mine", "Mine", "uhc", "uhc"]
+    assert table["model"].tolist() == [MLP(4), "Net"] * 2
+    table, _ = columns([{"model": ["mlp"]}, {"hidden": [2]}], model=MLP(4))
+    assert table["model"].tolist() == ["mlp", "mlp"]
+
+
+def test_warnings_point_at_the_caller(blobs, blob_teacher):
+    teachers = [blob_teacher([0, 1]), blob_teacher([2, 3])]
+    options = {"steps": 1, "optimizer": optax.sgd(0.1), "learning_rate": 0.1}
+    with pytest.warns(UserWarning) as caught:  # from the grid, and from deep in the engine
+        kdjax.fit(blobs[0], teachers=teachers, **options)
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "learning_rate= is not used" in messages and "disjoint" in messages
+    assert {warning.filename for warning in caught} == {__file__}
