@@ -1,5 +1,7 @@
 """`fit` as a scikit-learn estimator."""
 
+import copy
+import traceback
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,12 +14,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from kdjax import api
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.methods import Method
 from kdjax.models.catalogue import ModelLike
+from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels
-from kdjax.problem.rows import RawRows
+from kdjax.problem.rows import RawRows, feature_names
 from kdjax.teachers.queries import Teachers
+from kdjax.teachers.teacher import Teacher
 
 
 class StudentClassifier(ClassifierMixin, BaseEstimator):
@@ -50,10 +54,18 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         seed: int = 0,
         options: Mapping[str, Any] | None = None,
     ):
-        self.teachers, self.model, self.method, self.queries = teachers, model, method, queries
-        self.epochs, self.steps, self.batch_size = epochs, steps, batch_size
-        self.learning_rate, self.weight_decay, self.warmup = learning_rate, weight_decay, warmup
-        self.seed, self.options = seed, options
+        self.teachers = teachers
+        self.model = model
+        self.method = method
+        self.queries = queries
+        self.epochs = epochs
+        self.steps = steps
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.warmup = warmup
+        self.seed = seed
+        self.options = options
 
     def fit(
         self, X: RawRows, y: Labels | None = None, sample_weight: npt.ArrayLike | None = None
@@ -71,6 +83,8 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         if y is not None:
             y = y if isinstance(y, pd.Series) else column_or_1d(y, warn=True)
             check_classification_targets(pd.Series(y).dropna().tolist())
+            if _labels_were_recoded():
+                _check_codes(set(y), self._named_classes())
         self.student_ = api.fit(x, y, sample_weight=sample_weight, **arguments, **options)
         self.classes_ = np.array(self.student_.classes)
         return self
@@ -85,9 +99,15 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         picks = self.predict_proba(X).argmax(1)
         return self.classes_[picks]
 
+    def _named_classes(self) -> set[ClassName]:
+        teachers = self.teachers if isinstance(self.teachers, list | tuple) else [self.teachers]
+        named = [teacher.classes for teacher in teachers if isinstance(teacher, Teacher)]
+        named.append((self.options or {}).get("classes"))
+        return {name for classes in named if classes is not None for name in classes}
+
     def _checked(self, x: RawRows, *, reset: bool) -> RawRows:
         """Arrays pass scikit-learn's checks. Tables and lists of series are left to kdjax's."""
-        if isinstance(x, pd.DataFrame):
+        if feature_names(x) is not None:
             return validate_data(self, x, reset=reset, skip_check_array=True)
         if isinstance(x, list) and all(np.ndim(row) for row in x) and len(set(map(len, x))) > 1:
             return x
@@ -97,9 +117,33 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         return validate_data(self, x, reset=reset, **checks)
 
     def __sklearn_clone__(self) -> Self:
-        return type(self)(**self.get_params(deep=False))
+        arguments = self.get_params(deep=False)
+        # scikit-learn carries over its own state, such as routing requests, but copies arguments.
+        bare = copy.copy(self).set_params(**dict.fromkeys(arguments))
+        return BaseEstimator.__sklearn_clone__(bare).set_params(**arguments)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array, tags.target_tags.required = True, not self.teachers
         return tags
+
+
+def _labels_were_recoded() -> bool:
+    """For probabilities, `cross_val_predict` numbers the labels, and does not say so."""
+    return any(
+        frame.f_code.co_name == "_fit_and_predict" and frame.f_locals.get("method") != "predict"
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def _check_codes(codes: set[int], named: set[ClassName]) -> None:
+    if named == set(range(len(named))):
+        return
+    message = (
+        "For probabilities, scikit-learn's cross_val_predict recodes the labels as 0, 1, 2 and so "
+        f"on, while the teachers or classes= still name {sorted(named, key=str)[:10]}. Number the "
+        "classes from 0 without gaps, both there and in y."
+    )
+    if not named <= codes:
+        raise InputError(message)
+    warn(f"{message} If they are so numbered, all is well.")

@@ -1,8 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -57,3 +58,50 @@ def test_a_raw_table_with_a_few_labels():
 def test_an_option_cannot_be_given_twice(blobs):
     with pytest.raises(kdjax.InputError, match="steps= has an argument of its own"):
         StudentClassifier(options={"steps": 3}).fit(*blobs)
+
+
+def renamed(blob_teacher, names):
+    return kdjax.Teacher(blob_teacher(range(len(names))).predict, names)
+
+
+def test_cross_validated_probabilities(blobs, blob_teacher):
+    x, y = blobs
+    student = StudentClassifier([blob_teacher(range(4))], **SMALL)
+    probs = cross_val_predict(student, x, y, cv=2, method="predict_proba")
+    assert probs.shape == (120, 4) and np.mean(probs.argmax(1) == y) > 0.95
+
+
+@pytest.mark.parametrize("names", [[1, 2, 3, 4], list("abcd"), [0, 1, 2, 7]])
+def test_labels_that_scikit_learn_recoded_are_refused(blobs, blob_teacher, names):
+    x, y = blobs[0], np.array(names)[blobs[1]]
+    student = StudentClassifier([renamed(blob_teacher, names)], **SMALL)
+    with pytest.raises(kdjax.InputError, match="cross_val_predict recodes the labels"):
+        cross_val_predict(student, x, y, cv=2, method="predict_proba")
+    assert np.mean(cross_val_predict(student, x, y, cv=2) == y) > 0.95
+
+
+@pytest.mark.filterwarnings("error:.*recodes the labels")
+def test_labels_that_may_have_been_recoded_are_warned_of(blobs, blob_teacher):
+    student = StudentClassifier([renamed(blob_teacher, [1, 2, 3])], **SMALL)
+    with pytest.raises(UserWarning, match="all is well"):
+        cross_val_predict(student, blobs[0], blobs[1] + 1, cv=2, method="predict_proba")
+
+
+def test_a_clone_keeps_its_requests_and_is_not_fitted(blob_teacher):
+    with sklearn.config_context(enable_metadata_routing=True):
+        student = StudentClassifier([blob_teacher([0, 1])]).set_fit_request(sample_weight=True)
+        student.student_ = "fitted"
+        twin = clone(student)
+        assert twin.get_metadata_routing().fit.requests["sample_weight"] is True
+        twin.set_fit_request(sample_weight=False)
+        assert student.get_metadata_routing().fit.requests["sample_weight"] is True
+    assert twin.get_params() == student.get_params() and not hasattr(twin, "student_")
+
+
+def test_a_polars_frame_keeps_its_text():
+    frame = pytest.importorskip("polars").DataFrame(
+        {"kind": ["a", "b"] * 30, "size": [1, 2, 3] * 20}
+    )
+    y = np.arange(60) % 2
+    fitted = StudentClassifier(**SMALL).fit(frame, y)
+    assert list(fitted.feature_names_in_) == ["kind", "size"] and fitted.score(frame, y) == 1
