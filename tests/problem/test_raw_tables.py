@@ -240,6 +240,7 @@ def test_only_a_raw_table_changes_the_default_model():
     for rows, options in [(x, {"validation": (gappy, y)}), (gappy, in_split)]:
         with pytest.warns(UserWarning, match="has missing values where training had none"):
             plan = planned(rows, y, **options)
+        assert plan.runs[0].model == MLP()
         assert np.isfinite(plan.runs[0].problem.scaling(plan.dataset.all_rows.values)).all()
     with pytest.raises(kdjax.InputError, match="fill='interpolate'"):
         planned(gappy, y, model="lstm")
