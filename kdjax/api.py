@@ -1,13 +1,15 @@
 """`fit` and `sweep`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy.typing as npt
 
 from kdjax import runtime
-from kdjax.budget import spending
+from kdjax.budget.spending import ask
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.store import version_in
 from kdjax.errors import InputError
@@ -24,21 +26,25 @@ from kdjax.student import Student
 from kdjax.sweeping import identity, pruning
 from kdjax.sweeping.augmenting import augmenting
 from kdjax.sweeping.grid import Grid, GridLike, as_seeds
-from kdjax.sweeping.plan import (
-    Augment,
-    Budget,
-    make_plan,
-    reporting,
-    with_answers,
-    with_runs,
-)
+from kdjax.sweeping.plan import Augment, Budget, Plan, Study, make_plan, with_runs
+from kdjax.sweeping.record import Record
 from kdjax.sweeping.selection import Selection
 from kdjax.sweeping.testing import TestRows
+from kdjax.sweeping.tracing import trace_losses
 from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.engine import Engine
-from kdjax.training.metrics import ScoreFunction
+from kdjax.training.metrics import MetricLike
 from kdjax.training.optimizer import Optimizer, clipped_adam
 from kdjax.training.options import Devices, Options
+from kdjax.training.runs import Outcome, Run
+
+Callback = Callable[[dict[str, Any]], object]
+
+_SETTINGS = ["method", "model", "learning_rate", "weight_decay", "warmup"]
+_SETTINGS += ["epochs", "steps", "batch_size"]
+#: A setting of the user's own method or model may have had one of these names first, and keeps it.
+_LATER_ARGUMENTS = ["precision", "scale", "test", "prune", "patience", "queries", "invent"]
+_LATER_ARGUMENTS += ["sample_weight", "callback"]
 
 
 def fit(
@@ -53,7 +59,7 @@ def fit(
     seed: int = 0,
     classes: Iterable[ClassName] | None = None,
     validation: tuple[RawRows, Labels | None] | None = None,
-    metric: str | ScoreFunction = "accuracy",
+    metric: MetricLike = "accuracy",
     sample_weight: npt.ArrayLike | None = None,
     patience: int | None = None,
     fill: str | None = None,
@@ -71,7 +77,7 @@ def fit(
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Student:
     """Trains one student. It is a `sweep` of one run, whose help describes every argument.
@@ -110,7 +116,7 @@ def sweep(
     classes: Iterable[ClassName] | None = None,
     validation: tuple[RawRows, Labels | None] | None = None,
     test: tuple[RawRows, Labels] | None = None,
-    metric: str | ScoreFunction = "accuracy",
+    metric: MetricLike = "accuracy",
     groups: Labels | None = None,
     sample_weight: npt.ArrayLike | None = None,
     prune: int | None = None,
@@ -130,7 +136,7 @@ def sweep(
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> SweepResult:
     """Trains a student for every setting, split and seed, together.
@@ -160,8 +166,9 @@ def sweep(
             settings holds out a stratified fifth of the labels.
         test: `(x, y)`, on which each run is scored at the end. It chooses nothing.
         metric: What chooses: "accuracy", "log_loss", "auroc", "auprc", "macro_f1",
-            "balanced_accuracy", "agreement" with the teachers, or `metric(labels, probs)`, where
-            labels are indices into the classes. With no labels at all, agreement chooses.
+            "balanced_accuracy", "agreement" with the teachers, a scikit-learn scorer or its name,
+            or `metric(labels, probs)`, where labels are indices into the classes. `(metric, "min")`
+            or "max" gives its direction. With no labels at all, agreement chooses.
         groups: A name for each row. Rows of one group are held out together.
         sample_weight: A number for each row, by which its loss is multiplied.
         prune: Successive halving: at each rung, only one setting in this many goes on.
@@ -198,51 +205,75 @@ def sweep(
     Raises:
         InputError: For data, a teacher or a setting that cannot be used.
     """
+    given = _arguments(**locals())
     runtime.use_every_core()
-    settings |= {"method": method, "model": model, "learning_rate": learning_rate}
-    settings |= {"weight_decay": weight_decay, "warmup": warmup}
-    settings |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
-    space = Grid(grid, settings)
-    ours = space.unless_field
-    precision, scale, test = ours("precision", precision), ours("scale", scale), ours("test", test)
-    stopping = ours("prune", prune), ours("patience", patience)
-    options = Options.of(optimizer, metric, precision, devices, initial_variables, *stopping)
-    budget = Budget.of(ours("queries", queries), ours("invent", invent))
-    asker = Queries(teachers, x, progress=progress)
+    plan = _plan(given)
+    test_rows = TestRows.checked(given.test, plan)
+    with Journal.open(checkpoint_dir, identity.Sweep(plan)) as journal:
+        plan, answers = ask(plan, journal)
+        study = with_runs(plan, answers, journal.version)
+        outcomes = _train(study, journal, given.callback, progress)
+    return SweepResult(Record.of(study, outcomes, test_rows))
+
+
+def _arguments(grid: GridLike | None, settings: dict[str, Any], **given: Any) -> SimpleNamespace:
+    """Those of `sweep`, with all that a run may vary gathered in `grid`."""
+    space = Grid(grid, settings | {name: given.pop(name) for name in _SETTINGS})
+    later = {name: space.unless_field(name, given.pop(name)) for name in _LATER_ARGUMENTS}
+    return SimpleNamespace(grid=space, **given, **later)
+
+
+def _plan(given: SimpleNamespace) -> Plan:
+    """Reads the problem, and makes every check that needs no teacher's answer."""
+    if given.callback is not None and not callable(given.callback):
+        raise InputError(f"callback must be a function of one dict, not {given.callback!r}.")
+    options = Options.of(
+        given.optimizer,
+        given.metric,
+        given.precision,
+        given.devices,
+        given.initial_variables,
+        given.prune,
+        given.patience,
+    )
+    budget = Budget.of(given.queries, given.invent)
+    cap = budget.queries if budget else None
+    queries = Queries(given.teachers, given.x, cap=cap, progress=given.progress)
     dataset = read_dataset(
-        x,
-        y,
-        taught=asker.taught,
-        classes=classes,
-        validation=validation,
-        splits=splits,
-        seeds=as_seeds(seeds),
-        fill=fill,
-        scale=scale,
-        sample_weight=ours("sample_weight", sample_weight),
-        sequential=space.reads_lengths,
+        given.x,
+        given.y,
+        taught=queries.taught,
+        classes=given.classes,
+        validation=given.validation,
+        splits=given.splits,
+        seeds=as_seeds(given.seeds),
+        fill=given.fill,
+        scale=given.scale,
+        sample_weight=given.sample_weight,
+        sequential=given.grid.reads_lengths,
         by_labels=not options.metric.asks_teachers,
     )
-    callback = ours("callback", callback)
-    points = space.expand(
-        dataset, ready_optimizer=options.has_own_rate, queries=budget.queries if budget else 0
-    )
-    # The runs in a checkpoint of version 1 held out no rows for agreement.
-    by_teachers = bool(asker.teachers) and version_in(checkpoint_dir) != 1
-    plan = make_plan(
-        Selection(dataset, options, groups, by_teachers), asker, points, augment, budget
-    )
-    shares = plan.budget and spending.divide(plan)
-    test_rows, on_check = TestRows.checked(test, plan), reporting(plan, callback)
+    settings = given.grid.expand(dataset, ready_optimizer=options.has_own_rate, queries=cap or 0)
+    may_agree = bool(queries.teachers) and version_in(given.checkpoint_dir).holds_out_for_agreement
+    selection = Selection(dataset.splits, options, given.groups, by_teachers=may_agree)
+    plan = make_plan(dataset, selection, queries, settings, given.augment, budget)
+    trace_losses(plan)
+    return plan
 
-    with Journal.open(checkpoint_dir, identity.Sweep(plan)) as journal:
-        plan = spending.spend(plan, shares, journal) if shares else with_answers(plan, journal)
-        plan = with_runs(plan, robust=journal.version > 1)
-        with Progress(progress if journal.hosts.leads else False) as bar:
-            rows, transform = plan.dataset.all_rows, augmenting(plan)
-            engine = Engine(rows, plan.answers, plan.options, journal, bar, transform, on_check)
-            pruning.train(engine, plan.runs, plan.options)
-        outcomes = [engine.outcome(run) for run in plan.runs]
-        if all(outcome.diverged for outcome in outcomes):
-            journal.discard()  # The remedy is another setting, which the folder would refuse.
-    return SweepResult(plan, outcomes, test_rows)
+
+def _train(
+    study: Study, journal: Journal, callback: Callback | None, progress: bool | None
+) -> list[Outcome]:
+    rows, transform = study.dataset.all_rows, augmenting(study)
+    on_check = None if callback is None else functools.partial(_report, study, callback)
+    with Progress(progress if journal.hosts.leads else False) as bar:
+        engine = Engine(rows, study.answers, study.options, journal, bar, transform, on_check)
+        pruning.train(engine, study.runs, study.options)
+    outcomes = [engine.outcome(run) for run in study.runs]
+    if all(outcome.diverged for outcome in outcomes):
+        journal.discard()  # The remedy is another setting, which the folder would refuse.
+    return outcomes
+
+
+def _report(study: Study, callback: Callback, run: Run, scores: dict[str, float]) -> None:
+    callback(study.label(run) | {"run": run.number} | scores)

@@ -67,7 +67,7 @@ def never(rows):
         ({"devices": "gpu"}, "devices must be"),
         ({"checkpoint_dir": "gs://bucket/runs"}, "is a URL"),
         ({"devices": 99}, "JAX has"),
-        ({"metric": "f1"}, "Unknown metric"),
+        ({"metric": "f2"}, "Unknown metric"),
         ({"metric": "auroc", "validation": (X, Y * 0)}, "two or more classes"),
         ({"validation": (X[:, :2], Y)}, "shape"),
         ({"validation": (X, Y + 1)}, "class 3"),

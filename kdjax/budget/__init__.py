@@ -1,1 +1,1 @@
-"""`queries=`: which rows the teachers are asked about, when there is a limit."""
+"""Which rows the teachers are asked about: all that are needed, or what `queries=` allows."""

@@ -1,16 +1,77 @@
 """Picks the rows that are most worth a question: typical ones first, and then doubtful ones."""
 
+import functools
 import math
 
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances
 
+from kdjax.budget import pilot
+from kdjax.budget.decisions import Decisions
+from kdjax.budget.shares import Shares
+from kdjax.geometry import unasked
+from kdjax.geometry.embedding import embed
+from kdjax.geometry.simplex import normalised
+from kdjax.geometry.structure import Structure
+from kdjax.sweeping.plan import Plan
+
 _ROUNDS = 8  # after the first
 _FIRST_SHARE = 0.2
 _SHORTLIST = 2  # doubtful rows for each one that is picked
 _MOST_CLUSTERS = 256
 _ROWS_A_CLUSTER = 50
+
+
+def ask_in_rounds(plan: Plan, shares: Shares, decisions: Decisions) -> np.ndarray:
+    """Asks about the shares' chosen rows, and returns a mask of the rows that are left unasked."""
+    chooser, left = _Chooser(plan, shares), np.arange(len(shares.pool))
+    mask = np.ones(len(plan.dataset.all_rows.values), bool)
+    mask[shares.asked] = False
+    for number, size in enumerate(round_sizes(shares.chosen)):
+        part, pick = f"round {number}", functools.partial(chooser.pick, left, number, size)
+        picked = np.sort(decisions.for_good(part, pick, context=(len(left), size)))
+        rows, left = shares.pool[left[picked]], np.delete(left, picked)
+        for question in plan.questions(rows, part):
+            plan.queries.ask(question, shares.repeats)
+        mask[rows] = False
+    train = plan.dataset.training_rows
+    for question in plan.questions(train[mask[train]]):
+        plan.queries.recall(question)  # Some of the teachers may have them in a cache.
+    return mask
+
+
+def first_round(plan: Plan, shares: Shares) -> np.ndarray:
+    """Its rows, which depend on no answer."""
+    if not shares.chosen:
+        return shares.pool[:0]
+    every, size = np.arange(len(shares.pool)), round_sizes(shares.chosen)[0]
+    return shares.pool[_Chooser(plan, shares).pick(every, 0, size)]
+
+
+class _Chooser:
+    def __init__(self, plan: Plan, shares: Shares):
+        self._plan, self._shares = plan, shares
+
+    @functools.cached_property
+    def _structure(self) -> Structure:
+        problem = pilot.problem(self._plan, self._shares.pool)
+        return Structure(embed(problem), np.zeros(len(problem.labels), bool), problem.sequential)
+
+    def pick(self, left: np.ndarray, number: int, size: int) -> np.ndarray:
+        """The round `number`: `size` places in `left`, which are places in the pool."""
+        plan, (asked, pool, chosen, _, repeats) = self._plan, self._shares
+        rng, points = np.random.default_rng([min(plan.seeds), number]), self._structure.points[left]
+        if not number:
+            return typical(points, size, rng)
+        answers = plan.queries.answers(len(plan.dataset.all_rows.values))
+        said = answers.take(pool).dense().sum(1)
+        if not said.any():
+            return typical(points, size, rng)
+        # Two learners, so that a row on which they differ is in doubt too.
+        around = unasked.spread(self._structure, normalised(said))[left]
+        learnt = pilot.probabilities(plan, answers, len(asked) + chosen + repeats, pool[left])
+        return doubtful((learnt + around) / 2, points, size, rng)
 
 
 def round_sizes(count: int) -> list[int]:

@@ -1,209 +1,241 @@
-"""New rows near the user's, in the form that the teachers take."""
+"""Makes as many new rows as a budget has left, each different from every other.
 
-from typing import NamedTuple, Self
+They are not stored: every host, and every attempt, makes them again from the seed.
+"""
+
+import functools
+import hashlib
+import itertools
+import math
+import tempfile
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage
-from sklearn.neighbors import NearestNeighbors
 
-from kdjax.problem import kinds
-from kdjax.problem.dataset import Dataset
-from kdjax.problem.rows import RawRows, Rows, as_rows, is_listed, select
-from kdjax.problem.scaling import sample
+from kdjax.budget import pilot, recombining
+from kdjax.budget.decisions import Decisions
+from kdjax.errors import InputError, warn
+from kdjax.geometry.embedding import embed
+from kdjax.problem import lazy
+from kdjax.problem.dataset import Invented
+from kdjax.problem.frames import as_pandas, like
+from kdjax.problem.rows import RawRows, Rows, count_rows, index_of, select
+from kdjax.sweeping.plan import Plan
+from kdjax.teachers.account import Question
+from kdjax.teachers.digests import digests
 
-_NEIGHBOURS = 15
-_SEARCHED_ROWS = 10_000
-_STRANGERS = 0.1  # Partners from afar lead across the borders between classes.
-_MOST_REDRAWN = 0.15  # of a table row's cells
-_MIXED = 0.5  # of the series or images
-_SHIFT, _ZOOM, _SHEAR, _WARP = 0.08, 0.15, 0.15, 0.04  # as shares of the length
-_KNOTS = 5
-
-
-def neighbours(points: np.ndarray) -> np.ndarray:
-    """`[rows, k]`: the nearest other rows, among so few that the cost stays linear."""
-    searched = np.random.default_rng(0).permutation(len(points))[:_SEARCHED_ROWS]
-    search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS + 1, len(points)), algorithm="brute")
-    found = searched[search.fit(points[searched]).kneighbors(points, return_distance=False)]
-    return found[:, -_NEIGHBOURS:] if len(points) > _NEIGHBOURS else found
+_BLOCK_VALUES, _BLOCK_ROWS = 2**21, 2**14
+_LEAST_NEW = 0.02  # of a block. Under this share, the rows near the data are used up.
+_LEAST_COVERED = 0.8  # of the training rows, by the sources of a lot that is made again
+_MEMORY_BYTES = 2**27
+_SEEDED = "invent= must take its randomness from the generator that it is given"
+_NONE = np.empty(0, int)
 
 
-def partners(own: np.ndarray, near: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """For each of the rows `own`, mostly one of those `near` it."""
-    chosen = near[own, rng.integers(near.shape[1], size=len(own))]
-    return np.where(rng.random(len(own)) < _STRANGERS, rng.permutation(own), chosen)
-
-
-def recombiner(dataset: Dataset, train: np.ndarray, *, sequential: bool) -> "Swaps | Warps":
-    """What suits the rows `train`, which a `sequential` model reads as series.
-
-    It takes some rows and then a partner for each, and makes one row of every pair.
-    """
-    encoder, rows = dataset.encoder, dataset.rows
-    kind, some = kinds.kind_of(encoder, rows, train), sample(rows, train)
-    x, shape = select(dataset.x, dataset.source_rows[some]), rows.values.shape[1:]
-    if kind == "image":
-        return Warps.of(x, shape[:2], encoder.fill)
-    if kind == "table" and not encoder.table and (side := kinds.side_of_image(rows.values[some])):
-        return Warps.of(x, (side, side), encoder.fill)
-    if (kind == "series" or sequential) and not encoder.table and not encoder.integers:
-        return Warps.of(x, (-1,), encoder.fill)
-    return Swaps.of(x, ragged=encoder.ragged)
-
-
-class Swaps(NamedTuple):
-    """For tables and tokens: each cell comes from the row, its partner or anywhere in its column.
-
-    This is MUNGE (Bucilă et al., 2006), with some cells redrawn. Categories, dates and whole
-    numbers are only ever copied, so they stay valid.
+class Lot(NamedTuple):
+    """All that it takes to invent some rows again. A cache notes the lots that it has paid for.
 
     Attributes:
-        units: For each column, the first of those that move with it, as one-hot columns do.
-        continuous: The columns whose values may also lie between two others.
+        size: How many rows.
+        turn: How many lots came before it, in the call that first made it.
+        sources: The rows that they are made from; in a cache, their digests.
+        near: The neighbours of each source among them, flattened.
     """
 
-    units: np.ndarray | None
-    continuous: np.ndarray | None
+    size: int
+    turn: int
+    sources: np.ndarray
+    near: np.ndarray
+
+    def packed(self) -> np.ndarray:
+        return np.r_[self.size, self.turn, len(self.sources), self.sources, self.near]
 
     @classmethod
-    def of(cls, x: RawRows, *, ragged: bool) -> Self:
-        if ragged:
-            return cls(None, None)
-        table = x if isinstance(x, pd.DataFrame) else pd.DataFrame(_stacked(x).reshape(len(x), -1))
-        columns = [table.iloc[:, at] for at in range(table.shape[1])]
-        units, hot = np.arange(len(columns)), None
-        for at, column in enumerate(columns):
-            ones = column.to_numpy(int) if _is_flag(column) else None
-            if ones is not None and hot is not None and not (ones & hot).any():
-                units[at], ones = units[at - 1], ones | hot
-            hot = ones
-        continuous = [c.dtype.kind == "f" and bool((c.dropna() % 1).any()) for c in columns]
-        return cls(units, np.array(continuous))
+    def unpacked(cls, numbers: np.ndarray) -> Self:
+        size, turn, sources = numbers[:3].tolist()
+        return cls(size, turn, *np.split(numbers[3:], [sources]))
 
-    def __call__(self, pairs: RawRows, rng: np.random.Generator) -> RawRows:
-        count = len(pairs) // 2
-        if self.units is None or self.continuous is None:
-            values, lengths = as_rows(pairs, integers=True)
-            ends = Rows(values, lengths).filled_lengths()
-            donors = _donors(count, np.arange(values.shape[1]), rng)
-            donors = np.where(np.arange(values.shape[1]) < ends[donors], donors, np.c_[:count])
-            return _like(pairs, values[donors, np.arange(values.shape[1])], ends[:count])
 
-        donors, pull = _donors(count, self.units, rng), rng.random((count, len(self.units))) / 2
-        others = np.c_[:count] + count * (donors == np.c_[:count])
-        if not isinstance(pairs, pd.DataFrame):
-            given = _stacked(pairs)
-            flat, at = given.reshape(len(given), -1), np.flatnonzero(self.continuous)
-            values = np.take_along_axis(flat, donors, 0)
-            values[:, at] = _between(values[:, at], flat[others[:, at], at], pull[:, at])
-            return _like(pairs, values.reshape(count, *given.shape[1:]))
-        columns = []
-        for (_, column), continuous, donor, other, share in zip(
-            pairs.items(), self.continuous, donors.T, others.T, pull.T, strict=True
-        ):
-            cells = column.take(donor).reset_index(drop=True)
-            if continuous:
-                numbers = column.to_numpy(float, na_value=np.nan)
-                cells = pd.Series(
-                    _between(numbers[donor], numbers[other], share), dtype=column.dtype
+class Inventor:
+    """Splits with the same training rows share their new rows, and no others do.
+
+    Attributes:
+        invented: The rows of all `questions`, once the last has been taken.
+    """
+
+    def __init__(self, plan: Plan, decisions: Decisions):
+        self.invented: Invented | None = None
+        self._plan, self._dataset, self._decisions = plan, plan.dataset, decisions
+        self._seed, self._invent = min(plan.seeds), plan.budget.invent if plan.budget else None
+        self._labels = (f"invented {number}" for number in itertools.count())
+
+    def questions(self, count: int) -> Iterator[Question]:
+        if not count:
+            return
+        dataset, decisions = self._dataset, self._decisions
+        trains = {split.train.tobytes(): split.train for split in dataset.splits}
+        first = end = len(dataset.all_rows.values)
+        spans, lengths, checksum = {}, [], 0
+        with tempfile.TemporaryFile(prefix="kdjax-") as file:
+            for number, key in enumerate(sorted(trains)):
+                start, share = end, len(range(number, count, len(trains)))
+                for x, rows in self._blocks(trains[key], share, number):
+                    block, own = np.ascontiguousarray(rows.values), np.arange(len(rows.values))
+                    checksum = zlib.crc32(block.data, checksum)
+                    decisions.confirm(f"invented {end}", checksum, _SEEDED)
+                    yield Question(x, own, end + own, f"invented {end}", own)
+                    file.write(block.data)
+                    lengths.append(rows.filled_lengths())
+                    end += len(block)
+                spans[key] = np.arange(start, end)
+            if decisions.hosts.broadcast({"checksum": checksum})["checksum"] != checksum:
+                raise InputError(f"Host 0 has invented other rows than this one. {_SEEDED}.")
+            if end - first < count:
+                warn(
+                    f"Only {end - first:,} new rows could be invented, of {count:,}. The other "
+                    "queries are not spent."
                 )
-            columns.append(cells)
-        return pd.concat(columns, axis="columns").set_axis(pairs.columns, axis="columns")
+            if end == first:
+                return
+            file.flush()
+            values = np.memmap(file, block.dtype, "r", shape=(end - first, *block.shape[1:]))
+        rows = Rows(
+            values if values.nbytes > _MEMORY_BYTES else np.array(values),
+            np.concatenate(lengths) if dataset.encoder.ragged else None,
+        )
+        self.invented = Invented(rows, [spans[split.train.tobytes()] for split in dataset.splits])
+
+    def _blocks(self, train: np.ndarray, count: int, number: int) -> Iterator[tuple[RawRows, Rows]]:
+        """Up to `count` rows that differ from `train` and from each other, raw and read."""
+        values, weights = self._dataset.rows.values, self._dataset.weights
+        size = int(np.clip(_BLOCK_VALUES // math.prod(values.shape[1:]), 1, _BLOCK_ROWS))
+        seen = {key for block in lazy.blocks(train, values) for key in _keys(values[block])}
+        for lot in self._lots(train, count, number):
+            generate, left = self._generator(lot), lot.size
+            rng = np.random.default_rng([self._seed, number, lot.turn])
+            chances = None if weights is None else weights[lot.sources] / weights[lot.sources].sum()
+            while left and count:
+                own = rng.choice(len(lot.sources), min(size, max(left, 256)), p=chances)
+                x = generate(own, rng)
+                rows = self._read(x)
+                places = {key: at for at, key in enumerate(_keys(rows.values)) if key not in seen}
+                seen.update(places)
+                new = np.sort(np.fromiter(places.values(), int))
+                kept = new[: min(left, count)]
+                if len(kept):
+                    yield select(x, kept), rows.take(kept)
+                count -= len(kept)
+                left = left - len(kept) if len(new) > _LEAST_NEW * len(own) else 0
+
+    def _lots(self, train: np.ndarray, count: int, number: int) -> list[Lot]:
+        """Those that the caches have paid for, and then a new one if they fall short of `count`."""
+        decisions, lots = self._decisions, list[Lot]()
+        paid = _PaidLots(self._plan, decisions, train, number)
+        while count > 0 and not decisions.by_first_rules:
+            turn = len(lots)
+            numbers = decisions.once(f"lot {number} {turn}", functools.partial(paid.packed, turn))
+            if not len(numbers):
+                break
+            lots.append(Lot.unpacked(numbers))
+            count -= lots[-1].size
+        if count > 0:
+            # Rounding differs between machines, so neighbours are found once.
+            near = decisions.once(f"near {number}", lambda: self._neighbours(train))
+            lots.append(Lot(count, len(lots), train, near))
+            paid.add(lots[-1])
+        return lots
+
+    def _neighbours(self, train: np.ndarray) -> np.ndarray:
+        if self._invent:
+            return _NONE
+        return recombining.neighbours(embed(pilot.problem(self._plan, train))).ravel()
+
+    def _generator(self, lot: Lot) -> Callable[[np.ndarray, np.random.Generator], RawRows]:
+        """A function from some places among the lot's sources to new rows."""
+        x, sources, invent = self._dataset.x, self._dataset.source_rows[lot.sources], self._invent
+
+        def by_the_user(own: np.ndarray, rng: np.random.Generator) -> RawRows:
+            assert invent
+            rows = select(x, sources[own])
+            theirs, new = index_of(rows), invent(rows, rng)
+            index, real = index_of(new), index_of(x)
+            # It may mean a new row to stand for its source, or have labels of its own.
+            if index is None or real is None or index.equals(theirs) or not index.isin(real).any():
+                return new
+            return self._relabelled(new)
+
+        if invent:
+            return by_the_user
+        recombine = recombining.recombiner(
+            self._dataset,
+            lot.sources,
+            sequential=pilot.setting(self._plan).model.reads_lengths,
+            by_first_rules=self._decisions.by_first_rules,
+        )
+        near = lot.near.reshape(len(sources), -1)
+
+        def recombined(own: np.ndarray, rng: np.random.Generator) -> RawRows:
+            pairs = select(x, sources[np.r_[own, recombining.partners(own, near, rng)]])
+            return self._relabelled(like(pairs, recombine(as_pandas(pairs), rng)))
+
+        return recombined
+
+    def _relabelled(self, x: Any) -> RawRows:
+        """A number could be a real row's label or position, and a teacher might look that up."""
+        return x if index_of(x) is None else x.set_axis([*itertools.islice(self._labels, len(x))])
+
+    def _read(self, x: RawRows) -> Rows:
+        """Invented rows as numbers, padded as the user's are."""
+        dataset, name = self._dataset, "What invent= returned"
+        if not count_rows(x, name):
+            raise InputError(f"{name} has no rows.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", f"{name} has missing")
+            rows = dataset.encoder.read(x, name)
+        own, found = dataset.rows.values, np.asarray(rows.values)
+        short = own.shape[1] - found.shape[1] if dataset.encoder.ragged else 0
+        if short < 0 or (found.shape[1] + short, *found.shape[2:]) != own.shape[1:]:
+            raise InputError(f"{name} has rows of shape {found.shape[1:]}, not {own.shape[1:]}.")
+        if not np.can_cast(found.dtype, own.dtype):
+            raise InputError(f"{name} holds {found.dtype}, but x holds {own.dtype}.")
+        padding = [(0, 0), (0, short), *[(0, 0)] * (found.ndim - 2)]
+        return Rows(np.pad(found.astype(own.dtype), padding), rows.filled_lengths())
 
 
-def _is_flag(column: pd.Series) -> bool:
-    return column.dtype.kind in "biuf" and bool(column.astype(float).isin([0, 1]).all())
+class _PaidLots:
+    """The caches' notes of lots, for the split `number` with the training rows `train`."""
+
+    def __init__(self, plan: Plan, decisions: Decisions, train: np.ndarray, number: int):
+        self._decisions, self._train, self._notes = decisions, train, list[np.ndarray]()
+        invent = plan.budget and plan.budget.invent
+        self._topic = f"lot {min(plan.seeds)} {number} {getattr(invent, '__name__', bool(invent))}"
+        self._digests = _NONE
+        if decisions.hosts.leads and plan.queries.caches:
+            self._digests = digests(plan.dataset.x, plan.dataset.source_rows[train]).view("<i8")[
+                ::2
+            ]
+            while (note := decisions.recalled(f"{self._topic} {len(self._notes)}")) is not None:
+                self._notes.append(note)
+
+    def packed(self, turn: int) -> np.ndarray:
+        """Of those whose sources are most of the training rows, the one at `turn`, or nothing."""
+        rows, usable = pd.Series(self._train[: len(self._digests)], self._digests), []
+        for lot in map(Lot.unpacked, self._notes):
+            covered = np.isin(self._digests, lot.sources).mean()
+            if covered >= _LEAST_COVERED and np.isin(lot.sources, self._digests).all():
+                sources = rows[~rows.index.duplicated()].loc[lot.sources].to_numpy()
+                usable.append(lot._replace(sources=sources).packed())
+        return usable[turn] if turn < len(usable) else _NONE
+
+    def add(self, lot: Lot) -> None:
+        note = lot._replace(sources=self._digests).packed()
+        if len(self._digests) and not any(np.array_equal(note, old) for old in self._notes):
+            self._decisions.remember(f"{self._topic} {len(self._notes)}", note)
 
 
-def _donors(count: int, units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`[count, columns]`: from which of `count` rows and their partners each cell comes."""
-    shape = (count, len(units))
-    of_pair = np.c_[:count] + count * (rng.random(shape) < rng.random((count, 1)))
-    redrawn = rng.random(shape) < _MOST_REDRAWN * rng.random((count, 1))
-    return np.where(redrawn, rng.integers(2 * count, size=shape), of_pair)[:, units]
-
-
-def _between(values: np.ndarray, others: np.ndarray, pull: np.ndarray) -> np.ndarray:
-    return values + pull * np.nan_to_num(others - values)
-
-
-class Warps(NamedTuple):
-    """For series and images: both rows are shifted, cropped and warped alike, and often mixed.
-
-    Attributes:
-        grid: The image's height and width, or `(-1,)` for steps. The rest of a row is channels.
-        whole: The channels that hold only whole numbers, and still will.
-    """
-
-    grid: tuple[int, ...]
-    whole: np.ndarray
-    fill: str | None
-
-    @classmethod
-    def of(cls, x: RawRows, grid: tuple[int, ...], fill: str | None) -> Self:
-        values = _on_grid(as_rows(x, fill=fill).values, grid)
-        return cls(grid, ~(values % 1).reshape(-1, values.shape[-1]).any(0), fill)
-
-    def __call__(self, pairs: RawRows, rng: np.random.Generator) -> RawRows:
-        rows, count = as_rows(pairs, fill=self.fill), len(pairs) // 2
-        values = _on_grid(rows.values, self.grid)
-        is_series, lengths = len(self.grid) == 1, rows.filled_lengths()
-        sizes = lengths[None] if is_series else np.repeat(np.c_[self.grid,], 2 * count, 1)
-        places = _places(sizes[:, :count], values.shape[1:-1], rng)
-
-        def warped(part: slice) -> np.ndarray:
-            spread = (..., *[None] * len(self.grid))
-            numbers = np.broadcast_to(np.arange(2 * count)[part][spread], places.shape[1:])
-            at = [numbers, *(places * (sizes[:, part] - 1)[spread])]
-            channels = np.moveaxis(values, -1, 0)
-            return np.stack([ndimage.map_coordinates(c, at, order=1) for c in channels], -1)
-
-        own, partner = warped(slice(count)), warped(slice(count, None))
-        pull = np.float32(rng.random(count) / 2 * (rng.random(count) < _MIXED))
-        mixed = own + pull.reshape(-1, *[1] * (own.ndim - 1)) * (partner - own)
-        mixed = np.where(self.whole, mixed.round(), mixed).reshape(count, *rows.values.shape[1:])
-        return _like(pairs, mixed, lengths[:count])
-
-
-def _on_grid(values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
-    grid = values.shape[1:2] if len(grid) == 1 else grid
-    return np.asarray(values, np.float32).reshape(len(values), *grid, -1)
-
-
-def _places(sizes: np.ndarray, padded: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """`[axes, rows, *padded]`: where each new value is read from, from 0 to 1 along each axis."""
-    axes, count = sizes.shape
-    spread = (..., *[None] * axes)
-    even = np.indices(padded)[:, None] / np.maximum(sizes - 1, 1)[spread] - 0.5
-    # Some rows change much and others hardly, so that the new ones reach back to the real.
-    strength = rng.random(count)
-
-    def draw(*shape: int) -> np.ndarray:
-        return strength * rng.uniform(-2, 2, (*shape, count))
-
-    eye = np.eye(axes)[..., None]
-    linear = eye + np.where(eye, _ZOOM, _SHEAR) * draw(axes, axes)
-    places = np.einsum("ijr,jr...->ir...", linear, even) + _SHIFT * draw(axes)[spread] + 0.5
-    for knot, bends in zip(np.linspace(-0.5, 0.5, _KNOTS), draw(_KNOTS, axes), strict=True):
-        places += _WARP * bends[spread] * np.maximum(0, 1 - (_KNOTS - 1) * abs(even - knot))
-    return places.clip(0, 1)
-
-
-def _stacked(x: RawRows) -> np.ndarray:
-    return np.stack(list(x)) if is_listed(x) else np.asarray(x)
-
-
-def _like(x: RawRows, values: np.ndarray, lengths: np.ndarray | None = None) -> RawRows:
-    """Padded `values`, in the container and types of `x`."""
-    if isinstance(x, pd.DataFrame):
-        return pd.DataFrame(values, columns=x.columns).astype(x.dtypes)
-    if not is_listed(x):
-        return values.astype(np.asarray(x[:1]).dtype)
-    dtype = np.result_type(*{np.asarray(row).dtype for row in x})
-    ends = [None] * len(values) if lengths is None else lengths
-    rows = [row[:end].astype(dtype) for row, end in zip(values, ends, strict=True)]
-    if isinstance(x, list):
-        return [row.tolist() for row in rows] if isinstance(x[0], list) else rows
-    boxed = pd.Series(rows, dtype=object)
-    return boxed if isinstance(x, pd.Series) else boxed.to_numpy()
+def _keys(values: np.ndarray) -> list[bytes]:
+    return [hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in values]

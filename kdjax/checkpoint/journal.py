@@ -15,9 +15,9 @@ from kdjax.checkpoint.differences import Identity, Sweep, differences
 from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.ledger import Ledger
 from kdjax.checkpoint.signals import Signals
-from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
+from kdjax.checkpoint.snapshots import Key, Snapshot, pack, unpack
 from kdjax.checkpoint.spill import Spill
-from kdjax.checkpoint.store import VERSION, Checkpoint, locked
+from kdjax.checkpoint.store import LATEST, Checkpoint, Version, locked
 from kdjax.errors import InputError, warn
 
 _ARRIVAL_SECONDS = 1800
@@ -46,12 +46,12 @@ class Journal:
 
     Attributes:
         snapshots: All that this host knows of.
-        spill: Keeps what the sweep is done with out of memory.
+        spill: Keeps what the sweep is done with, for good or for now, out of memory.
         version: The format of the checkpoint that it carries on.
     """
 
     def __init__(self, hosts: Hosts, *, saves: bool):
-        self.hosts, self.spill, self.version = hosts, Spill(), VERSION
+        self.hosts, self.spill, self.version = hosts, Spill(), LATEST
         self.snapshots: dict[Key, Snapshot] = {}
         self._signals, self._saves = Signals(self._save), saves
         self._checkpoint: Checkpoint | None = None
@@ -88,35 +88,13 @@ class Journal:
                 journal._break_off(error)
                 raise
 
-    def answers(
-        self,
-        rows: np.ndarray,
-        ask: Callable[[np.ndarray], list[np.ndarray]],
-        change: Callable[[np.ndarray, list[np.ndarray]], str],
-    ) -> list[np.ndarray]:
-        """The teachers' answers about `rows`, which one host asks for and the checkpoint keeps.
-
-        `change(rows, kept)` says how the teachers differ from those that gave them, if they do.
-        """
-        if not self.hosts.leads:
-            return _in_order(self.hosts.broadcast(None))
-        checkpoint, saves = self._checkpoint, list[Arrays]()
-        for save in checkpoint.read_answers() if checkpoint else ():
-            # Version 1 does not say which rows it has, so it serves only a sweep of the same.
-            if "rows" in save or len(save["0"]) == len(rows):
-                saves.append({"rows": rows} | save)
-        kept = np.intersect1d(rows, np.concatenate([rows[:0], *(save["rows"] for save in saves)]))
-        if checkpoint and len(kept) and (reason := change(kept, _about(kept, saves))):
-            raise checkpoint.refusal(reason)
-        if len(new := np.setdiff1d(rows, kept)):
-            saves.append({"rows": new} | _named(ask(new)))
-            if checkpoint:
-                checkpoint.write_answers(saves[-1])
-        return _in_order(self.hosts.broadcast(_named(_about(rows, saves))))
+    def take_up_answers(self, rows: np.ndarray) -> None:
+        if self._checkpoint:
+            self._checkpoint.take_up_answers(rows)
 
     @property
     def ledger(self) -> Ledger | None:
-        """The checkpoint's count of queries, on the host that keeps it."""
+        """The checkpoint's queries and answers, on the host that keeps it."""
         return self._checkpoint.ledger if self._checkpoint else None
 
     def refusal(self, reason: str) -> InputError:
@@ -136,11 +114,12 @@ class Journal:
         for snapshot in snapshots:
             # A run may move to another host at a rung, and its news may arrive out of order.
             known = self.snapshots.get(snapshot.key)
-            if known and (known.finished or _progress(known) > _progress(snapshot)):
+            if known and (known.finished or _progress(known) >= _progress(snapshot)):
                 continue
-            if snapshot.finished:
-                log, best = jax.tree.map(self.spill.put, (snapshot.log, snapshot.best))
-                snapshot = snapshot._replace(log=log, best=best)
+            if snapshot.finished or _is_parked(snapshot):
+                arrays = (snapshot.log, snapshot.best, snapshot.state)
+                log, best, state = jax.tree.map(self.spill.put, arrays)
+                snapshot = snapshot._replace(log=log, best=best, state=state)
             self.snapshots[snapshot.key] = snapshot
             if not saved:
                 self._unsaved.add(snapshot.key)
@@ -198,15 +177,13 @@ class Journal:
         if out is not None and self.hosts.leads:
             self._checkpoint = Checkpoint(out, sweep, identity)
             self.record(self._checkpoint.read(), saved=True)
-            self.version = self._checkpoint.version
-        self.version = self.hosts.broadcast({"version": self.version})["version"]
+            self.version = Version(self._checkpoint.version)
+        self.version = Version(**self.hosts.broadcast(self.version._asdict()))
         self._share(list(self.snapshots.values()))
 
     def _end(self) -> None:
         self._save()
-        # A pruned run stays, for a sweep of more seeds or settings may take it further.
-        finished = all(snapshot.finished for snapshot in self.snapshots.values())
-        if self._checkpoint and finished and not self._unsaved:
+        if self._checkpoint and not self._unsaved:
             self._checkpoint.finish()
 
     def _break_off(self, error: BaseException) -> None:
@@ -253,34 +230,19 @@ class Journal:
 
     def _write(self, checkpoint: Checkpoint) -> None:
         unsaved = [self.snapshots[key] for key in sorted(self._unsaved)]
-        for batch in _batches(snapshot for snapshot in unsaved if snapshot.finished):
-            checkpoint.write("finished", batch)
-            self._unsaved.difference_update(snapshot.key for snapshot in batch)
-        if self._unsaved:
-            checkpoint.write("running", [s for s in self.snapshots.values() if not s.finished])
-            self._unsaved.clear()
+        for kind, finished in ("finished", True), ("running", False):
+            for batch in _batches(one for one in unsaved if one.finished == finished):
+                checkpoint.write(kind, batch)
+                self._unsaved.difference_update(snapshot.key for snapshot in batch)
 
 
 def _progress(snapshot: Snapshot) -> tuple[bool, int, int]:
     return snapshot.finished, int(snapshot.log.step), int(snapshot.log.checks)
 
 
-def _in_order(named: Arrays) -> list[np.ndarray]:
-    return [named[str(number)] for number in range(len(named.keys() - {"rows"}))]
-
-
-def _named(answers: Iterable[np.ndarray]) -> Arrays:
-    return {str(number): probs for number, probs in enumerate(answers)}
-
-
-def _about(rows: np.ndarray, saves: Sequence[Arrays]) -> list[np.ndarray]:
-    """Each teacher's answers about `rows`, which are among those of the `saves`."""
-    if len(saves) == 1 and np.array_equal(saves[0]["rows"], rows):
-        return _in_order(saves[0])
-    known = np.concatenate([save["rows"] for save in saves])
-    order = np.argsort(known)
-    places = order[np.searchsorted(known, rows, sorter=order)]
-    return [np.concatenate(parts)[places] for parts in zip(*map(_in_order, saves), strict=True)]
+def _is_parked(snapshot: Snapshot) -> bool:
+    """Whether it stands at a check, as at a rung. One under way is soon replaced."""
+    return bool((snapshot.log.history[:, 0] == snapshot.log.step).any())
 
 
 def _batches(snapshots: Iterable[Snapshot]) -> Iterator[Sequence[Snapshot]]:

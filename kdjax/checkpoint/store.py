@@ -1,10 +1,10 @@
 """A sweep's checkpoint on disk.
 
     sweep.json       the format's version, what the sweep is, and the larger ones that it became
-    answers/         what the teachers said, and in answers-N/ what they said about more rows
-    queries.sqlite   with `queries=`, in their place: the ledger of what was asked and answered
-    finished-N/      the runs that finished a stage since the save before; never rewritten
-    running-N/       the runs that were under way; the last two are kept
+    queries.sqlite   the ledger of what the teachers were sent, and what they said
+    finished-N/      the runs that finished a stage since the save before
+    running-N/       the unfinished runs that moved since then; kept until later saves replace it
+    answers/         only from earlier releases: what the teachers said, with more in answers-N/
 
 Each of the folders is a save: named arrays, and an index that is written last. No save changes
 what an earlier one wrote, so if one fails, the one before it still stands.
@@ -19,6 +19,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import jax
@@ -26,7 +27,7 @@ import numpy as np
 
 from kdjax import storage
 from kdjax.checkpoint.differences import Identity, Sweep
-from kdjax.checkpoint.ledger import Ledger
+from kdjax.checkpoint.ledger import ALL_ROWS, Ledger
 from kdjax.checkpoint.snapshots import Arrays, Key, Snapshot, pack, unpack
 from kdjax.errors import InputError, warn
 
@@ -39,6 +40,24 @@ _INDEX, _ARRAYS = "index.json", "arrays"
 _SAVE = re.compile(r"(finished|running)-(\d{6,})")
 _DAMAGED = "damaged-"
 _OLD_DRAFT = "draft.json"  # kdjax 0.1.0 left one if it was killed
+
+
+class Version(NamedTuple):
+    """A checkpoint's format. Its runs go on under the rules by which they began."""
+
+    number: int
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether scaling resists outliers, and keeps differences that float32 would lose."""
+        return self.number != 1
+
+    @property
+    def holds_out_for_agreement(self) -> bool:
+        return self.number != 1
+
+
+LATEST = Version(VERSION)
 
 
 @contextlib.contextmanager
@@ -62,12 +81,12 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def version_in(out: str | os.PathLike[str] | None) -> object:
+def version_in(out: str | os.PathLike[str] | None) -> Version:
     """The format of the checkpoint in `out`, or of a new one."""
     if out is None:
-        return VERSION
+        return LATEST
     manifest = storage.local_path(out) / storage.CHECKPOINT / _MANIFEST
-    return (storage.own_document(manifest, FORMAT) or {}).get("version", VERSION)
+    return Version((storage.own_document(manifest, FORMAT) or {}).get("version", VERSION))
 
 
 def _check_is_ours(folder: Path) -> None:
@@ -111,7 +130,8 @@ class Checkpoint:
     """The checkpoint in the folder `out`, whose lock the caller holds.
 
     It takes any sweep that has all the runs of one that it holds, and keeps a list of them. A run
-    is stored under one number, whatever its row in each sweep's table.
+    is stored under one number, whatever its row in each sweep's table. Once a budget has been
+    spent, it takes any sweep that asks the same questions, so that none is paid for twice.
     """
 
     def __init__(self, out: Path, sweep: Sweep, identity: Identity):
@@ -122,7 +142,7 @@ class Checkpoint:
         self.version, self._sweeps = (VERSION, []) if self._is_new else self._read_manifest()
         self._stored = self._stored_numbers(sweep)
         self._entry = (identity, self._stored)
-        self._of_other_sweeps: dict[Key, Snapshot] = {}
+        self._latest_save: dict[Key, Path] = {}  # of each unfinished run, of any sweep
         if self._is_new:
             self._list_sweep()
         storage.remove_drafts(self._folder)
@@ -146,7 +166,7 @@ class Checkpoint:
             found = [sweep.places(identity) for identity, _ in self._sweeps]
         except (KeyError, TypeError, ValueError):
             raise self.refusal(f"its {_MANIFEST} is damaged") from None
-        if found and all(places.difference for places in found):
+        if found and all(places.difference for places in found) and not self._has_paid_for(sweep):
             raise self.refusal(found[0].difference)
         known: dict[int | None, int] = {}
         # A sweep that is listed itself is the largest, and has the last word on its numbers.
@@ -164,6 +184,12 @@ class Checkpoint:
         fresh = itertools.count(max(taken, default=-1) + 1)
         return [known[run] if run in known else next(fresh) for run in range(sweep.runs)]
 
+    def _has_paid_for(self, sweep: Sweep) -> bool:
+        return self._has_paid() and any(sweep.asks_as(identity) for identity, _ in self._sweeps)
+
+    def _has_paid(self) -> bool:
+        return self.ledger.is_sound() and self.ledger.has_counts()
+
     def _list_sweep(self) -> None:
         """Comes before anything of this sweep is stored, so that a refused one changes nothing."""
         if not self._is_listed:
@@ -174,53 +200,62 @@ class Checkpoint:
             self._sweeps, self._is_listed = sweeps, True
 
     def refusal(self, reason: str) -> InputError:
+        remedy = f"Choose another folder, or delete {self._folder} to start afresh."
+        if self._has_paid():
+            remedy = "It holds answers that were paid for, so keep it, and choose another folder."
         return InputError(
             f"Cannot carry on from the checkpoint in {self._out}: {reason}. Nothing was changed. "
-            f"Choose another folder, or delete {self._folder} to start afresh."
+            f"{remedy}"
         )
 
-    def read_answers(self) -> list[Arrays]:
-        return [answers for path in self._answers() if (answers := _read_or_set_aside(path))]
-
-    def write_answers(self, answers: Arrays) -> None:
-        names = itertools.chain([_ANSWERS], (f"{_ANSWERS}-{n:06}" for n in itertools.count(2)))
-        write_save(next(p for name in names if not is_whole(p := self._folder / name)), answers)
+    def take_up_answers(self, rows: np.ndarray) -> None:
+        """Readies the ledger for a sweep with no budget, which wants answers about `rows`."""
+        if not self.ledger.is_sound():
+            _set_aside(self.ledger.path, "it cannot be read")
+        for save in filter(None, map(_read_or_set_aside, self._answers())):
+            # Version 1 does not say which rows it has, so it serves only a sweep of the same.
+            numbers = save.pop("rows", rows)
+            for teacher, probs in save.items() if len(save["0"]) == len(numbers) else ():
+                self.ledger.include(int(teacher), ALL_ROWS, numbers, probs)
 
     def read(self) -> Iterator[Snapshot]:
         """Every snapshot of this sweep that is whole, the oldest first."""
         rows = {stored: run for run, stored in enumerate(self._stored)}
         for _, path in self._saves():
             for snapshot in unpack(_read_or_set_aside(path) or {}):
+                self._note(snapshot, path)
                 if snapshot.run in rows:
                     yield snapshot._replace(run=rows[snapshot.run])
-                else:
-                    self._note_other(snapshot)
-
-    def _note_other(self, snapshot: Snapshot) -> None:
-        """Another sweep's runs that are under way must outlast the saves that they came in."""
-        known = self._of_other_sweeps.get(snapshot.key)
-        if known is None or not known.finished:
-            self._of_other_sweeps[snapshot.key] = snapshot._replace(
-                best=None if snapshot.finished else snapshot.best
-            )
 
     def write(self, kind: str, snapshots: Sequence[Snapshot]) -> None:
         """Adds "finished" or "running" snapshots."""
         self._list_sweep()
         stored = [snapshot._replace(run=self._stored[snapshot.run]) for snapshot in snapshots]
-        stored += self._others_running() if kind == "running" else []
+        # Those that this save replaces stay until the next, in case it is damaged.
+        replaced = self._replaced()
         self._number += 1
-        write_save(self._folder / f"{kind}-{self._number:06}", pack(stored))
-        for path in list(filter(is_whole, self._running()))[:-2]:
-            _remove_save(path)
-
-    def _others_running(self) -> list[Snapshot]:
-        return [snapshot for snapshot in self._of_other_sweeps.values() if not snapshot.finished]
+        path = self._folder / f"{kind}-{self._number:06}"
+        write_save(path, pack(stored))
+        for snapshot in stored:
+            self._note(snapshot, path)
+        for old in replaced:
+            _remove_save(old)
 
     def finish(self) -> None:
-        """Removes what only unfinished runs need. This sweep has none."""
-        for path in () if self._others_running() else self._running():
+        """Removes what no unfinished run needs. A larger sweep may take a pruned one further."""
+        for path in self._replaced():
             _remove_save(path)
+
+    def _note(self, snapshot: Snapshot, path: Path) -> None:
+        if snapshot.finished:
+            self._latest_save.pop(snapshot.key, None)
+        else:
+            self._latest_save[snapshot.key] = path
+
+    def _replaced(self) -> list[Path]:
+        needed = set(self._latest_save.values())
+        running = (path for _, path in self._saves() if path.name.startswith("running"))
+        return [path for path in running if path not in needed]
 
     def abandon(self, *, even_with_saves: bool = False) -> None:
         """Frees the folder for a corrected sweep, if this one began it and saved no training."""
@@ -239,9 +274,6 @@ class Checkpoint:
     def _saves(self) -> list[tuple[int, Path]]:
         matches = ((_SAVE.fullmatch(path.name), path) for path in self._folder.iterdir())
         return sorted((int(match[2]), path) for match, path in matches if match)
-
-    def _running(self) -> list[Path]:
-        return [path for _, path in self._saves() if path.name.startswith("running")]
 
 
 def _count_runs(identity: Identity) -> int:
@@ -306,13 +338,16 @@ def _read_or_set_aside(folder: Path) -> Arrays | None:
     try:
         return read_save(folder)
     except ValueError as error:
-        warn(f"{folder} is damaged, so its work is done again: {error}.")
-    # Set aside, it cannot count as one of the two saves that are kept.
-    aside = folder.with_name(f"{_DAMAGED}{folder.name}")
+        _set_aside(folder, str(error))
+    return None
+
+
+def _set_aside(path: Path, fault: str) -> None:
+    warn(f"{path} is damaged, so its work is done again: {fault}.")
+    aside = path.with_name(f"{_DAMAGED}{path.name}")
     while os.path.lexists(aside):
         aside = aside.with_name(f"{_DAMAGED}{aside.name}")
-    folder.rename(aside)
-    return None
+    path.rename(aside)
 
 
 def _remove_save(folder: Path) -> None:

@@ -1,8 +1,9 @@
 """What makes a sweep the same sweep, or a part of it, for a checkpoint or another host."""
 
+import dataclasses
 import hashlib
 import json
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING
 from typing import Any
 
@@ -13,6 +14,7 @@ import optax
 
 from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity, Places, differences
 from kdjax.problem import lazy
+from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import Rows
 from kdjax.sweeping import fields
 from kdjax.sweeping.grid import Setting
@@ -26,6 +28,9 @@ _SETTING = "the setting "
 _UNSET = {"scale": True} | dict.fromkeys(
     ["precision", "prune", "patience", "sample_weight", "queries", "invent"]
 )
+#: These and the settings do not change which rows a budget's answers are about.
+_OF_TRAINING = {"splits", "seeds", "metric", "prune", "patience", "precision", "optimizer"}
+_OF_TRAINING |= {"initial_variables"}
 
 
 class Sweep:
@@ -41,6 +46,11 @@ class Sweep:
         settings = {f"{_SETTING}{name}": [row.get(name) for row in columns] for name in names}
         return _describe(self._plan) | _portable(settings)
 
+    def asks_as(self, earlier: Identity) -> bool:
+        """Whether it has the data, the teachers' classes and the budget of an `earlier` sweep."""
+        ours = _describe(self._plan)
+        return not differences(earlier, {name: ours[name] for name in ours.keys() - _OF_TRAINING})
+
     def places(self, earlier: Identity) -> Places:
         """Where the runs of an `earlier` sweep stand in this one, which may have more of them."""
         plan, earlier = self._plan, _UNSET | earlier
@@ -54,19 +64,21 @@ class Sweep:
             return Places(f"{found}. To add seeds or grid points, list the earlier ones too", [])
 
         listed = list(plan.dataset.split_numbers)
-        then = _restricted(plan, [listed[p] for p in splits if p is not None], len(settings))
-        if found := differences(earlier, _describe(then)):
+        selection, given = plan.selection, plan.selection.as_given(plan.dataset)
+        smaller = given.restricted([listed[p] for p in splits if p is not None])
+        if found := differences(earlier, _describe(_as_planned(plan, smaller, len(settings)))):
             return Places(found, [])
-        if plan.selection.holds_out(len(settings)) != plan.selection.holds_out(len(plan.settings)):
+        held_then = selection.holds_out(given, len(settings))
+        if held_then != selection.holds_out(given, len(plan.settings)):
             return Places("", [None] * len(settings) * len(splits))
         return Places("", [s * len(pairs) + p for s in settings for p in splits])  # type: ignore[operator]
 
 
-def _restricted(plan: Plan, keys: Sequence[tuple[Hashable, int]], settings: int) -> Plan:
-    """The data and options that the plan would have with these splits, and so many settings."""
-    selection = plan.selection._replace(dataset=plan.selection.dataset.restricted(keys))
-    options = plan.options._replace(metric=selection.metric(settings))
-    return plan._replace(dataset=selection.held_out(settings), options=options)
+def _as_planned(plan: Plan, given: Dataset, settings: int) -> Plan:
+    """The rows and metric that the plan would have for this data set and so many settings."""
+    options = plan.options._replace(metric=plan.selection.metric(given, settings))
+    dataset = plan.selection.held_out(given, settings)
+    return dataclasses.replace(plan, dataset=dataset, options=options)
 
 
 def _places_of_settings(earlier: Identity, settings: Sequence[Setting]) -> list[int | None]:
@@ -88,12 +100,13 @@ def _text(value: object) -> str:
 
 def _describe(plan: Plan) -> Identity:
     dataset, exact, options = plan.dataset, plan.exact_dataset, plan.options
+    encoder = dataset.encoder.to_json()
     identity = {
         "the shape of x": dataset.rows.values.shape,
         "x": _digest(dataset.rows),
         "the finer digits of x": None if exact is dataset else _digest(exact.rows),
         "the columns of x": dataset.encoder.feature_names,
-        "the categories of x": _digest(_as_bytes(dataset.encoder.to_json()["columns"])),
+        "the categories of x": _digest(_as_bytes(encoder["columns"])),
         "scale": dataset.encoder.scales,
         "y": _digest(dataset.labels),
         "sample_weight": None if dataset.weights is None else _digest(dataset.weights),
@@ -107,7 +120,7 @@ def _describe(plan: Plan) -> Identity:
         "prune": options.prune,
         "patience": options.patience,
         "precision": options.precision,
-        "fill": dataset.encoder.fill,
+        "fill": encoder["fill"],
         "augment": plan.augment,
         "queries": plan.budget and plan.budget.queries,
         "invent": plan.budget and plan.budget.invent,

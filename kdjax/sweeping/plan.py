@@ -2,24 +2,27 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
-from kdjax.checkpoint.journal import Journal
-from kdjax.errors import InputError, warn
-from kdjax.methods import TC, check_suits
-from kdjax.models import Model
-from kdjax.models.catalogue import MODELS, check_reads
-from kdjax.models.tabular import Tabular
+from kdjax.checkpoint.ledger import ALL_ROWS
+from kdjax.checkpoint.store import LATEST, Version
+from kdjax.errors import InputError, option, warn
+from kdjax.methods import check_suits
+from kdjax.methods.base import check_memory
+from kdjax.models.catalogue import check_reads
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.rows import RawRows, count_rows, warn_if_channels_first
 from kdjax.problem.splits import Split, Validation
 from kdjax.sweeping.grid import Setting, check_size
-from kdjax.sweeping.selection import Selection
+from kdjax.sweeping.selection import Selection, by_agreement
+from kdjax.teachers.account import Question
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
 from kdjax.training.metrics import Asked
@@ -43,25 +46,27 @@ class Budget(NamedTuple):
         if (count := whole_number("queries", queries, least=1)) is not None:
             return cls(count, invent)
         if invent is not None:
-            raise InputError("invent= needs queries=, the most rows that a teacher may be sent.")
+            raise InputError(
+                f"{option('invent=')} needs {option('queries=')}, the most rows that a teacher may "
+                "be sent."
+            )
         return None
 
 
-class Plan(NamedTuple):
-    """What a sweep sets out to do. It has `answers` and `runs` once the teachers were asked.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """What a sweep sets out to do, before any teacher is asked.
 
-    `dataset` and `options` are those of the `selection`, with its rows held out and its metric.
+    `dataset` has its rows held out, and `options` the metric that chooses, as `selection` decided.
     """
 
-    selection: Selection
     dataset: Dataset
+    selection: Selection
     queries: Queries
     settings: Sequence[Setting]
     options: Options
     augment: Augment | None
-    budget: Budget | None = None
-    answers: Answers | None = None
-    runs: Sequence[Run] = ()
+    budget: Budget | None
 
     @property
     def grouped(self) -> bool:
@@ -71,6 +76,31 @@ class Plan(NamedTuple):
     def asks(self) -> bool:
         """Whether some method needs the teachers' answers."""
         return bool(self.queries.teachers) and any(s.method.asks_teachers for s in self.settings)
+
+    @property
+    def learns_from_answers_alone(self) -> bool:
+        return any(setting.method.learns_from_answers_alone for setting in self.settings)
+
+    @property
+    def labelled_rows(self) -> np.ndarray:
+        return np.unique(np.concatenate([split.labelled for split in self.dataset.splits]))
+
+    @property
+    def taught_rows(self) -> np.ndarray:
+        """The training rows to ask about. A budget is not spent on those that no method uses."""
+        if not self.asks:
+            return np.empty(0, int)
+        every = self.budget is None or self.learns_from_answers_alone
+        return self.dataset.training_rows if every else self.labelled_rows
+
+    @property
+    def scored_rows(self) -> np.ndarray:
+        """The held-out rows about which the metric needs answers."""
+        return self.dataset.held_out_rows if self.options.metric.asks_teachers else np.empty(0, int)
+
+    @functools.cached_property
+    def wanted_rows(self) -> np.ndarray:
+        return np.union1d(self.taught_rows, self.scored_rows)
 
     @property
     def size(self) -> int:
@@ -95,14 +125,56 @@ class Plan(NamedTuple):
     def seeds(self) -> list[int]:
         return list(dict.fromkeys(seed for _, seed in self.dataset.split_numbers))
 
-    def with_classes(self, count: int) -> Self:
+    def in_version(self, version: Version) -> Self:
+        """With its rows as a checkpoint of that `version` reads them."""
+        return dataclasses.replace(self, dataset=self.exact_dataset) if version.is_robust else self
+
+    def with_classes(self, answers: Answers | None) -> Self:
         """Numbers the classes, if neither the labels nor the teachers have named any."""
-        classes = self.dataset.classes if self.classes else Classes(range(count), ())
-        if len(classes.names) < 2:
-            raise InputError(f"A student needs two or more classes, not {classes.names}.")
-        if self.classes:
-            return self
-        return self._replace(dataset=dataclasses.replace(self.dataset, classes=classes))
+        dataset = self.dataset
+        if not self.classes and answers is not None:
+            dataset = dataclasses.replace(dataset, classes=Classes(range(answers.num_classes), ()))
+        if len(dataset.classes.names) < 2:
+            raise InputError(f"A student needs two or more classes, not {dataset.classes.names}.")
+        return dataclasses.replace(self, dataset=dataset)
+
+    def questions(self, index: np.ndarray, part: str | None = None) -> list[Question]:
+        """About the rows `index`, in rising order, of `x` and of the validation data.
+
+        The ledger files them by their order within `part`, or else by the user's own numbers.
+        """
+        dataset, questions = self.dataset, []
+        for number, (x, places, rows) in enumerate(dataset.sources(index)):
+            if part is None:
+                numbers = rows + count_rows(dataset.x) * (places >= len(dataset.labels))
+                questions.append(Question(x, rows, places, ALL_ROWS, numbers))
+            else:
+                questions.append(
+                    Question(x, rows, places, f"{part} {number}", np.arange(len(rows)))
+                )
+        return questions
+
+    def alone(self, setting: Setting, train: np.ndarray) -> Self:
+        """One run of `setting` on one device, with the rows `train` and no validation."""
+        labelled = train[self.dataset.labels[train] >= 0]
+        dataset = dataclasses.replace(
+            self.dataset,
+            splits=[Split(train, labelled, train[:0])],
+            split_numbers={(None, min(self.seeds)): 0},
+            validation=None,
+        )
+        options = self.options._replace(
+            devices=self.options.devices[:1], data_parallel=False, prune=None, patience=None
+        )
+        return dataclasses.replace(self, dataset=dataset, settings=[setting], options=options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Study(Plan):
+    """A plan once the teachers have answered. Its data set has any rows that were invented."""
+
+    answers: Answers | None
+    runs: Sequence[Run]
 
     def point(self, run: Run) -> dict[str, object]:
         """The values of the grid that `run` has, as the user wrote them."""
@@ -116,44 +188,60 @@ class Plan(NamedTuple):
 
 
 def make_plan(
+    dataset: Dataset,
     selection: Selection,
     queries: Queries,
     settings: Sequence[Setting],
-    augment: Augment | None = None,
-    budget: Budget | None = None,
+    augment: Augment | None,
+    budget: Budget | None,
 ) -> Plan:
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
-    dataset, metric = selection.dataset, selection.metric(len(settings))
-    check_size(runs := len(settings) * len(dataset.split_numbers))
+    metric = selection.metric(dataset, len(settings))
+    runs = len(settings) * len(dataset.split_numbers)
+    check_size(runs)
     data_parallel = selection.options.data_parallel and runs == 1
     options = selection.options._replace(metric=metric, data_parallel=data_parallel)
-    settings = [s._replace(model=_suited(s.model, dataset.encoder)) for s in settings]
+    settings = [s._replace(model=s.model.reading(dataset.encoder)) for s in settings]
     for sequential in {setting.model.reads_lengths for setting in settings}:
         warn_if_channels_first(dataset.rows, sequential=sequential)
     fewest_labels = min(len(split.labelled) for split in dataset.splits)
+    teachers = len(queries.teachers)
     for setting in settings:
-        check_suits(setting.method, teachers=len(queries.teachers), labels=fewest_labels)
-        _check_model(setting, dataset, teachers=len(queries.teachers))
+        check_suits(setting.method, teachers=teachers, labels=fewest_labels)
+        _check_model(setting, dataset, teachers)
 
     if metric.asks_teachers and not queries.teachers:
-        raise InputError("metric='agreement' is with the teachers, and there are none.")
+        raise InputError(f"{by_agreement()} is with the teachers, and there are none.")
     if metric.asks_teachers and dataset.validation is not None:
         queries.check_live("the validation data. Put those rows in x, and name them in splits=")
-    dataset = selection.held_out(len(settings))
+    dataset = selection.held_out(dataset, len(settings))
     selection.check(dataset, len(settings))
 
-    plan = Plan(selection, dataset, queries, settings, options, augment, budget)
-    if augment is not None and (dataset.encoder.ragged or dataset.encoder.feature_names):
+    plan = Plan(dataset, selection, queries, settings, options, augment, budget)
+    is_table = isinstance(dataset.x, pd.DataFrame) or dataset.encoder.columns
+    if augment is not None and (dataset.encoder.ragged or is_table):
         raise InputError("augment needs x to be an array.")
     if augment is not None and plan.asks:
         queries.check_live("augmented rows")
-    return plan if budget is None else _with_checked_budget(plan)
+    plan = plan if budget is None else _with_checked_budget(plan)
+    _check_room(plan)
+    return plan
+
+
+def _check_room(plan: Plan) -> None:
+    plan.queries.check_size(len(plan.wanted_rows), plan.dataset.classes)
+    classes, teachers = len(plan.classes), len(plan.teacher_names)
+    kinds = {type(setting.method): setting.method for setting in plan.settings}
+    for method, split in itertools.product(kinds.values(), plan.dataset.splits):
+        rows, labels = len(split.train), len(split.labelled)
+        check_memory(method, rows=rows, labels=labels, classes=classes, teachers=teachers)
 
 
 def _with_checked_budget(plan: Plan) -> Plan:
+    queries = option("queries=")
     if not plan.queries.teachers:
-        raise InputError("queries= limits the questions to the teachers, and there are none.")
-    plan.queries.check_live("the rows that queries= chooses or invents. Leave queries= out")
+        raise InputError(f"{queries} limits the questions to the teachers, and there are none.")
+    plan.queries.check_live(f"the rows that {queries} chooses or invents. Leave {queries} out")
     if plan.augment is not None and plan.asks:
         raise InputError(
             "augment= asks the teachers about every batch, which no budget of queries= can hold. "
@@ -161,75 +249,51 @@ def _with_checked_budget(plan: Plan) -> Plan:
         )
     if plan.asks or plan.options.metric.asks_teachers:
         return plan
-    warn("queries= is not used: no method here asks the teachers.")
-    return plan._replace(budget=None)
+    warn(f"{queries} is not used: no method here asks the teachers.")
+    return dataclasses.replace(plan, budget=None)
 
 
-def with_answers(plan: Plan, journal: Journal) -> Plan:
-    """Asks about the rows that a method or the metric needs, unless the journal has the answers."""
-    dataset, queries, answers = plan.dataset, plan.queries, None
-    needed = [dataset.training_rows] if plan.asks else []
-    needed += [dataset.held_out_rows] if plan.options.metric.asks_teachers else []
-    if len(index := np.unique(np.concatenate([np.empty(0, int), *needed]))):
-        # The journal numbers the rows as the user does, and those of `validation` after them.
-        given, count = count_rows(dataset.x), len(dataset.all_rows.values)
-        rows = np.append(dataset.source_rows, given + np.arange(count - len(dataset.labels)))
-
-        def ask(rows: np.ndarray) -> list[np.ndarray]:
-            parts = (
-                (dataset.x, rows[rows < given]),
-                (dataset.validation_x, rows[rows >= given] - given),
-            )
-            blocks = [queries.ask(x, own, dataset.classes) for x, own in parts if len(own)]
-            return list(map(np.concatenate, zip(*blocks, strict=True)))
-
-        def change(rows: np.ndarray, kept: list[np.ndarray]) -> str:
-            if not (own := rows < given).any():
-                return ""
-            kept = [probs[own] for probs in kept]
-            return queries.change_since(kept, dataset.x, rows[own], dataset.classes)
-
-        own = journal.answers(rows[index], ask, change)
-        plan = plan.with_classes(own[0].shape[1])
-        answers = queries.align(own, plan.dataset.classes).placed(index, count)
-    return plan.with_classes(0)._replace(answers=answers)
-
-
-def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
-    """Fits the encoders, and lists a run for each setting, split and seed.
-
-    The weights in a checkpoint of version 1 need the scaling of their day, which was not `robust`.
-    """
-    dataset, runs = plan.exact_dataset if robust else plan.dataset, list[Run]()
-    validations = [_validation(plan, split) for split in dataset.splits]
+def with_runs(plan: Plan, answers: Answers | None, version: Version = LATEST) -> Study:
+    """Fits the encoders, and lists a run for each setting, split and seed."""
+    dataset = plan.dataset
+    shape = dataset.rows.values.shape[1:]
+    asked = answers if plan.options.metric.asks_teachers else None
+    validations = [_validation(dataset, split, asked) for split in dataset.splits]
 
     @functools.cache
-    def problem(
-        number: int, per_feature: bool, sequential: bool, bins: int, built_in: bool, invents: bool
-    ) -> Problem:
+    def problem(number: int, needs: _Needs) -> Problem:
         split = dataset.splits[number]
-        more = (
-            dataset.invented.of_split[number] if dataset.invented and invents else split.train[:0]
+        invented = split.train[:0]
+        if dataset.invented and needs.invented:
+            invented = dataset.invented.of_split[number]
+        encoder = _encoder(dataset, needs.integers).fit(
+            dataset.all_rows,
+            split.train,
+            per_feature=needs.per_feature,
+            robust=version.is_robust,
+            bins=needs.bins,
         )
-        encoder = dataset.encoder.with_floats() if built_in else dataset.encoder
         return Problem(
-            labels=np.pad(dataset.labels_of(split), (0, len(more)), constant_values=UNLABELLED),
-            encoder=encoder.fit(
-                dataset.all_rows, split.train, per_feature=per_feature, robust=robust, bins=bins
-            ),
-            sequential=sequential,
+            labels=np.pad(dataset.labels_of(split), (0, len(invented)), constant_values=UNLABELLED),
+            encoder=encoder,
+            sequential=needs.lengths,
             augmented=plan.augment is not None,
             teacher_names=plan.teacher_names,
-            index=np.append(split.train, more),
+            index=np.append(split.train, invented),
             _dataset=dataset,
-            _answers=plan.answers,
+            _answers=answers,
         )
 
+    runs: list[Run] = []
     for place, setting in enumerate(plan.settings):
         model = setting.model
-        per_feature = model.has_feature_axis(dataset.rows.values.shape[1:])
-        bins = model.bins if isinstance(model, Tabular) else 0
-        invents = dataset.invented is not None and setting.method.learns_from_answers_alone
+        needs = _Needs(
+            per_feature=model.has_feature_axis(shape),
+            lengths=model.reads_lengths,
+            bins=model.rank_bins(),
+            integers=model.takes_integers,
+            invented=dataset.invented is not None and setting.method.learns_from_answers_alone,
+        )
         for (name, seed), number in dataset.split_numbers.items():
             run = Run(
                 number=len(runs),
@@ -239,54 +303,49 @@ def with_runs(plan: Plan, *, robust: bool = True) -> Plan:
                 stages=setting.method.stages(),
                 model=model,
                 training=setting.training,
-                problem=problem(
-                    number, per_feature, model.reads_lengths, bins, _is_built_in(model), invents
-                ),
+                problem=problem(number, needs),
                 validation=validations[number],
                 rungs=plan.options.rungs,
             )
             runs.append(run)
-    return plan._replace(dataset=dataset, runs=runs)
+    planned = {field.name: getattr(plan, field.name) for field in dataclasses.fields(Plan)}
+    return Study(**planned, answers=answers, runs=runs)
 
 
-def _validation(plan: Plan, split: Split) -> Validation | None:
-    held = plan.dataset.validation_of(split)
-    if held is None or plan.answers is None or not plan.options.metric.asks_teachers:
+class _Needs(NamedTuple):
+    """What a setting's model and method ask of the rows. Settings that agree share a problem."""
+
+    per_feature: bool
+    lengths: bool
+    bins: int
+    integers: bool
+    invented: bool
+
+
+def _validation(dataset: Dataset, split: Split, answers: Answers | None) -> Validation | None:
+    held = dataset.validation_of(split)
+    if held is None or answers is None:
         return held
-    return Asked(held.rows, held.labels, plan.answers.take(held.rows))
+    return Asked(held.rows, held.labels, answers.take(held.rows))
 
 
-def reporting(
-    plan: Plan, callback: Callable[[dict[str, object]], object] | None
-) -> Callable[[Run, dict[str, float]], object] | None:
-    """Passes each check's scores to the user's `callback`, with what the table says of the run."""
-    if callback is None:
-        return None
-    if not callable(callback):
-        raise InputError(f"callback must be a function of one dict, not {callback!r}.")
-    return lambda run, scores: callback(plan.label(run) | {"run": run.number} | scores)
-
-
-def _is_built_in(model: Model) -> bool:
-    return isinstance(model, tuple(MODELS.values()))
-
-
-def _suited(model: Model, encoder: Encoder) -> Model:
-    return model.reading(encoder) if isinstance(model, Tabular) else model
+def _encoder(dataset: Dataset, integers: bool) -> Encoder:
+    return dataset.encoder if integers else dataset.encoder.with_floats()
 
 
 def _check_model(setting: Setting, dataset: Dataset, teachers: int) -> None:
-    encoder = dataset.encoder.with_floats() if _is_built_in(setting.model) else dataset.encoder
+    encoder = _encoder(dataset, setting.model.takes_integers)
     check_reads(
         setting.model,
         encoder.model_shape(steps=dataset.rows.values.shape[1]),
         dtype=encoder.dtype,
         ragged=encoder.ragged,
         classes=len(dataset.classes.names),
-        trusted=teachers if isinstance(setting.method, TC) else 0,
+        trusted=setting.method.earlier_outputs(teachers=teachers),
     )
-    if (fill := dataset.encoder.fill) and not setting.model.reads_lengths:
+    if encoder.fills_gaps and not setting.model.reads_lengths:
+        fill = option("fill='interpolate'", "--fill interpolate")
         raise InputError(
-            f"fill={fill!r} closes gaps along time, so it needs a model of sequences: 'lstm', or "
-            "a module with a `lengths` argument. A DataFrame's missing values need no fill=."
+            f"{fill} closes gaps along time, so it needs a model of sequences: 'lstm', or a module "
+            f"with a `lengths` argument. A DataFrame's missing values need no {option('fill=')}."
         )

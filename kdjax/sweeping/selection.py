@@ -1,62 +1,73 @@
 """The rows and the metric by which a sweep chooses its epochs and settings."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.problem.dataset import Dataset, Labels
+from kdjax.problem.splits import Split
 from kdjax.training.metrics import METRICS, Metric, check_defined
 from kdjax.training.options import Options
 
 
 class Selection(NamedTuple):
-    """What the user asked for, before any rows were held out.
+    """What the user asked for. Its methods take the data set with no rows held out yet.
 
     Attributes:
+        splits: As they were given.
         by_teachers: Whether a sweep with no labels at all may choose by agreement instead.
     """
 
-    dataset: Dataset
+    splits: Sequence[Split]
     options: Options
     groups: Labels | None
     by_teachers: bool
 
-    def holds_out(self, settings: int) -> bool:
+    def holds_out(self, dataset: Dataset, settings: int) -> bool:
         """Whether a sweep of so many settings needs validation rows that it was not given."""
         chooses = settings > 1 or self.options.patience is not None
-        return chooses and not _validates(self.dataset, every_split=True)
+        return chooses and not _validates(dataset, every_split=True)
 
-    def metric(self, settings: int) -> Metric:
-        unlabelled = (self.dataset.labels < 0).all() and self.by_teachers
-        falls_back = unlabelled and self.holds_out(settings)
+    def metric(self, dataset: Dataset, settings: int) -> Metric:
+        unlabelled = (dataset.labels < 0).all() and self.by_teachers
+        falls_back = unlabelled and self.holds_out(dataset, settings)
         return METRICS["agreement"] if falls_back else self.options.metric
 
-    def held_out(self, settings: int) -> Dataset:
-        if not self.holds_out(settings):
-            return self.dataset
-        by_labels = not self.metric(settings).asks_teachers
-        return self.dataset.holding_out(self.groups, by_labels=by_labels)
+    def held_out(self, dataset: Dataset, settings: int) -> Dataset:
+        if not self.holds_out(dataset, settings):
+            return dataset
+        by_labels = not self.metric(dataset, settings).asks_teachers
+        return dataset.holding_out(self.groups, by_labels=by_labels)
+
+    def as_given(self, held_out: Dataset) -> Dataset:
+        """Undoes `held_out`."""
+        return dataclasses.replace(held_out, splits=self.splits)
 
     def check(self, held_out: Dataset, settings: int) -> None:
         """Refuses an option that cannot work on `held_out`, and warns of one that does nothing."""
-        options, metric = self.options, self.metric(settings)
+        given = self.as_given(held_out)
+        options, metric = self.options, self.metric(given, settings)
         stops = options.patience or (options.prune and settings > 1)
         if stops and not _validates(held_out, every_split=True):
             raise InputError(
-                f"{'patience' if options.patience else 'prune'}= needs validation rows, and there "
-                f"are too few to hold some out. {TOO_FEW}"
+                f"{option('patience=' if options.patience else 'prune=')} needs validation rows, "
+                f"and there are too few to hold some out. {too_few()}"
             )
         if held_out.classes.names:
             for split in held_out.splits:
                 check_defined(metric, held_out.validation_of(split), len(held_out.classes.names))
 
         unused = []
-        if self.groups is not None and not self.holds_out(settings):
+        if self.groups is not None and not self.holds_out(given, settings):
             unused.append(
                 "groups= is not used: rows are held out only to choose among several settings, and "
                 "only where no validation rows are given."
             )
         if options.prune and settings == 1:
-            unused.append("prune= is not used: it chooses among settings, and there is only one.")
+            unused.append(
+                f"{option('prune=')} is not used: it chooses among settings, and there is only one."
+            )
         if (name := options.metric.name) != "accuracy":
             if metric != options.metric:
                 unused.append(f"metric={name!r} is not used: it needs labels. Agreement chooses.")
@@ -66,10 +77,18 @@ class Selection(NamedTuple):
             warn(message)
 
 
-TOO_FEW = (
-    "That takes five labels a class, in five or more groups. Give validation data, or choose by "
-    "metric='agreement' with the teachers, which takes ten rows and no labels."
-)
+def by_agreement() -> str:
+    return option("metric='agreement'", "--metric agreement")
+
+
+def too_few() -> str:
+    return (
+        "That takes five labels a class, in five or more groups. Give validation data, or choose "
+        f"by {by_agreement()} with the teachers, which takes ten rows and no labels."
+    )
+
+
+TOO_FEW = too_few()
 
 
 def _validates(dataset: Dataset, *, every_split: bool) -> bool:

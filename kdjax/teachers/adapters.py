@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 from kdjax.errors import InputError
 from kdjax.export.reading import read
-from kdjax.problem.classes import ClassName
+from kdjax.problem.classes import ONE_CLASS_A_ROW, ClassName
 from kdjax.problem.rows import RawRows
 from kdjax.teachers.outputs import two_columns
 
@@ -34,8 +34,10 @@ _INNER_MODELS = ("best_estimator_", "final_estimator_", "estimator_")
 def sklearn_predictor(model: "BaseEstimator", outputs: str) -> Predict:
     """Gives a column for each of `model.classes_`, from the method that `outputs` stands for."""
     kind = type(model).__name__
-    if not hasattr(model, "classes_") or any(map(np.ndim, model.classes_)):
-        raise InputError(f"{kind} is not a fitted classifier with one label a row.")
+    if not hasattr(model, "classes_") or any(map(np.ndim, model.classes_)) or _is_multilabel(model):
+        raise InputError(
+            f"{kind} is not a fitted classifier with one label a row. {ONE_CLASS_A_ROW}"
+        )
     offered = [name for name, method in _METHODS.items() if hasattr(model, method)]
     if outputs not in offered:
         raise InputError(f"{kind} cannot give {outputs}. Set outputs= to one of {offered}.")
@@ -58,15 +60,29 @@ def sklearn_predictor(model: "BaseEstimator", outputs: str) -> Predict:
     return {"logits": from_logits, "labels": from_labels}.get(outputs, method)
 
 
-def _scores_pairs(model: "BaseEstimator") -> bool:
+def _scorers(model: "BaseEstimator") -> Iterator["BaseEstimator"]:
+    """`model`, and in turn each model inside it that gives its scores."""
+    yield model
     if hasattr(model, "steps"):
-        return _scores_pairs(model.steps[-1][1])
-    if hasattr(model, "estimator_weights_"):  # AdaBoost counts its models' votes
-        return False
-    for name in _INNER_MODELS:
-        if hasattr(model, name):
-            return _scores_pairs(getattr(model, name))
-    return getattr(model, "decision_function_shape", None) == "ovo"
+        yield from _scorers(model.steps[-1][1])
+    elif not hasattr(model, "estimator_weights_"):  # AdaBoost counts its models' votes
+        inner = [getattr(model, name) for name in _INNER_MODELS if hasattr(model, name)]
+        yield from _scorers(inner[0]) if inner else ()
+
+
+def _scores_pairs(model: "BaseEstimator") -> bool:
+    *_, innermost = _scorers(model)
+    return getattr(innermost, "decision_function_shape", None) == "ovo"
+
+
+def _is_multilabel(model: "BaseEstimator") -> bool:
+    # One-vs-rest, ridge and neural classifiers keep what they made of their labels.
+    binarizers = (
+        getattr(one, name, None)
+        for one in _scorers(model)
+        for name in ("label_binarizer_", "_label_binarizer")
+    )
+    return any(getattr(one, "y_type_", "").startswith("multilabel") for one in binarizers)
 
 
 def torch_predictor(module: "torch.nn.Module | torch.export.ExportedProgram") -> Predict:

@@ -36,12 +36,6 @@ class Answers(struct.PyTreeNode):
     def take(self, rows: Any) -> Self:
         return self.replace(probs=self.probs[rows])
 
-    def placed(self, rows: np.ndarray, count: int) -> Self:
-        """As the answers about `rows` among `count` rows, of which the rest have none."""
-        probs = np.zeros((count, self.probs.shape[1]), np.float32)
-        probs[rows] = self.probs
-        return self.replace(probs=probs)
-
     def own(self) -> list[Any]:
         """Each teacher's probabilities over its own classes."""
         ends = np.cumsum([len(classes) for classes in self.columns])

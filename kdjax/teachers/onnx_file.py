@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, option
 from kdjax.problem.classes import ClassName
 from kdjax.teachers.adapters import full_batches
 
@@ -99,7 +99,8 @@ class Predictor:
         if name is None and len(fitting) > 1:
             fitting = [key for key in fitting if key == "probabilities"]
         if len(fitting) != 1:
-            raise InputError(f"{self._path} has the outputs {types}. Choose one with output_name=.")
+            how = option("output_name=", "--teacher FILE:output_name=NAME")
+            raise InputError(f"{self._path} has the outputs {types}. Choose one with {how}.")
         return fitting[0]
 
     def __call__(self, rows: Any) -> Any:

@@ -1,16 +1,21 @@
 """From each kind of answer that a teacher may give to checked probabilities."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from kdjax.errors import InputError
-from kdjax.problem.classes import ClassName, class_names
+from kdjax.errors import InputError, option
+from kdjax.problem.classes import ONE_CLASS_A_ROW, ClassName, class_names
 
 Names = tuple[ClassName, ...] | None
+#: What one row's answer lists, and a number for each.
+Tokens = tuple[tuple[ClassName, ...], np.ndarray]
+
+#: The kinds of answer that may give some of their probability to what is no class.
+PARTIAL = ("top_k", "top_log_probs")
 
 _HALF_PRECISION_SLACK = 0.02
 _MOST_SLACK = 0.25
@@ -82,35 +87,118 @@ def class_columns(table: pd.DataFrame) -> pd.DataFrame:
 
 def _probabilities(answer: object, classes: Names) -> np.ndarray:
     if any(len(row) < len(classes or ()) for row in _lists_scores(answer, classes) or ()):
-        return _top_k(answer, classes)
+        return _completed(_in_columns(answer, classes, partial=True))
     return _in_columns(answer, classes)
 
 
 def _logits(answer: object, classes: Names) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return softmax(_in_columns(answer, classes), axis=-1)
+        return softmax(_in_columns(answer, classes, add=np.logaddexp), axis=-1)
 
 
 def _top_k(answer: object, classes: Names) -> np.ndarray:
-    probs = np.nan_to_num(_in_columns(answer, classes, partial=True), posinf=np.inf, neginf=-np.inf)
-    unlisted = probs == 0
-    left = np.maximum(1 - probs.sum(-1, keepdims=True), 0)
-    probs = np.where(unlisted, left / np.maximum(unlisted.sum(-1, keepdims=True), 1), probs)
-    return np.where(unlisted.all(-1, keepdims=True), np.nan, probs)
+    if (rows := _tokens(_lists_scores(answer, classes) or answer)) is None:
+        return _completed(_in_columns(answer, classes))
+    # No probability is negative, and no logarithm of one is positive.
+    are_logs = [min(values, default=0) < 0 >= max(values) for _, values in rows]
+    return _of_tokens(rows, classes, are_logs)
+
+
+def _top_log_probs(answer: object, classes: Names) -> np.ndarray:
+    if (rows := _tokens(answer)) is None:
+        return _completed(_exp(_in_columns(answer, classes)))
+    return _of_tokens(rows, classes, [True] * len(rows))
 
 
 def _labels(answer: object, classes: Names) -> np.ndarray:
     if (scores := _lists_scores(answer, classes)) is not None:
         answer = [max(row, key=row.__getitem__, default=None) for row in scores]
     names = np.asarray(answer, dtype=object).reshape(-1)
-    return _top_k([{} if pd.isna(name) else {name: 1} for name in names], classes)
+    if any(map(np.ndim, names)):
+        raise ValueError(f"it has a list for a row. {ONE_CLASS_A_ROW}")
+    rows = [{} if pd.isna(name) else {name: 1.0} for name in names]
+    return _completed(_scatter(rows, classes))
 
 
-def _in_columns(answer: object, classes: Names, *, partial: bool = False) -> np.ndarray:
+def _completed(probs: np.ndarray) -> np.ndarray:
+    """Classes that have 0 or NaN share what the others leave. A row of only those is NaN."""
+    probs = np.nan_to_num(probs, posinf=np.inf, neginf=-np.inf)
+    unlisted = probs == 0
+    left = np.maximum(1 - probs.sum(-1, keepdims=True), 0)
+    probs = np.where(unlisted, left / np.maximum(unlisted.sum(-1, keepdims=True), 1), probs)
+    return np.where(unlisted.all(-1, keepdims=True), np.nan, probs)
+
+
+def _tokens(answer: object) -> list[Tokens] | None:
+    """From a dict a row, or an API's list of `token` and `logprob`. None for any other answer."""
+    if not isinstance(answer, list | tuple | pd.Series):
+        return None
+    rows = []
+    for row in answer:
+        match row:
+            case Mapping():
+                pairs = list(row.items())
+            case [{"token": _, "logprob": _}, *_] | [] | None:
+                pairs = [(entry.get("token"), entry.get("logprob")) for entry in row or ()]
+            case _:
+                return None
+        names, values = zip(*pairs, strict=True) if pairs else ((), ())
+        rows.append((class_names(names), np.array(values, float)))
+    return rows
+
+
+def _of_tokens(rows: Sequence[Tokens], classes: Names, are_logs: Sequence[bool]) -> np.ndarray:
+    """Sums each class's spellings. A row's sum falls short of 1 by what no class claims."""
+    column_of = _finder(classes)
+    probs = np.zeros((len(rows), len(classes or ())))
+    for row, (names, values), is_log in zip(probs, rows, are_logs, strict=True):
+        values = np.nan_to_num(_exp(values) if is_log else values, posinf=np.inf)
+        columns = np.array([column_of(name) for name in names], int)
+        np.add.at(row, columns[columns >= 0], values[columns >= 0])
+        if not row.any():
+            row[:] = np.nan
+        elif (unlisted := row == 0).any():
+            share = max(1 - values.sum(), 0) / unlisted.sum()
+            # Other tokens hold some of the rest, and none is likelier than one that is listed.
+            among_others = is_log or (columns < 0).any()
+            row[unlisted] = min(share, values[values != 0].min()) if among_others else share
+    return probs
+
+
+def _exp(log_probs: np.ndarray) -> np.ndarray:
+    if (log_probs > _NEGATIVE_SLACK).any():
+        raise ValueError(
+            f"{np.nanmax(log_probs):.4g} is no log-probability. For probabilities, pass "
+            "outputs='top_k'"
+        )
+    return np.exp(log_probs)
+
+
+def check_claimed(probs: np.ndarray, answer: object, classes: Names) -> None:
+    """Refuses a row that lists tokens, but no class."""
+    if (silent := np.isnan(probs).all(1)).any() and (rows := _tokens(answer)):
+        tokens, _ = rows[silent.argmax()]
+        raise ValueError(
+            f"none of a row's tokens, {list(tokens[:10])}, is among its classes "
+            f"{list((classes or ())[:10])}. Give each class a name of one token, or pass "
+            "missing='skip' to leave such rows out"
+        )
+
+
+def shared_out(probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scales rows up to a sum of 1, and says by how much each fell short."""
+    total = probs.sum(1, keepdims=True)
+    short = (total > 0) & (total < 1) & (probs >= 0).all(1, keepdims=True)
+    return probs / np.where(short, total, 1), np.where(short, 1 - total, 0)[:, 0]
+
+
+def _in_columns(
+    answer: object, classes: Names, *, partial: bool = False, add: np.ufunc = np.add
+) -> np.ndarray:
     """The numbers in the order of `classes`. If `partial`, a class that a row omits is NaN."""
     answer = _lists_scores(answer, classes) or answer
     if isinstance(answer, list) and all(isinstance(row, Mapping) for row in answer):
-        probs = _scatter(answer, classes)
+        probs = _scatter(answer, classes, add)
         if not partial and any(0 < len(row) < len(set(classes or ())) for row in answer):
             raise ValueError("it lists only some classes. Give all, or pass outputs='top_k'")
         return probs
@@ -118,6 +206,8 @@ def _in_columns(answer: object, classes: Names, *, partial: bool = False) -> np.
         answer = table = class_columns(answer)
         if classes is not None and len(classes) == table.shape[1]:
             answer = table.iloc[:, _columns_of(classes, list(table.columns))]
+    if isinstance(answer, list) and len(set(map(np.shape, answer))) > 1:
+        raise ValueError(f"its rows differ in shape. {ONE_CLASS_A_ROW}")
     return np.asarray(answer, np.float64)
 
 
@@ -140,30 +230,53 @@ def _lists_scores(answer: object, classes: Names) -> list[dict[ClassName, float]
     return rows if any(rows) else None
 
 
-def _scatter(rows: list[Mapping[ClassName, float]], classes: Names) -> np.ndarray:
-    if classes is None:
-        raise ValueError("it names classes, so list them all with classes=")
-    column = {spell(name): i for spell in (_folded, str) for i, name in enumerate(classes)}
-    probs = np.full((len(rows), len(classes)), np.nan)
+def _scatter(
+    rows: Sequence[Mapping[ClassName, float]], classes: Names, add: np.ufunc = np.add
+) -> np.ndarray:
+    """`add` joins the spellings of one class."""
+    column_of = _finder(classes)
+    probs = np.full((len(rows), len(classes or ())), np.nan)
     for row, listed in zip(probs, rows, strict=True):
         for name, value in zip(class_names(listed), listed.values(), strict=True):
-            if (index := column.get(str(name), column.get(_folded(name)))) is None:
-                raise ValueError(f"{name!r} is not among its classes {list(classes[:10])}")
-            row[index] = value
+            if (at := column_of(name)) < 0:
+                raise ValueError(f"{name!r} is not among its classes {list((classes or ())[:10])}")
+            row[at] = value if np.isnan(row[at]) else add(row[at], value)
     return probs
+
+
+def _finder(classes: Names) -> Callable[[ClassName], int]:
+    """Gives the column of a name, in any letter case and spacing, or -1."""
+    if classes is None:
+        raise ValueError("it names classes, so list them all with classes=")
+    exact, folded = ({spell(c): i for i, c in enumerate(classes)} for spell in (str, _folded))
+
+    def column_of(name: ClassName) -> int:
+        closest = exact.get(str(name), exact.get(str(name).strip()))
+        return folded.get(_folded(name), -1) if closest is None else closest
+
+    return column_of
 
 
 def two_columns(answer: object, *, positive: int, logits: bool) -> np.ndarray:
     """Both classes' probabilities, from one number a row for the class at `positive`."""
     column = np.asarray(answer, np.float64)
     if column.shape[1:] not in ((), (1,)):
-        raise ValueError(f"with positive= it must be one column, but its shape is {column.shape}")
+        raise ValueError(
+            f"with positive= it must be one column, but its shape is {column.shape}. "
+            f"{ONE_CLASS_A_ROW}"
+        )
     column = column.reshape(-1)
     pair = (expit(-column), expit(column)) if logits else (1 - column, column)
     return np.stack(pair if positive else pair[::-1], axis=1)
 
 
-DECODERS = {"probabilities": _probabilities, "logits": _logits, "top_k": _top_k, "labels": _labels}
+DECODERS = {
+    "probabilities": _probabilities,
+    "logits": _logits,
+    "top_k": _top_k,
+    "top_log_probs": _top_log_probs,
+    "labels": _labels,
+}
 
 
 def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool) -> np.ndarray:
@@ -186,8 +299,13 @@ def normalised(probs: np.ndarray, rows: np.ndarray, teacher: str, *, skip: bool)
     probs = np.where(unanswered[:, None] | ((probs < 0) & (probs > -_NEGATIVE_SLACK)), 0, probs)
     with np.errstate(invalid="ignore"):
         total = probs.sum(1)
-    logits = "If these are logits, apply a softmax first, or pass outputs='logits'."
-    refuse(np.isnan(probs).any(1), "NaN", "Only a row of all NaN, with missing='skip', may pass.")
+    as_logits = option("pass outputs='logits'", "add :outputs=logits to its --teacher")
+    logits = (
+        f"{ONE_CLASS_A_ROW} If the teacher does choose one class and these are its logits, apply a "
+        f"softmax first, or {as_logits}."
+    )
+    skipping = option("missing='skip'", ":missing=skip")
+    refuse(np.isnan(probs).any(1), "NaN", f"Only a row of all NaN, with {skipping}, may pass.")
     refuse((probs < 0).any(1), "a negative probability", logits)
     refuse(np.isinf(total), "an infinite value", logits)
     off = ~unanswered & (abs(total - 1) > _HALF_PRECISION_SLACK)

@@ -1,63 +1,54 @@
 """The one door to the teachers: it batches, caches, checks and counts every question."""
 
-import contextlib
-import functools
-import itertools
-import math
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import rich.markup
 
+from kdjax.checkpoint.hosts import Hosts
 from kdjax.checkpoint.ledger import Ledger
 from kdjax.errors import InputError, warn
 from kdjax.problem.classes import Classes, ClassName
-from kdjax.problem.rows import RawRows, check_index, count_rows, index_of, select
-from kdjax.progress import progress_bars
-from kdjax.teachers import calls
+from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
+from kdjax.teachers.account import Account, Question
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.cache import Cache
-from kdjax.teachers.outputs import DECODERS, Names, normalised, two_columns
+from kdjax.teachers.digests import digests, reads_index
+from kdjax.teachers.outputs import Names
 from kdjax.teachers.teacher import Teacher
 
 MOST_ANSWERS = 2**32  # rows times all teachers' columns: 16 GiB of float32
-ROWS_ASKED_AGAIN = 8
-
-_REPEAT_SLACK = 0.01  # half-precision kernels round differently at another batch size
-_ROWS_A_LOOKUP = 1024
-_ROWS_COMPARED = 64
-_SAVED_SLACK = 1e-6
 
 Teachers = Sequence[Teacher | Callable[[Any], Any]]
-#: Some places among the rows of a question, and one teacher's answers there.
-Block = tuple[np.ndarray, np.ndarray]
 
 
 class Queries:
-    """Puts rows to a sweep's teachers. It can be asked again, about other rows, at any time.
+    """Puts rows to the teachers, and owns the cap, the ledger and the answers.
 
-    Answers come as a list with each teacher's probabilities over its own columns, in which a row
-    that it left unanswered is zeros. `classes` are the student's, which stand in for those of a
-    teacher that names none.
+    A sweep calls `open`, then `ask` as often as it likes, and then `close`. Every host makes those
+    calls, and the first does the asking. `about` and `ask_changed` need no opening, and hold
+    nothing. `classes` are the student's, which stand in for those of a teacher that names none.
 
     Attributes:
         teachers: Each under a name of its own.
-        sent: How many rows each has been sent, in calls that failed too.
-        cap: The most that `sent` may reach. Rows beyond it go unanswered.
-        unasked: How many rows each has left unanswered for that reason.
-        repeats: How many rows each is asked about twice, as a check.
-        ledger: Where the counts, and the answers to a question with a `part`, outlive a kill.
     """
 
-    def __init__(self, teachers: Teachers | None, x: RawRows, *, progress: bool | None = None):
-        """Refuses saved answers that are not those of the rows of `x`."""
-        self.teachers, self.progress = _named(teachers), progress
-        self.sent, self.unasked = dict.fromkeys(self.teachers, 0), dict.fromkeys(self.teachers, 0)
-        self.cap: int | None = None
-        self.ledger: Ledger | None = None
-        self.repeats, self._lock = ROWS_ASKED_AGAIN, threading.Lock()
+    def __init__(
+        self,
+        teachers: Teachers | None,
+        x: RawRows,
+        *,
+        cap: int | None = None,
+        progress: bool | None = None,
+    ):
+        """No teacher is sent more than `cap` rows. Saved answers must be about the rows of `x`."""
+        self.teachers, self._progress = _named(teachers), progress
+        self._accounts = [
+            Account(teacher, name, number, cap)
+            for number, (name, teacher) in enumerate(self.teachers.items())
+        ]
+        self._held: list[tuple[np.ndarray, Answers]] = []
         self._numbered: Names = None  # the columns of the first answer, for want of names
         for name, teacher in self.teachers.items():
             _check_saved(teacher, name, x)
@@ -66,6 +57,15 @@ class Queries:
     def taught(self) -> dict[str, tuple[ClassName, ...]]:
         """The classes that each teacher names."""
         return {name: teacher.classes or () for name, teacher in self.teachers.items()}
+
+    @property
+    def sent(self) -> dict[str, int]:
+        """How many rows each teacher has been sent, in calls that failed too."""
+        return {account.name: account.sent for account in self._accounts}
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [account.cache for account in self._accounts if account.cache]
 
     def check_live(self, purpose: str) -> None:
         for name, teacher in self.teachers.items():
@@ -80,196 +80,107 @@ class Queries:
                 f"over the limit of {MOST_ANSWERS:,} in all. Use fewer rows or teachers."
             )
 
-    @contextlib.contextmanager
-    def recording(self, ledger: Ledger | None) -> Iterator[None]:
-        """Carries on from the counts in `ledger`, and writes to it inside the block."""
-        if ledger:
-            self.sent = {name: ledger.sent(number) for number, name in enumerate(self.teachers)}
-        self.ledger = ledger
-        try:
-            yield
-        finally:
-            self.ledger = None
-
-    def ask(
-        self, x: RawRows, rows: np.ndarray, classes: Classes, part: str | None = None
-    ) -> list[np.ndarray]:
-        """Every teacher's answers about the rows `rows` of `x`. `part` names them in the ledger."""
-        self.check_size(len(rows), classes)
-        answers, names = {}, classes.names or None
-        # A fault in saved answers shows before any teacher has been paid to answer.
-        for name in sorted(self.teachers, key=lambda name: self.teachers[name].saved is None):
-            answers[name] = self._ask(name, names, x, rows, rows, first=True, part=part)
-            names = names or self._numbered
-        return [answers[name] for name in self.teachers]
-
-    def recall(self, x: RawRows, rows: np.ndarray, classes: Classes) -> list[np.ndarray]:
-        """As `ask`, which has been called, but only the teachers' caches answer."""
-        answers, names = [], classes.names or None
-        for teacher in self.teachers.values():
-            cache = _cache_of(teacher, names)
-            found = _recall(cache, x, rows, np.arange(len(rows))) if cache else ()
-            answers.append(_joined(found, len(rows), teacher.classes or names or self._numbered))
-            names = names or self._numbered
-        return answers
-
     def about(self, x: RawRows, classes: Classes) -> Answers:
         """The answers about every row of `x`. No row is asked about twice as a check."""
-        self.repeats = 0
-        return self.align(self.ask(x, np.arange(count_rows(x)), classes), classes)
+        self.check_size(count_rows(x), classes)
+        question = _whole(x)
+        return self._each(classes, lambda one, own: one.ask(question, own, progress=self._progress))
 
     def ask_changed(self, x: RawRows, source_rows: np.ndarray, classes: Classes) -> Answers:
         """The answers about all of `x`, a batch that was made from the user's `source_rows`."""
-        rows = np.arange(len(source_rows))
-        answers = [self._ask(name, classes.names, x, rows, source_rows) for name in self.teachers]
-        return self.align(answers, classes)
+        return self._each(classes, lambda one, own: one.ask(_whole(x), own, shown=source_rows))
 
-    def align(self, answers: Sequence[np.ndarray], classes: Classes) -> Answers:
-        columns = [classes.indices(own or classes.names, "") for own in self.taught.values()]
-        return Answers.align(answers, columns, len(classes.names))
+    def open(self, classes: Classes, hosts: Hosts, ledger: Ledger | None) -> None:
+        """Carries on from the counts and answers in `ledger`, and writes new ones to it."""
+        self._classes, self._hosts = classes, hosts
+        for account in self._accounts:
+            account.carry_on(ledger)
 
-    def change_since(
-        self, earlier: Sequence[np.ndarray], x: RawRows, rows: np.ndarray, classes: Classes
-    ) -> str:
-        """Says where a teacher departs from the `earlier` answers about `rows`, if one does.
+    def ask(self, question: Question, repeats: int = 0) -> None:
+        """Holds the answers. Of a teacher's first call, `repeats` rows go again, as a check."""
+        bar = self._progress
+        self._hold(question, lambda one, own: one.ask(question, own, repeats=repeats, progress=bar))
 
-        Saved answers are compared whole. Questions may cost money, so a live teacher gets a few.
-        """
-        for before, (name, teacher) in zip(earlier, self.teachers.items(), strict=True):
-            live = teacher.saved is None
-            if live and not teacher.check_repeatable:
-                continue
-            count = min(len(rows), _ROWS_COMPARED) if live else len(rows)
-            places = np.linspace(0, len(rows) - 1, count).round().astype(int)
-            now = self._ask(name, classes.names or None, x, rows[places], rows[places])
-            if now.shape != before[places].shape:
-                return f"teacher {name!r} now has {now.shape[1]} classes"
-            gaps = abs(now - before[places]).max(1)
-            if live:
-                gaps[~now.any(1) | ~before[places].any(1)] = 0
-            if gaps.max() > (_REPEAT_SLACK if live else _SAVED_SLACK):
-                row = rows[places[gaps.argmax()]]
-                change = f"teacher {name!r} now answers row {row} differently"
-                hint = "if it is meant to be random, set check_repeatable to false"
-                return f"{change} ({hint})" if live else change
+    def recall(self, question: Question) -> None:
+        """As `ask`, which has been called, but only the teachers' caches answer."""
+        if self.caches:
+            self._hold(question, lambda account, own: account.recall(question, own))
+
+    def copy(self, sources: np.ndarray, places: np.ndarray, rows: int) -> None:
+        """Gives the rows at `places` the answers that are held for those at `sources`."""
+        if self._hosts.leads and len(places):
+            self._held.append((places, self.answers(rows).take(sources)))
+
+    def cached(self, question: Question) -> np.ndarray:
+        """Which of its rows every teacher's cache has an answer about."""
+        found = np.full(len(question.rows), len(self.caches) == len(self._accounts))
+        names = self._classes.names or None
+        for account in self._accounts:
+            if found.any():
+                probs = account.recall(question, account.teacher.classes or names)
+                found &= probs.any(1)
+                names = names or tuple(range(probs.shape[1]))
+        return found
+
+    def digests(self, question: Question) -> np.ndarray:
+        """Equal for rows that no teacher can tell apart."""
+        by_index = any(reads_index(teacher, question.x) for teacher in self.teachers.values())
+        return digests(question.x, question.rows, by_index=by_index)
+
+    def change_since_ledger(self, question: Question) -> str:
+        """Says where a teacher departs from its answers in the ledger, if one does."""
+        for account in self._accounts:
+            classes = account.teacher.classes or self._classes.names or None
+            if change := account.change_since_ledger(question, classes):
+                return change
         return ""
 
-    def _ask(
-        self,
-        name: str,
-        classes: Names,
-        x: RawRows,
-        rows: np.ndarray,
-        source_rows: np.ndarray,
-        *,
-        first: bool = False,
-        part: str | None = None,
-    ) -> np.ndarray:
-        """One teacher's answers about `x[rows]`, which messages call `source_rows`.
+    def answers(self, rows: int) -> Answers:
+        """All that the first host holds, among so many rows of the sweep."""
+        first = self._held[0][1]
+        probs = np.zeros((rows, first.probs.shape[1]), np.float32)
+        for places, answers in self._held:
+            probs[places] = answers.probs
+        return first.replace(probs=probs)
 
-        The `first` questions show a bar, and some are repeated as a check.
-        """
-        teacher, number = self.teachers[name], list(self.teachers).index(name)
-        live, cache = teacher.saved is None, _cache_of(teacher, classes)
-        classes, ledger, found = teacher.classes or classes, self.ledger, list[Block]()
-
-        def add(places: np.ndarray, probs: np.ndarray, *, new: bool = True) -> None:
-            if ledger and part and new:
-                ledger.keep(number, part, places, probs)
-            self._numbered = self._numbered or tuple(range(probs.shape[1]))
-            found.append((places, probs))
-
-        def answer(places: np.ndarray, question: RawRows, stop: threading.Event) -> None:
-            probs = self._call(name, classes or self._numbered, question, source_rows[places], stop)
-            if probs is not None:
-                add(places[: len(probs)], probs)
-                if cache:
-                    cache.put(cache.keys(question)[: len(probs)], probs)
-                bar.advance(task, len(probs))
-
-        for block in ledger.answers(number, part) if ledger and part else ():
-            add(*block, new=False)
-        for block in _recall(cache, x, rows, _left(found, len(rows))) if cache else ():
-            add(*block)
-        left, known = _left(found, len(rows)), len(found)
-        jobs = (
-            functools.partial(answer, places, select(x, rows[places]) if live else rows[places])
-            for places in _batches(left, teacher.batch_size)
-            if self._room(name)
-        )
-        with progress_bars(self.progress if first and live and len(left) else False) as bar:
-            title = f"Asking {rich.markup.escape(name)}"
-            task = bar.add_task(title, total=len(rows), completed=len(rows) - len(left))
-            if first and not (self.cap and self.sent[name] and self._numbered):
-                # The first call goes alone, so that a fault shows before many are paid for.
-                calls.run(itertools.islice(jobs, 1), concurrency=1)
-                if live and teacher.check_repeatable and found[known:]:
-                    places, probs = found[known]
-                    self._warn_unless_repeatable(name, classes, x, rows[places], probs)
-            calls.run(jobs, teacher.concurrency)
-        self.unasked[name] += len(_left(found, len(rows)))
-        return _joined(found, len(rows), classes or self._numbered)
-
-    def _room(self, name: str) -> float:
-        return math.inf if self.cap is None else self.cap - self.sent[name]
-
-    def _charge(self, name: str, rows: int) -> int:
-        """Counts up to `rows` as sent, before they are. It returns how many the cap allows."""
-        with self._lock:
-            allowed = int(min(rows, self._room(name)))
-            if allowed and self.teachers[name].saved is None:
-                if self.ledger:
-                    self.ledger.charge(list(self.teachers).index(name), allowed)
-                self.sent[name] += allowed
-            return allowed
-
-    def _call(
-        self,
-        name: str,
-        classes: Names,
-        question: RawRows,
-        rows: np.ndarray,
-        stop: threading.Event,
-    ) -> np.ndarray | None:
-        """One call, and its retries. `rows` says where `question` stands in the data, for errors.
-
-        The cap may leave only the first rows answered, or none.
-        """
-        teacher, place = self.teachers[name], f"rows {rows.min()} to {rows.max()}"
-        try:
-            answer, count = calls.call(teacher, question, lambda n: self._charge(name, n), stop)
-        except Exception as error:
-            error.add_note(f"Raised by teacher {name!r} on {place}.")
-            raise
-        if not count:
-            return None
-        try:
-            probs = _decode(teacher, answer, classes, count)
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"Teacher {name!r} gave an unusable answer for {place}: {error}.", teacher=name
-            ) from None
-        return normalised(probs, rows[:count], name, skip=teacher.skips_missing)
-
-    def _warn_unless_repeatable(
-        self, name: str, classes: Names, x: RawRows, rows: np.ndarray, probs: np.ndarray
-    ) -> None:
-        # Noise shows most where the teacher is least sure.
-        answered = np.flatnonzero(probs.any(1))
-        few = np.sort(answered[np.argsort(probs[answered].max(1))[: self.repeats]])
-        if not len(few):
-            return
-        classes = classes or tuple(range(probs.shape[1]))
-        again = self._call(name, classes, select(x, rows[few]), rows[few], threading.Event())
-        if again is None:
-            return
-        gaps = abs(again - probs[few[: len(again)]]).max(1) * again.any(1)
-        if gaps.max() > _REPEAT_SLACK:
+    def close(self, rows: int) -> Answers:
+        """Hands every host the first one's `answers` and counts."""
+        message = None
+        if self._hosts.leads:
+            answers, self._held = self.answers(rows), []
+            facts = answers.columns, answers.num_classes, self.sent
+            message = {"probs": answers.probs, "facts": json.dumps(facts)}
+        message = self._hosts.broadcast(message)
+        columns, classes, sent = json.loads(message["facts"])
+        for account in self._accounts:
+            account.sent = sent[account.name]
+        if missed := {one.name: one.unasked for one in self._accounts if one.unasked}:
             warn(
-                f"Teacher {name!r} was asked twice about row {rows[few[gaps.argmax()]]}, and its "
-                f"answers differ by {gaps.max():.2g}. Is it in training mode? If it is meant to be "
-                "random, pass check_repeatable=False."
+                "Calls that failed or were interrupted count as queries too, so these teachers "
+                f"were not asked about some rows: {missed}."
             )
+        return Answers(message["probs"], tuple(map(tuple, columns)), classes)
+
+    def _hold(self, question: Question, get: Callable[[Account, Names], np.ndarray]) -> None:
+        if self._hosts.leads:
+            self._held.append((question.places, self._each(self._classes, get)))
+
+    def _each(self, classes: Classes, get: Callable[[Account, Names], np.ndarray]) -> Answers:
+        """Joins what `get` gives for each account and the names of its columns."""
+        found = {}
+        # A fault in saved answers shows before any teacher has been paid to answer.
+        for account in sorted(self._accounts, key=lambda account: account.is_live):
+            names = account.teacher.classes or classes.names or self._numbered
+            found[account.name] = probs = get(account, names)
+            self._numbered = self._numbered or tuple(range(probs.shape[1]))
+        classes = classes if classes.names else Classes(self._numbered or (), ())
+        columns = [classes.indices(own or classes.names, "") for own in self.taught.values()]
+        return Answers.align([found[name] for name in self.teachers], columns, len(classes.names))
+
+
+def _whole(x: RawRows) -> Question:
+    rows = np.arange(count_rows(x))
+    return Question(x, rows, rows)
 
 
 def _named(teachers: Teachers | None) -> dict[str, Teacher]:
@@ -295,51 +206,3 @@ def _check_saved(teacher: Teacher, name: str, x: RawRows) -> None:
             teacher=name,
         )
     check_index(index_of(teacher.saved), x, f"Teacher {name!r}", teacher=name)
-
-
-def _decode(teacher: Teacher, answer: object, classes: Names, rows: int) -> np.ndarray:
-    if teacher.positive_column is None:
-        probs = DECODERS[teacher.outputs](answer, teacher.own_names or classes)
-    else:
-        probs = two_columns(
-            answer, positive=teacher.positive_column, logits=teacher.outputs == "logits"
-        )
-    expected = (rows, len(classes) if classes else max((*probs.shape[1:2], 2)))
-    if probs.shape != expected:
-        remedy = "Return a column for each class, and name the columns with classes="
-        if probs.shape in ((rows,), (rows, 1)):
-            remedy += ". For one column of two classes, name its class with positive="
-        raise ValueError(f"its shape is {probs.shape}, not {expected}. {remedy}")
-    return probs
-
-
-def _cache_of(teacher: Teacher, classes: Names) -> Cache | None:
-    # A stored row means something else once the columns are named or read differently.
-    identity = [teacher.name, teacher.classes or classes, teacher.outputs, teacher.positive_column]
-    return None if teacher.cache is None else Cache(teacher.cache, identity)
-
-
-def _recall(cache: Cache, x: RawRows, rows: np.ndarray, places: np.ndarray) -> Iterator[Block]:
-    """Blocks of the `places` in `rows` that the cache can answer, with their answers."""
-    for block in _batches(places, _ROWS_A_LOOKUP):
-        found = cache.get(cache.keys(select(x, rows[block])))
-        if hits := [probs for probs in found if probs is not None]:
-            yield block[[probs is not None for probs in found]], np.stack(hits)
-
-
-def _left(found: Iterable[Block], rows: int) -> np.ndarray:
-    missing = np.ones(rows, bool)
-    for places, _ in found:
-        missing[places] = False
-    return np.flatnonzero(missing)
-
-
-def _joined(found: Iterable[Block], rows: int, classes: Names) -> np.ndarray:
-    joined = np.zeros((rows, len(classes or ())), np.float32)
-    for places, probs in found:
-        joined[places] = probs
-    return joined
-
-
-def _batches(places: np.ndarray, size: int) -> list[np.ndarray]:
-    return [places[start : start + size] for start in range(0, len(places), size)]

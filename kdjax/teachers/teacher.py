@@ -14,7 +14,7 @@ from kdjax.problem.rows import select
 from kdjax.teachers import adapters, onnx_file
 from kdjax.teachers.outputs import DECODERS, class_columns, has_named_columns, names_by_column
 
-OutputKind = Literal["probabilities", "logits", "top_k", "labels"]
+OutputKind = Literal["probabilities", "logits", "top_k", "top_log_probs", "labels"]
 
 _MOST_CONCURRENCY = 1024
 
@@ -30,8 +30,9 @@ class Teacher:
             the student's classes in order.
         name: What messages and the cache call this teacher.
         outputs: What `predict` returns. "top_k" is probabilities for some of the classes, as a
-            dict a row or with 0 or NaN for the rest, which share what is left. "labels" is a
-            class name a row.
+            dict a row or with 0 or NaN for the rest, which share what is left. "top_log_probs"
+            is a language model's likeliest tokens, as a dict a row from each to its
+            log-probability. "labels" is a class name a row.
         positive: For a teacher of two `classes` that returns one probability or logit a row,
             the class that it is for.
         preprocess: Turns a batch of rows into what `predict` takes.

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import kdjax
+from kdjax.budget import pilot
 
 
 class Counted(kdjax.Teacher):
@@ -44,3 +45,13 @@ def sweep():
         return kdjax.sweep(x, y, **defaults | options)
 
     return short
+
+
+@pytest.fixture
+def no_pilot(monkeypatch):
+    """Chooses rows without training a student, for a test of how many are paid for."""
+
+    def even(plan, answers, most, index):
+        return np.full((len(index), answers.num_classes), 1 / answers.num_classes)
+
+    monkeypatch.setattr(pilot, "probabilities", even)

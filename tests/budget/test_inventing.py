@@ -5,27 +5,21 @@ import pandas as pd
 import pytest
 
 import kdjax
+from tests.plans import planned
 from tests.tables import shop_teacher, shops
 
 
 @pytest.fixture
-def invented(counted, monkeypatch):
-    """The batches that a teacher is sent after the rows `x`. Nothing is trained."""
-
-    class Asked(Exception):
-        pass
-
-    def stop(*args, **kwargs):
-        raise Asked
-
-    monkeypatch.setattr("kdjax.api.with_runs", stop)
+def invented(counted):
+    """The batches that a teacher is sent beside the rows `x`. Nothing is trained."""
 
     def ask(x, predict=lambda rows: np.full((len(rows), 2), 0.5), **options):
         teacher = counted(predict, (0, 1), check_repeatable=False)
-        with pytest.raises(Asked):
-            kdjax.fit(x, teachers=[teacher], queries=len(x) + 400, **options)
-        assert len(teacher.batches[0]) == len(x) and teacher.count == len(x) + 400
-        return teacher.batches[1:]
+        planned(x, teachers=[teacher], queries=len(x) + 400, **options)
+        # A few rows with an index go first, in case the teacher looks them up.
+        real = teacher.batches.pop(isinstance(x, pd.DataFrame))
+        assert (len(real), teacher.count) == (len(x), 400)
+        return teacher.batches
 
     return ask
 
@@ -51,6 +45,59 @@ def test_one_hot_columns_stay_one_hot(invented):
     new = np.concatenate(invented(x))
     assert new.dtype == x.dtype
     np.testing.assert_array_equal(np.sort(new[:, :4]), np.tile([0, 0, 0, 1], (400, 1)))
+
+
+@pytest.mark.parametrize("dropped", [0, 1])
+@pytest.mark.parametrize("flag", ["rare", "implied"])
+def test_one_hot_columns_beside_a_flag_stay_possible(invented, flag, dropped):
+    rng = np.random.default_rng(0)
+    kind = np.arange(80) % 4
+    hot = pd.get_dummies(kind, prefix="kind").iloc[:, dropped:]
+    on = (kind > dropped) & ((rng.random(80) < 0.3) | (flag == "implied"))
+    x = pd.concat([pd.DataFrame({"size": rng.normal(size=80), "on": on}), hot], axis="columns")
+    ones = pd.concat(invented(x, model="mlp"))[hot.columns].sum(axis="columns")
+    assert set(ones) == set(hot.sum(axis="columns"))
+
+
+def test_a_polars_frame_stays_one(invented):
+    polars = pytest.importorskip("polars")
+    x = polars.DataFrame({"size": np.linspace(0, 1, 40), "town": ["Lund", "Oslo"] * 20})
+    assert polars.concat(invented(x)).schema == x.schema
+
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)))
+TEXTS = pd.Series(["yes", "no"] * 20)
+
+
+def afresh(rows, rng):
+    return pd.DataFrame(rng.normal(size=rows.shape))
+
+
+@pytest.mark.parametrize("invent", [None, afresh])
+def test_no_invented_row_has_a_real_rows_label(invented, invent):
+    labels = pd.concat(invented(FRAME, invent=invent)).index
+    assert labels.is_unique and not labels.isin(FRAME.index).any()
+
+
+def test_the_users_generator_may_keep_its_sources_labels(invented):
+    new = pd.concat(
+        invented(FRAME, invent=lambda rows, rng: rows + rng.normal(0, 0.01, rows.shape))
+    )
+    np.testing.assert_allclose(new, FRAME.loc[new.index], atol=0.1)
+
+
+@pytest.mark.parametrize("queries", [80, 2000])
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS.iloc, TEXTS.to_numpy(object)])
+def test_a_teacher_that_looks_rows_up_is_refused_before_it_is_paid(counted, texts, queries):
+    def look_up(rows):
+        return list(texts[rows.index])
+
+    early = counted(list, ["no", "yes"], outputs="labels", preprocess=look_up)
+    late = counted(look_up, ["no", "yes"], outputs="labels")
+    for teacher in early, late:
+        with pytest.raises(kdjax.InputError, match=r"looks rows up by their index.*40 or fewer"):
+            planned(FRAME, teachers=[teacher], queries=queries)
+    assert (early.count, late.count) == (0, 8)
 
 
 def waves(count, length):

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +9,10 @@ import pandas as pd
 import pytest
 
 import kdjax
-from kdjax.budget import choosing, spending
+from kdjax.budget import choosing, inventing
 from kdjax.checkpoint.ledger import Ledger
+from tests.budget import stored
+from tests.plans import planned
 
 STORED = Path(__file__).parent / "ledgers"
 
@@ -18,7 +22,7 @@ def keys(rows):
 
 
 @pytest.mark.parametrize("queries", [1, 7, 60, 120, 125, 500])
-def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, sweep, queries):
+def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, sweep, no_pilot, queries):
     teachers = [counted(classes=(0, 1, 2), name="a"), counted(classes=(2, 3), name="b")]
     result = sweep(blobs[0], teachers=teachers, queries=queries, seeds=2)
     assert result.queries == {"a": queries, "b": queries}
@@ -98,10 +102,77 @@ def test_cached_answers_cost_nothing(blobs, counted, sweep, tmp_path, queries):
     pd.testing.assert_frame_equal(first.table, second.table)
 
 
-def test_the_seed_decides_the_invented_rows(blobs, counted, sweep):
+@pytest.fixture
+def cost(counted, no_pilot, tmp_path):
+    """How many rows a teacher with a cache is sent, and how many rows end with an answer."""
+
+    def cost(x, queries=None, **options):
+        teacher = counted(name="paid", cache=tmp_path, check_repeatable=False)
+        answers = planned(x, teachers=[teacher], queries=queries, **options).answers
+        return teacher.count, answers.answered.sum()
+
+    return cost
+
+
+@pytest.mark.parametrize("invent", [None, lambda rows, rng: rows + rng.normal(size=rows.shape)])
+def test_invented_rows_outlast_a_few_more_real_ones_and_another_budget(blobs, cost, invent):
+    x = blobs[0]
+    assert cost(x[:100], 500, invent=invent) == (500, 500)
+    assert cost(x[:110][::-1], 510, invent=invent) == (10, 510)
+    assert cost(x[:110], 300, invent=invent) == (0, 300)
+    assert cost(x[:110], 600, invent=invent) == (90, 600)
+    assert cost(x[:110], 600, invent=invent) == (0, 600)
+
+
+def test_rows_are_invented_afresh_once_many_are_new(blobs, cost):
+    cost(blobs[0][:60], 260)
+    assert cost(blobs[0], 320)[0] > 250
+
+
+def test_a_budget_goes_to_the_rows_that_the_cache_lacks(blobs, cost):
+    x = blobs[0]
+    assert cost(x[:90]) == (90, 90)
+    assert cost(x, 10) == (10, 100)
+    assert cost(x, 10, learning_rate=0.1) == (0, 100)
+    assert cost(x, 50) == (20, 120)
+
+
+def test_a_call_that_left_no_note_in_the_cache_is_free_again(blobs, cost, tmp_path):
+    assert cost(blobs[0], 20) == (20, 20)
+    with contextlib.closing(sqlite3.connect(tmp_path / "answers.sqlite")) as database:
+        database.execute("DROP TABLE notes")
+    assert cost(blobs[0], 20) == (0, 20)
+
+
+@pytest.mark.parametrize("container", [np.array, pd.DataFrame])
+@pytest.mark.parametrize("queries", [4, 10])
+def test_no_row_is_bought_twice(blobs, counted, no_pilot, container, queries):
+    x, teacher = container(np.tile(blobs[0][:10], (20, 1))), counted()
+    options = {"validation": (x[:30], None), "metric": "agreement"}
+    answers = planned(x, teachers=[teacher], queries=queries, **options).answers
+    assert teacher.count == len(keys(teacher.rows)) == queries
+    answered = answers.answered[:, 0]
+    assert answered.sum() == 23 * queries
+    expected = teacher.predict(np.r_[x, x[:30]])
+    np.testing.assert_allclose(answers.probs[answered], expected[answered], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The teachers' earlier answers")
+def test_after_every_run_diverged_a_lower_rate_reuses_the_answers(blobs, counted, sweep, tmp_path):
+    options = {"x": blobs[0], "teachers": [teacher := counted()], "checkpoint_dir": tmp_path}
+    assert sweep(queries=200, learning_rate=1e30, **options).table["diverged"].all()
+    result = sweep(queries=200, **options)
+    assert (teacher.count, result.queries) == (200, {"teacher 1": 200})
+    alone = sweep(blobs[0], teachers=[counted()], queries=200)
+    pd.testing.assert_frame_equal(result.table, alone.table)
+    with pytest.raises(kdjax.InputError, match=r"a change in x.*paid for, so keep it"):
+        sweep(queries=200, **options | {"x": blobs[0] + 1})
+
+
+def test_the_seed_decides_the_invented_rows(blobs, counted):
     teachers = [counted(check_repeatable=False) for _ in range(3)]
     for teacher, seed in zip(teachers, [1, 1, 2], strict=True):
-        sweep(blobs[0], teachers=[teacher], queries=300, seeds=[seed])
+        planned(blobs[0], teachers=[teacher], queries=300, seeds=[seed])
     first, same, other = (keys(teacher.rows) - keys(blobs[0]) for teacher in teachers)
     assert first == same and len(first) == 180
     assert len(first & other) < 5
@@ -140,9 +211,9 @@ def test_a_partial_teacher_is_not_believed_about_invented_rows_of_other_classes(
 
 def test_rows_that_do_not_fit_in_memory_stream(blobs, counted, sweep, monkeypatch):
     whole = sweep(blobs[0], teachers=[counted()], queries=400)
-    monkeypatch.setattr(spending, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(inventing, "_MEMORY_BYTES", 0)
     streamed = sweep(blobs[0], teachers=[counted()], queries=400)
-    assert isinstance(streamed._plan.dataset.invented.rows.values, np.memmap)
+    assert isinstance(streamed._record.plan.dataset.invented.rows.values, np.memmap)
     pd.testing.assert_frame_equal(streamed.table, whole.table, rtol=1e-4)
 
 
@@ -159,7 +230,7 @@ def test_training_grows_with_the_invented_rows(blobs, counted):
 
 @pytest.mark.parametrize(("queries", "size"), [(None, 128), (20, 32)])
 def test_the_default_batch_suits_the_answered_rows(
-    blobs, counted, sweep, monkeypatch, tmp_path, queries, size
+    blobs, counted, sweep, no_pilot, monkeypatch, tmp_path, queries, size
 ):
     monkeypatch.setattr("kdjax.training.optimizer._MANY_ROWS", 50)
     sweep(blobs[0], teachers=[counted()], queries=queries).save(tmp_path)
@@ -208,3 +279,14 @@ def test_version_1_of_the_ledger(tmp_path):
     [(places, probs)] = ledger.answers(0, "round 0")
     assert (places.tolist(), probs.tolist()) == ([0, 2], [[0.25, 0.75], [1, 0]])
     assert ledger.note("round 0", None).tolist() == [4, 7, 9]
+
+
+@pytest.mark.filterwarnings("ignore:The teachers' earlier answers")
+@pytest.mark.parametrize("queries", stored.BUDGETS)
+def test_a_sweep_carries_on_under_the_rules_by_which_its_ledger_began(tmp_path, queries):
+    folder = shutil.copytree(STORED / f"queries-{queries}", tmp_path / "copy")
+    teacher = kdjax.Teacher(lambda rows: pytest.fail("asked"), [0, 1])
+    plan = planned(stored.X, teachers=[teacher], **stored.options(folder, queries))
+    answered, rows = plan.answers.answered[:, 0], plan.dataset.all_rows.values
+    assert answered.sum() == (queries if queries < 24 else queries - 8)
+    np.testing.assert_allclose(plan.answers.probs[answered], stored.predict(rows)[answered], 1e-5)

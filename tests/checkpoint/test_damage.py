@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -108,6 +109,46 @@ def test_on_a_full_disk_training_goes_on_and_the_last_save_stands(
         unsaved = sweep()
     assert_same(unsaved, sweep())
     assert steps_taken == [A_SAVE, A_SAVE]
+
+
+@pytest.mark.parametrize("queries", [None, 120])
+def test_a_disk_that_fills_as_the_answers_come_loses_none(sweep, blob_teacher, capfd, queries):
+    asked, inner = [], blob_teacher(range(4))
+
+    def predict(rows):
+        asked.append(len(rows))
+        stack.enter_context(no_room_on_disk())
+        return inner.predict(rows)
+
+    teacher = kdjax.Teacher(predict, range(4), batch_size=40, check_repeatable=False)
+    options = {"teachers": [teacher], "method": "uhc", "queries": queries}
+    expected = sweep(**options | {"teachers": [inner], "checkpoint_dir": None})
+    warned = pytest.warns(UserWarning, match="last checkpoint")
+    with capfd.disabled(), warned, contextlib.ExitStack() as stack:
+        assert sweep(**options).table.equals(expected.table)
+    assert asked == [40] * 3
+
+
+def overwrite(path):
+    path.write_bytes(b"not a database" * 300)
+
+
+def change_an_answer(path):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE answers SET probs = zeroblob(length(probs)) WHERE rowid = 1")
+
+
+@pytest.mark.parametrize(("damage", "lost"), [(overwrite, 120), (change_an_answer, 40)])
+def test_damaged_answers_are_asked_for_again(sweep, blob_teacher, tmp_path, damage, lost):
+    teacher = blob_teacher(range(4), batch_size=40, check_repeatable=False)
+    first = sweep(teachers=[teacher], method="uhc")
+    damage(tmp_path / "checkpoint/queries.sqlite")
+    with pytest.warns(UserWarning, match="is damaged, so its work is done again"):
+        again = sweep(teachers=[teacher], method="uhc")
+    assert again.queries == {"teacher 1": lost}
+    np.testing.assert_array_equal(
+        again._record.plan.answers.probs, first._record.plan.answers.probs
+    )
 
 
 def test_on_a_full_disk_the_old_student_stands(sweep, blobs, tmp_path, capfd, caplog):

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import kdjax
 from kdjax import InputError, Split, Teacher
+from kdjax.checkpoint import store
+from kdjax.checkpoint.journal import Journal
 from kdjax.models import MLP
 from kdjax.training import feeders
 from tests.checkpoint import stored
@@ -64,8 +67,36 @@ def test_a_third_of_the_settings_go_on_at_each_rung(sweep, steps_taken, monkeypa
     assert pruned.student(0).classes == (0, 1, 2, 3)
 
 
+def test_parked_runs_leave_memory_and_are_written_once(
+    sweep, saving_always, steps_taken, monkeypatch, tmp_path
+):
+    written, journals, write = [], [], store.Checkpoint.write
+
+    def noted(self, kind, snapshots):
+        written.extend((one.run, int(one.log.step), int(one.log.checks)) for one in snapshots)
+        write(self, kind, snapshots)
+
+    monkeypatch.setattr(store.Checkpoint, "write", noted)
+    monkeypatch.setattr(
+        Journal, "_end", lambda self, end=Journal._end: journals.append(self) or end(self)
+    )
+    monkeypatch.setattr("kdjax.checkpoint.spill._MEMORY_BYTES", 0)
+    monkeypatch.setattr("kdjax.checkpoint.spill._LEAST_BYTES", 1)
+    first = sweep(RATES[::3], prune=3, kept=True)
+    assert len(written) == len(set(written))
+    parked = [one for one in journals[0].snapshots.values() if not one.finished]
+    assert len(parked) == 6
+    assert not any(x.flags.writeable for one in parked for x in jax.tree.leaves(one.state))
+
+    steps = sum(steps_taken)
+    assert sweep(RATES[::3], prune=3, kept=True).table.equals(first.table)
+    assert sum(steps_taken) == steps
+    saves = map(store.read_save, tmp_path.glob("checkpoint/running-*"))
+    assert sum(len(save["0/run"]) for save in saves) < 2 * 9
+
+
 def test_a_pruned_setting_is_never_best_and_seeds_stay_together(sweep, blobs):
-    scores = iter([0, 0.5, 0.5, 0.4, 0.4] + [0.1] * 1000)  # The first is the trial's.
+    scores = iter([0, 0] + [0.5, 0.4] * 2 + [0.1] * 1000)  # two trials, then seed by seed
 
     def scripted(labels, probs):
         return next(scores)
@@ -81,14 +112,14 @@ def test_a_diverged_run_stops_and_gives_up_its_place(sweep, steps_taken):
     table, wild = sweep(rates).table, rates > 1
     assert table["diverged"].tolist() == wild.tolist()
     assert table["steps"].tolist() == np.where(wild, 4, 36).tolist()
-    assert sum(steps_taken) == table["steps"].sum()
+    assert sum(steps_taken) == table["steps"].sum() + 4 * wild.sum()  # Checks are read late.
     assert len(steps_taken) < 15  # Two groups of 12 would take 9 calls each.
     alone = sweep(rates[~wild]).table
     np.testing.assert_array_equal(table["val_log_loss"][~wild], alone["val_log_loss"])
 
 
 def test_patience_counts_checks_since_the_first_best_score(sweep, blobs):
-    scores = iter([0, 0.1, 0.3, 0.2, 0.3, 0.3, 0.9])
+    scores = iter([0, 0, 0.1, 0.3, 0.2, 0.3, 0.3, 0.9])
     table = sweep(patience=3, metric=lambda labels, probs: next(scores)).table
     assert table.loc[0, ["steps", "best_step", "stopped", "val_score"]].tolist() == [
         20,

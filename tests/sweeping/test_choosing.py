@@ -46,7 +46,8 @@ def test_the_users_metric_chooses_and_a_loss_is_minimised(blobs):
         return np.mean(probs.argmax(1) != labels)
 
     options = {"method": "supervised", "validation": blobs, "grid": RATES, **SMALL}
-    result = kdjax.sweep(x, y, metric=wrongness, test=(x[:40], y[:40]), **options)
+    with pytest.warns(UserWarning, match="prefers random guesses"):
+        result = kdjax.sweep(x, y, metric=wrongness, test=(x[:40], y[:40]), **options)
     assert result.best_row == 0
     expected = wrongness(y[:40], result.best.predict_proba(x[:40]))
     assert result.table["test_wrongness"][0] == pytest.approx(expected)
@@ -64,7 +65,7 @@ def test_a_metric_that_takes_no_probabilities_is_refused_before_training(blobs):
 def test_with_no_labels_the_teachers_choose(blobs, blob_teacher):
     x, teacher = blobs[0], blob_teacher(range(4))
     result = kdjax.sweep(x, teachers=[teacher], method="uhc", grid=RATES, **SMALL)
-    run = result._plan.runs[1]
+    run = result._record.plan.runs[1]
     held = run.validation.rows
     assert (len(held), len(run.problem.labels), result.best_row) == (24, 96, 1)
     assert not set(held) & set(run.problem.index)

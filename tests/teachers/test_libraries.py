@@ -78,6 +78,14 @@ def test_scores_of_pairs_are_not_logits(wrap):
     Teacher.from_sklearn(model, outputs="labels")
 
 
+@pytest.mark.parametrize("outputs", ["probabilities", "logits"])
+def test_a_multi_label_classifier_is_past_the_limit(outputs):
+    model = OneVsRestClassifier(LogisticRegression())
+    for wrapped in (model, make_pipeline(model)):
+        with pytest.raises(InputError, match="one class for each row"):
+            Teacher.from_sklearn(wrapped.fit(X, X[:, :2] > X.mean()), outputs=outputs)
+
+
 def test_one_pair_is_a_logit(ask):
     svc = SVC(decision_function_shape="ovo")
     for model, count in [(svc, 2), (OneVsRestClassifier(svc), 3)]:
