@@ -3,47 +3,10 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-# The library and the readers name a remedy as an argument in Python.
-_FLAGS = {
-    "category_columns=": "--category-column",
-    "column_names=": "--columns",
-    "ignored_columns=": "--ignore-column",
-    "scale=False": "--no-scale",
-    "convert it with .astype('category')": "name it with --category-column",
-    "Make it the index with .set_index()": "Name it with --id-column",
-    "out with .drop()": "out with --ignore-column",
-    "invent=": "--invent",
-    "queries=": "--queries",
-    "prune=": "--prune",
-    "patience=": "--patience",
-    "metric='agreement'": "--metric agreement",
-    "class_map=": "--class-map",
-    "fill='interpolate'": "--fill interpolate",
-    "group_column=": "--group-column",
-    "id_column=": "--id-column",
-    "image_size=": "--image-size",
-    "label_column=": "--label-column",
-    "pass outputs='logits'": "add :outputs=logits to its --teacher",
-    "pass missing='skip'": "add :missing=skip to its --teacher",
-    "pass check_repeatable=False": "add :check_repeatable=false to its --teacher",
-    "missing='skip'": ":missing=skip",
-    "with output_name=": "with --teacher FILE:output_name=NAME",
-}
-
 
 def say(message: str) -> None:
     """Prints one line on standard error."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr)
-
-
-def as_flags(message: str) -> str:
-    """
-    >>> as_flags("Name it with id_column=.")
-    'Name it with --id-column.'
-    """
-    for argument, flag in _FLAGS.items():
-        message = message.replace(argument, flag)
-    return message
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -59,9 +59,12 @@ def test_class_names_may_hold_an_equals_sign():
 
 
 def test_remedies_are_named_as_flags(kdjax_command):
-    Path("a.csv").write_text("who,label\n" + "".join(f"p{n},{n % 2}\n" for n in range(20)))
+    Path("a.csv").write_text("prune=,label\n" + "".join(f"p{n},{n % 2}\n" for n in range(20)))
     error = kdjax_command("fit a.csv --out s").err
     assert all(flag in error for flag in ("--id-column", "--ignore-column", "--category-column"))
+    assert "column 'prune='" in error, "the user's own text is left as it is"
+    with pytest.raises(kdjax.InputError, match=r"set_index.*drop.*astype"):
+        kdjax.fit(pd.read_csv("a.csv"), [0, 1] * 10)
 
 
 def test_no_scale_leaves_the_values_alone(kdjax_command):
