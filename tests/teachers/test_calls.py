@@ -41,13 +41,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.lock, server.calls, server.busy, server.most_busy = threading.Lock(), [], 0, 0
-        server.drops = server.delay = lambda number: None
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+def server(serve):
+    server = serve(Handler)
+    server.lock, server.calls, server.busy, server.most_busy = threading.Lock(), [], 0, 0
+    server.drops = server.delay = lambda number: None
+    return server
 
 
 def client(server, timeout=30, cap=None, **options):
