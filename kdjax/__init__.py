@@ -1,6 +1,8 @@
 """Train a student model from black-box teachers."""
 
+import gc
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kdjax.errors import DivergedError, InputError
@@ -57,10 +59,21 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"kdjax.{_HOMES[name]}"), name)
+        return getattr(_imported(_HOMES[name]), name)
     if name in __all__:
-        return importlib.import_module(f"kdjax.{name}")
+        return _imported(name)
     raise AttributeError(f"module 'kdjax' has no attribute {name!r}")
+
+
+def _imported(module: str) -> ModuleType:
+    """Imports make many objects and no garbage, and searching them takes a tenth of the time."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(f"kdjax.{module}")
+    finally:
+        if collects:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,9 @@ from typing import ParamSpec, TypeVar
 import jax
 
 _MOST_COMPILATIONS = 64
+_UNOPTIMISED: dict[str, int] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # Its older code generator takes half the time.
+    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -77,5 +80,5 @@ def _jitted(
     return jax.jit(
         functools.partial(function, static),
         donate_argnums=(0,) if donate_first else (),
-        compiler_options={"xla_backend_optimization_level": 0} if unoptimised else None,
+        compiler_options=_UNOPTIMISED if unoptimised else None,
     )

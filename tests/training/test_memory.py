@@ -43,7 +43,7 @@ def test_2000_runs_need_no_flag_and_their_weights_leave_memory(blobs, monkeypatc
     options = {"model": MLP(64), "method": "supervised", "steps": 2}
     result = kdjax.sweep(*blobs, seeds=2000, **options)
     assert len(result.table) == 2000 > 10 * layouts[0].group_size
-    kernels = [o.trained.variables["params"]["dense0"]["kernel"] for o in result._outcomes]
+    kernels = [o.trained.variables["params"]["dense0"]["kernel"] for o in result._record.outcomes]
     assert sum(kernel.nbytes for kernel in kernels if kernel.flags.owndata) <= 2**16
     assert_alike(result.student(1999), kdjax.fit(*blobs, seed=1999, **options))
 
