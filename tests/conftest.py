@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from jax._src.lru_cache import LRUCache
 from threadpoolctl import threadpool_limits
 
 os.environ["KDJAX_OFFLINE"] = "1"
@@ -14,6 +16,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is TF32
 # The runs are so short that compiling them well would take longer than it saves.
 jax.config.update("jax_disable_most_optimizations", True)
+_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]  # Each worker has only one core.
+if jax.__version_info__ < (0, 11):  # Its older code generator takes half the time.
+    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -28,7 +35,12 @@ def pytest_configure(config):
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
         jax.config.update("jax_compilation_cache_max_size", 2**30)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+        LRUCache._evict_if_needed = lambda *_, **__: None  # It reads every entry at each write.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
