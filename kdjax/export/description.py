@@ -23,6 +23,7 @@ from kdjax.problem.scaling import Scaling
 
 FORMAT = "kdjax-student"
 VERSION = 3
+_WITHOUT_TABLE = 2  # Nothing else has changed since, so earlier releases can open such a student.
 KEY = "description"  # what an export calls it
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
@@ -107,7 +108,7 @@ def _to_json(student: Description) -> dict[str, Any]:
     members = {"scalings": list(map(scalings.to_json, student.scalings))}
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if student.encoder.columns else _WITHOUT_TABLE,
         "model": _describe(student.model),
         "classes": student.classes,
         **student.encoder.to_json(),

@@ -46,3 +46,9 @@ def test_an_id_beyond_the_embedding_is_named():
     ids[1, 0] = 25
     with pytest.raises(kdjax.InputError, match=r"first for row 1\..*embedding"):
         loaded.predict(ids)
+
+
+@pytest.mark.parametrize(("name", "version"), [("v2-conv1d", 2), ("v2-table", 3)])
+def test_only_a_table_is_saved_in_a_version_that_earlier_releases_refuse(tmp_path, name, version):
+    kdjax.load(STORED / name).save(tmp_path / name)
+    assert json.loads((tmp_path / name / "student.json").read_bytes())["version"] == version
