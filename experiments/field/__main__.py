@@ -21,7 +21,7 @@ def _shortened(task: tasks.Task) -> tasks.Task:
 
 
 def main() -> None:
-    parser = command_line.parser(__doc__)
+    parser = command_line.parser(__doc__, methods=contenders.CONTENDERS)
     parser.add_argument(
         "--set-aside", action="store_true", help="run the tasks set aside, in place of the others"
     )
@@ -39,14 +39,14 @@ def main() -> None:
             except kdjax.InputError as error:
                 print(f"{name} is not run: {error}", file=sys.stderr)
                 continue
-            scores = contenders.measure(name, task, budget, options.devices)
+            scores = contenders.measure(name, task, budget, options.methods, options.devices)
             runs.append(scores.assign(part=part, task=name))
         if not runs:
             raise kdjax.InputError("No task was run.")
         summary = results.summarise(pd.concat(runs)).assign(hardware=describe())
-        records.update(summary, options.results / "field.csv", ["task"])
+        kept = records.update(summary, options.results / "field.csv", ["task", "method"])
 
-        table = results.leads(summary)
+        table = results.leads(kept[kept["task"].isin(summary["task"])])
         print(table.drop(columns="part").round(1).to_string(index=False))
         print(f"Lead: mean {table['lead'].mean():+.1f}, worst {table['lead'].min():+.1f}")
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import warnings
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +74,16 @@ def labels(task: Task, regime: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, given
 
 
-def measure(name: str, task: Task, budget: Budget, devices: int | None) -> pd.DataFrame:
+def measure(
+    name: str, task: Task, budget: Budget, methods: Collection[str], devices: int | None
+) -> pd.DataFrame:
     """A row for each method, regime and seed."""
     arrays = [task.x, task.y, *(array for said in task.teachers for array in said)]
     digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
     recipe = (digest, task.pool, task.student, budget)
     tables = [cells.cell(f"{LINEAR} on {name}", recipe, lambda: _linear(task, budget))]
     for label, contender in CONTENDERS.items():
-        if not _is_redundant(label, task):
+        if label in methods and not _is_redundant(label, task):
             table = cells.cell(
                 f"{label} on {name}",
                 (recipe, contender, cells.version(contender.method)),
