@@ -34,9 +34,8 @@ class SweepResult:
         queries: How many rows each teacher was sent, by its name. It is 0 for saved answers.
     """
 
-    def __init__(self, record: Record, *old: Any):
-        self._record = record = Record.of(record, *old) if old else record
-        self._plan, self._outcomes = record._plan, record.outcomes
+    def __init__(self, record: Record):
+        self._record = record
         self.table = record.table.copy()  # The user may sort or cut it.
         self.queries = None if record.queries is None else dict(record.queries)
 

@@ -11,8 +11,8 @@ import pandas as pd
 from kdjax.errors import DivergedError, InputError
 from kdjax.export.description import Description
 from kdjax.models.base import Variables
-from kdjax.sweeping.plan import Plan
-from kdjax.sweeping.selection import TOO_FEW
+from kdjax.sweeping.plan import Study
+from kdjax.sweeping.selection import too_few
 from kdjax.sweeping.testing import TestRows
 from kdjax.training.runs import Outcome, Run
 
@@ -48,10 +48,10 @@ class Record:
     queries: dict[str, int] | None = None
     outcomes: Sequence[Outcome] = ()
     test: TestRows | None = None
-    _plan: Plan | None = None
+    _plan: Study | None = None
 
     @classmethod
-    def of(cls, plan: Plan, outcomes: Sequence[Outcome], test: TestRows | None = None) -> Self:
+    def of(cls, plan: Study, outcomes: Sequence[Outcome], test: TestRows | None = None) -> Self:
         """A sweep that has just finished. This scores its runs on the `test` rows."""
         table = pd.DataFrame(map(functools.partial(_row, plan), plan.runs, outcomes))
         points = {run.setting: _cells(plan.point(run)) for run in plan.runs}
@@ -63,14 +63,14 @@ class Record:
             sign=plan.options.metric.sign,
             history=functools.partial(_history, outcomes),
             student=functools.partial(_student, plan.runs, outcomes),
-            queries=dict(plan.queries.sent),
+            queries=plan.queries.sent,
             outcomes=outcomes,
             test=test,
             _plan=plan,
         )
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> Study:
         assert self._plan is not None, "A reopened sweep has no plan."
         return self._plan
 
@@ -145,7 +145,7 @@ class Record:
         rivals = set(self.settings[stable if stable.any() else alive])
         if len(rivals) > 1 and not self.validated:
             raise InputError(
-                f"There are too few labels to hold some out and choose a setting. {TOO_FEW} "
+                f"There are too few labels to hold some out and choose a setting. {too_few()} "
                 "Or choose a run from the table yourself."
             )
         return np.flatnonzero(alive & (self.settings == self.ranking()[0])).tolist()
@@ -176,7 +176,7 @@ def _student(runs: Sequence[Run], outcomes: Sequence[Outcome], row: int) -> Part
     return Description(trained.model, problem.classes, problem.encoder), trained.variables
 
 
-def _row(plan: Plan, run: Run, outcome: Outcome) -> dict[str, object]:
+def _row(plan: Study, run: Run, outcome: Outcome) -> dict[str, object]:
     options, history, kept = plan.options, outcome.history, outcome.best_check
     scores = (metric.column for metric in options.metric.reported)
     short = history["step"][-1] < outcome.planned_steps

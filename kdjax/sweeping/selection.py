@@ -88,9 +88,6 @@ def too_few() -> str:
     )
 
 
-TOO_FEW = too_few()
-
-
 def _validates(dataset: Dataset, *, every_split: bool) -> bool:
     own = (len(split.validation) > 0 for split in dataset.splits)
     return dataset.validation is not None or (all if every_split else any)(own)
