@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import sklearn
@@ -12,7 +13,9 @@ import kdjax
 from kdjax import StudentClassifier
 from tests.tables import shop_teacher, shops
 
-SMALL = {"model": "mlp", "steps": 60, "learning_rate": 0.05, "options": {"hidden": 8, "devices": 1}}
+# scikit-learn's checks use many shapes, so this is the least that there is to compile for each.
+OPTIONS = {"layers": 0, "optimizer": optax.sgd, "devices": 1}
+SMALL = {"model": "mlp", "steps": 60, "learning_rate": 0.5, "options": OPTIONS}
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated rows change the random batches.",
     "check_classifiers_classes": "The label -1 may mean 'no label', so it is refused.",
@@ -39,8 +42,8 @@ def test_cross_validation_and_search(blobs):
     x, y = blobs
     names = np.array(list("abcd"))[y]
     assert cross_val_score(StudentClassifier(**SMALL), x, names, cv=2).min() > 0.9
-    search = GridSearchCV(StudentClassifier(**SMALL), {"learning_rate": [1e-6, 0.05]}, cv=2)
-    assert search.fit(x, names).best_params_ == {"learning_rate": 0.05}
+    search = GridSearchCV(StudentClassifier(**SMALL), {"learning_rate": [1e-6, 0.5]}, cv=2)
+    assert search.fit(x, names).best_params_ == {"learning_rate": 0.5}
 
 
 @pytest.mark.slow

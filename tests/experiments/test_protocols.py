@@ -104,7 +104,7 @@ def test_the_mmd_is_the_biased_estimate_over_unmasked_rows():
 @pytest.mark.slow
 def test_cfl_learns_from_opened_teachers(blobs):
     x, y = blobs
-    quick = {"model": MLP(8), "steps": 150, "learning_rate": 0.03}
+    quick = {"model": MLP(8), "steps": 150, "learning_rate": 0.1, "optimizer": optax.sgd}
     teachers = tuple(
         kdjax.fit(x[own], y[own], method="supervised", **quick) for own in (y < 3, y > 0)
     )

@@ -1,9 +1,11 @@
 import gc
 import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import log_softmax
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
@@ -12,6 +14,7 @@ from kdjax import Teacher
 from kdjax.geometry import structure
 from kdjax.geometry.convolutions import RandomConvolutions
 from kdjax.methods import Auto
+from kdjax.models import Outputs
 from tests.plans import planned
 
 pytestmark = pytest.mark.filterwarnings("ignore:Method .auto. set aside")
@@ -115,9 +118,11 @@ def test_with_no_labels_disjoint_teachers_warn():
         targets(None, expert(range(5)), expert(range(5, 10)))
 
 
-def test_with_every_label_and_no_teacher_it_is_supervised(blobs):
-    auto, supervised = (kdjax.fit(*blobs, method=m, steps=5) for m in ("auto", "supervised"))
-    np.testing.assert_array_equal(auto.predict_proba(blobs[0]), supervised.predict_proba(blobs[0]))
+def test_with_every_label_and_no_teacher_it_is_supervised():
+    found, logits = Auto().prepare(planned(X, Y).runs[0].problem, ()), X[:, 20:30]
+    batch = kdjax.Batch(None, found.where, Y, targets=found.arrays)
+    loss = jax.jit(Auto().loss)(Outputs(logits, None), None, batch)
+    np.testing.assert_allclose(loss, -log_softmax(logits, 1)[np.arange(len(Y)), Y], 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:.*regression")

@@ -1,5 +1,8 @@
 """What spares a first fit from importing scikit-learn gives what scikit-learn would."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
@@ -37,3 +40,12 @@ def test_the_main_axes(rows):
     _, expected_sizes, expected_axes = randomized_svd(rows, 10, n_iter=2, random_state=0)
     np.testing.assert_allclose(sizes, expected_sizes, 1e-4)
     np.testing.assert_allclose(abs((axes * expected_axes).sum(1)), 1, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_default_fit_imports_neither_scikit_learn_nor_the_report():
+    code = """
+import sys, kdjax.api, kdjax.methods.auto.targets
+assert not {"sklearn", "scipy.stats", "kdjax.report"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,10 +1,12 @@
 import numpy as np
+import optax
 import pytest
 
 import kdjax
 from kdjax.methods import Auto, DawidSkene, Vote
 from kdjax.models import MLP
 
+LINEAR = {"model": MLP(layers=0), "steps": 100, "learning_rate": 0.5, "optimizer": optax.sgd}
 NONE = [np.nan] * 2
 
 
@@ -51,9 +53,7 @@ def test_the_answers_about_augmented_rows_are_used(blobs, blob_teacher, method):
         teachers=blob_teacher(range(4)),
         method=method,
         augment=mixup,
-        model=MLP(8),
-        steps=100,
-        learning_rate=0.03,
+        **LINEAR,
     )
     assert student.predict_proba(x)[np.arange(len(y)), y].mean() > 0.85
 
@@ -66,8 +66,6 @@ def test_a_label_survives_augmentation_that_leaves_the_answer_alone(blobs):
         teachers=kdjax.Teacher(lambda rows: np.tile([1.0, 0, 0, 0], (len(rows), 1)), range(4)),
         method="vote",
         augment=lambda rows, rng: rows + rng.normal(0, 0.1, rows.shape),
-        model=MLP(8),
-        steps=100,
-        learning_rate=0.03,
+        **LINEAR,
     )
     assert np.mean(student.predict(x) == y) > 0.95

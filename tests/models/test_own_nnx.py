@@ -4,6 +4,7 @@ from typing import NamedTuple
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 
 import kdjax
@@ -57,6 +58,7 @@ def test_a_module_trains_from_its_own_weights_saves_and_comes_back_plain(blobs, 
 @pytest.mark.slow
 def test_a_class_is_sized_for_each_stage_and_initialised_for_each_seed(blobs, blob_teacher):
     options = {"method": "tc", "trust_steps": 2, "trust_epochs": 1, "steps": 1, "devices": 1}
+    options["optimizer"] = optax.sgd
     teachers = [blob_teacher([0, 1]), blob_teacher([2, 3])]
     result = kdjax.sweep(*blobs, teachers=teachers, model=Net, seeds=2, learning_rate=0, **options)
     assert abs(first_kernel(result.student(0)) - first_kernel(result.student(1))).max() > 0.1

@@ -52,8 +52,8 @@ def test_the_cnn_and_its_gradient_equal_stock_flax_layers():
 @pytest.mark.slow
 def test_padding_changes_no_prediction():
     rng = np.random.default_rng(0)
-    x = [rng.normal(size=(n, 2)) for n in (3, 8, 5, 6)]
-    student = kdjax.fit(x, [0, 1, 0, 1], model=LSTM(3, 2, True), method="supervised", steps=3)
+    x = [rng.normal(50, 10, (n, 2)) for n in (3, 8, 5, 6)]
+    student = make_student(LSTM(3, 2, True), (None, 2))
     np.testing.assert_allclose(
         student.predict_proba(x)[0], student.predict_proba(x[:1])[0], atol=1e-6
     )
@@ -63,7 +63,7 @@ def test_padding_changes_no_prediction():
 @pytest.mark.parametrize("shape", [(None, 2), (5, 2)])
 def test_a_pooled_lstm_pools_the_states_of_real_steps_in_onnx_too(pooling, shape, tmp_path):
     student = make_student(LSTM(hidden=3, pooling=pooling), shape)
-    rows, inputs = raw_rows(student, 3)
+    rows, inputs = raw_rows(student)
     cell, head = (student.variables["params"][name] for name in ("forward0", "head"))
 
     def probabilities(row):

@@ -85,7 +85,7 @@ CASES = {
     "an outlier": (np.r_[[[1e6, 0, 0]], PLAIN[1:]], lambda: MLP(hidden=4), {}),
     "an origin": (PLAIN + np.array([[1e9, 0, 0]]), lambda: MLP(hidden=4), {}),
     "gaps": (SERIES, lambda: LSTM(hidden=2), {"fill": "interpolate"}),
-    "batch statistics": (SERIES, Conv1D, {"fill": "interpolate"}),
+    "batch statistics": (SERIES, lambda: Conv1D(4, 1), {"fill": "interpolate"}),
     "own linen": (PLAIN, Net, {}),
     "own tokens": (RNG.integers(9, size=(40, 3)), Bag, {"scale": False}),
     "own nnx": (PLAIN, nnx_net, {}),

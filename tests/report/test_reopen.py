@@ -4,6 +4,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -102,6 +103,7 @@ class Net(nn.Module):
 def test_an_own_module_gets_its_fields_back_and_the_folder_takes_more_seeds(blobs, tmp_path):
     grid = {"widths": [(3,)], "activation": [nn.relu, nn.tanh]}
     options = {"method": "supervised", "grid": grid, "gain": 2.0, "steps": 2, "devices": 1}
+    options["optimizer"] = optax.sgd
     for seeds in (1, 2):
         result = kdjax.sweep(*blobs, model=Net(), seeds=seeds, checkpoint_dir=tmp_path, **options)
         result.save(tmp_path)

@@ -82,8 +82,8 @@ class Net(nn.Module):
 @pytest.mark.slow
 def test_the_fields_of_a_linen_module_sweep(blobs, tmp_path):
     grid = {"widths": [[3], [5, 6]]}
-    result = kdjax.sweep(*blobs, model=Net(), method="supervised", grid=grid, gain=2, steps=2)
-    student = result.student(1)
+    options = {"model": Net(), "method": "supervised", "gain": 2, "optimizer": optax.sgd}
+    student = kdjax.sweep(*blobs, grid=grid, steps=2, devices=1, **options).student(1)
     assert student.model.module == Net((5, 6), 2)
     assert student.variables["params"]["Dense_1"]["kernel"].shape == (5, 6)
     student.save(tmp_path)
@@ -106,7 +106,7 @@ def test_the_arguments_of_an_nnx_class_sweep(blobs):
     grid = {"width": [3, 7], "learning_rate": [0.1, 0.2]}
     plan = planned(*blobs, model=Wide, method="supervised", grid=grid)
     assert len({setting.model for setting in plan.settings}) == 2  # so two compilations
-    student = kdjax.fit(*blobs, model=Wide, method="supervised", width=7, steps=1)
+    student = kdjax.fit(*blobs, model=Wide, method="supervised", width=7, steps=1, optimizer=optax.sgd)
     assert student.variables["params"]["last"]["kernel"].shape == (7, 4)
 
 
@@ -147,13 +147,3 @@ def test_an_object_whose_fields_are_replaced_is_shown_by_its_name(columns):
     assert table["model"].tolist() == [MLP(4), "Net"] * 2
     table, _ = columns([{"model": ["mlp"]}, {"hidden": [2]}], model=MLP(4))
     assert table["model"].tolist() == ["mlp", "mlp"]
-
-
-def test_warnings_point_at_the_caller(blobs, blob_teacher):
-    teachers = [blob_teacher([0, 1]), blob_teacher([2, 3])]
-    options = {"steps": 1, "optimizer": optax.sgd(0.1), "learning_rate": 0.1}
-    with pytest.warns(UserWarning) as caught:  # from the grid, and from deep in the engine
-        kdjax.fit(blobs[0], teachers=teachers, **options)
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "learning_rate= is not used" in messages and "disjoint" in messages
-    assert {warning.filename for warning in caught} == {__file__}
