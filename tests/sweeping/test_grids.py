@@ -106,7 +106,9 @@ def test_the_arguments_of_an_nnx_class_sweep(blobs):
     grid = {"width": [3, 7], "learning_rate": [0.1, 0.2]}
     plan = planned(*blobs, model=Wide, method="supervised", grid=grid)
     assert len({setting.model for setting in plan.settings}) == 2  # so two compilations
-    student = kdjax.fit(*blobs, model=Wide, method="supervised", width=7, steps=1, optimizer=optax.sgd)
+    student = kdjax.fit(
+        *blobs, model=Wide, method="supervised", width=7, steps=1, optimizer=optax.sgd
+    )
     assert student.variables["params"]["last"]["kernel"].shape == (7, 4)
 
 
