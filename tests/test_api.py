@@ -85,18 +85,16 @@ def test_bad_input(change, message):
 
 def test_a_method_that_needs_no_teacher_asks_none():
     teacher = kdjax.Teacher(never, [0, 7])
-    student = kdjax.fit(X, Y, teachers=[teacher], method="supervised", steps=1)
-    assert student.classes == (0, 1, 2, 7)
+    (run,) = planned(X, Y, teachers=[teacher], method="supervised").runs
+    assert run.problem.classes == (0, 1, 2, 7)
 
 
-@pytest.mark.slow
 def test_ruled_out_grid_points_are_skipped_with_a_message(blobs, blob_teacher):
     grid = {"lam": [0.1, 0.7], "delta": [0.3, 0.9]}
     with pytest.warns(UserWarning, match="Skipped 1 of 4"):
-        result = kdjax.sweep(
-            *blobs, teachers=blob_teacher([0, 1]), method="dkdhtl", grid=grid, steps=1, devices=1
-        )
-    assert result.table[["lam", "delta"]].values.tolist() == [[0.1, 0.3], [0.1, 0.9], [0.7, 0.3]]
+        plan = planned(*blobs, teachers=blob_teacher([0, 1]), method="dkdhtl", grid=grid)
+    points = [(plan.point(run)["lam"], plan.point(run)["delta"]) for run in plan.runs]
+    assert points == [(0.1, 0.3), (0.1, 0.9), (0.7, 0.3)]
 
 
 def test_the_held_out_fifth_is_stratified():

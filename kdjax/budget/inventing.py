@@ -18,7 +18,7 @@ import pandas as pd
 
 from kdjax.budget import pilot, recombining
 from kdjax.budget.decisions import Decisions
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.geometry.embedding import embed
 from kdjax.problem import lazy
 from kdjax.problem.dataset import Invented
@@ -32,7 +32,6 @@ _BLOCK_VALUES, _BLOCK_ROWS = 2**21, 2**14
 _LEAST_NEW = 0.02  # of a block. Under this share, the rows near the data are used up.
 _LEAST_COVERED = 0.8  # of the training rows, by the sources of a lot that is made again
 _MEMORY_BYTES = 2**27
-_SEEDED = "invent= must take its randomness from the generator that it is given"
 _NONE = np.empty(0, int)
 
 
@@ -80,20 +79,21 @@ class Inventor:
         trains = {split.train.tobytes(): split.train for split in dataset.splits}
         first = end = len(dataset.all_rows.values)
         spans, lengths, checksum = {}, [], 0
+        seeded = f"{option('invent=')} must take its randomness from the generator that it is given"
         with tempfile.TemporaryFile(prefix="kdjax-") as file:
             for number, key in enumerate(sorted(trains)):
                 start, share = end, len(range(number, count, len(trains)))
                 for x, rows in self._blocks(trains[key], share, number):
                     block, own = np.ascontiguousarray(rows.values), np.arange(len(rows.values))
                     checksum = zlib.crc32(block.data, checksum)
-                    decisions.confirm(f"invented {end}", checksum, _SEEDED)
+                    decisions.confirm(f"invented {end}", checksum, seeded)
                     yield Question(x, own, end + own, f"invented {end}", own)
                     file.write(block.data)
                     lengths.append(rows.filled_lengths())
                     end += len(block)
                 spans[key] = np.arange(start, end)
             if decisions.hosts.broadcast({"checksum": checksum})["checksum"] != checksum:
-                raise InputError(f"Host 0 has invented other rows than this one. {_SEEDED}.")
+                raise InputError(f"Host 0 has invented other rows than this one. {seeded}.")
             if end - first < count:
                 warn(
                     f"Only {end - first:,} new rows could be invented, of {count:,}. The other "
@@ -190,7 +190,7 @@ class Inventor:
 
     def _read(self, x: RawRows) -> Rows:
         """Invented rows as numbers, padded as the user's are."""
-        dataset, name = self._dataset, "What invent= returned"
+        dataset, name = self._dataset, f"What {option('invent=')} returned"
         if not count_rows(x, name):
             raise InputError(f"{name} has no rows.")
         with warnings.catch_warnings():

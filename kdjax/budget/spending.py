@@ -9,7 +9,7 @@ import numpy as np
 from kdjax.budget.decisions import Decisions
 from kdjax.budget.shares import ROWS_ASKED_AGAIN, Shares, divide
 from kdjax.checkpoint.journal import Journal
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import index_of, select
 from kdjax.sweeping.plan import Plan
@@ -79,6 +79,6 @@ def _tried_out(
         raise InputError(
             f"A teacher cannot answer about invented rows ({type(error).__name__}). If it looks "
             "rows up by their index, as to find their text, it can answer only about your own. "
-            f"Set queries= to {len(shares.asked):,} or fewer."
+            f"Set {option('queries=')} to {len(shares.asked):,} or fewer."
         ) from error
     return itertools.chain([rest] if len(rest.rows) else [], invented)

@@ -133,7 +133,8 @@ class Account:
         self._warn_of_unclaimed(np.empty(0), least_rows=1)
         self.unasked += int(np.isin(sources, _left(found, len(rows))).sum())
         joined = _joined(found, len(rows), columns())
-        joined[left] = joined[sources]
+        twins = left != sources
+        joined[left[twins]] = joined[sources[twins]]
         return joined
 
     def recall(self, question: Question, classes: Names) -> np.ndarray:

@@ -1,27 +1,18 @@
 """Through any fits, kills and added rows, each answer is paid for once and reaches its own row."""
 
+import collections
 import contextlib
-import tempfile
-from pathlib import Path
+import random
 from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 
 import kdjax
-from kdjax.sweeping.plan import with_runs
 
-FITS = st.fixed_dictionaries(
-    {
-        "change": st.sampled_from([None, "rows", "twins", "gap", "order"]),
-        "queries": st.sampled_from([None, 5, 60]),
-        "stores": st.sampled_from([["cache"], ["checkpoint"], ["cache", "checkpoint"]]),
-        "kills": st.lists(st.integers(0, 7), max_size=2),
-    }
-)
+CHANGES = [None, "rows", "twins", "gap", "order"]
+STORES = [["cache"], ["checkpoint"], ["cache", "checkpoint"]]
 
 
 class Killed(BaseException):
@@ -70,15 +61,15 @@ class Paid:
             name=f"paid {number}",
             preprocess=(lambda rows: rows.assign(text=rows.index + 0)) if self.looks_up else None,
             cache=self.folder if "cache" in stores else None,
-            batch_size=4,
+            batch_size=8,
             check_repeatable=False,
         )
 
     def fit(self, x, queries, stores, calls):
-        """The plan as training would begin, or None if it was killed after so many `calls`."""
+        """The plan and its answers, or None if it was killed after so many `calls`."""
 
-        def stop(*args):
-            plans.append(with_runs(*args))
+        def stop(plan, answers, version):
+            found.append((plan, answers))
             raise Killed
 
         # A checkpoint is of one table and one budget.
@@ -86,38 +77,33 @@ class Paid:
         folder = self.folder / name if "checkpoint" in stores else None
         stores = [folder if store == "checkpoint" else store for store in stores]
         teachers = [self.teacher(n, stores, queries or "cache" in stores) for n in (0, 1)]
-        plans, self.calls_left = [], calls
+        found, self.calls_left = [], calls
         with mock.patch("kdjax.api.with_runs", stop), contextlib.suppress(Killed):
             kdjax.fit(x, teachers=teachers, queries=queries, checkpoint_dir=folder, model="mlp")
-        return plans[0] if plans else None
+        return found[0] if found else None
 
 
 @pytest.mark.filterwarnings("ignore:The teachers' earlier|Calls that failed|x has missing")
-@settings(
-    max_examples=12,
-    phases=[Phase.generate],
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(st.booleans(), st.lists(FITS, min_size=2, max_size=4))
-def test_each_answer_is_paid_for_once_and_reaches_its_row(no_pilot, looks_up, fits):
+@pytest.mark.parametrize("seed", range(6))
+def test_each_answer_is_paid_for_once_and_reaches_its_row(no_pilot, tmp_path, seed):
+    draw, paid = random.Random(seed), Paid(tmp_path, looks_up=seed % 2)
     x = pd.DataFrame({"a": np.arange(16) / 64, "n": np.arange(16) % 3})
-    with tempfile.TemporaryDirectory() as folder:
-        paid, counted = Paid(Path(folder), looks_up), set()
-        for fit in fits:
-            x = changed(x, fit["change"])
-            # A teacher that looks rows up takes no invented ones.
-            queries = min(fit["queries"], len(x)) if looks_up and fit["queries"] else fit["queries"]
-            for calls in (*fit["kills"], -1):
-                plan = paid.fit(x, queries, fit["stores"], calls)
-            if queries and fit["kills"] and "checkpoint" in fit["stores"]:
-                counted.add(queries)  # A call that was cut off has used up some of the budget.
+    lost = collections.Counter()
+    for change in draw.sample(CHANGES, 4):
+        x, stores = changed(x, change), draw.choice(STORES)
+        # A teacher that looks rows up takes no invented ones.
+        queries = draw.choice([None, 3, len(x) + 12 * (not paid.looks_up)])
+        kills = draw.choices(range(5), k=draw.randrange(3))
+        for calls in kills:
+            paid.fit(x, queries, stores, calls)
+        plan, answers = paid.fit(x, queries, stores, calls=-1)
 
-            a = np.asarray(plan.dataset.all_rows.values)[:, list(x).index("a")]
-            a = a - a[0] + x["a"].iloc[0]  # A table is read from an origin.
-            labels = np.resize(x.index, len(a))
-            for number, probs in enumerate(plan.answers.own()):
-                answered, truth = probs.any(1), paid.truth(number, a, labels)
-                np.testing.assert_allclose(probs[answered], truth[answered], atol=1e-6)
-                if queries not in counted:
-                    assert answered.sum() >= (queries or len(x))
-            assert max(plan.queries.sent.values()) <= (queries or len(x))
+        a = np.asarray(plan.dataset.all_rows.values)[:, list(x).index("a")]
+        a = a - a[0] + x["a"].iloc[0]  # A table is read from an origin.
+        # A call that is cut off stays counted in the ledger, and leaves some rows unasked.
+        lost[queries] += 8 * len(kills) if queries and "checkpoint" in stores else 0
+        for number, probs in enumerate(answers.own()):
+            answered, truth = probs.any(1), paid.truth(number, a, np.resize(x.index, len(a)))
+            np.testing.assert_allclose(probs[answered], truth[answered], atol=1e-6)
+            assert answered.sum() >= (queries or len(x)) - lost[queries]
+        assert max(plan.queries.sent.values()) <= (queries or len(x))

@@ -1,5 +1,4 @@
 import contextlib
-import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -22,10 +21,10 @@ def keys(rows):
 
 
 @pytest.mark.parametrize("queries", [1, 7, 60, 120, 125, 500])
-def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, sweep, no_pilot, queries):
+def test_each_teacher_is_sent_the_budget_and_no_more(blobs, counted, no_pilot, queries):
     teachers = [counted(classes=(0, 1, 2), name="a"), counted(classes=(2, 3), name="b")]
-    result = sweep(blobs[0], teachers=teachers, queries=queries, seeds=2)
-    assert result.queries == {"a": queries, "b": queries}
+    plan = planned(blobs[0], teachers=teachers, queries=queries, seeds=2)
+    assert plan.queries.sent == {"a": queries, "b": queries}
     assert [teacher.count for teacher in teachers] == [queries, queries]
     assert (keys(blobs[0]) <= keys(teachers[0].rows)) == (queries >= 120)
 
@@ -70,7 +69,7 @@ def test_the_rounds_close_in_on_the_border(counted, sweep):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("queries", [60, 600])
-def test_a_stopped_sweep_pays_for_nothing_twice(blobs, counted, sweep, tmp_path, queries):
+def test_a_stopped_sweep_pays_for_nothing_twice(blobs, counted, sweep, no_pilot, tmp_path, queries):
     options = {"queries": queries, "checkpoint_dir": tmp_path}
     first, second = counted(batch_size=10, fails_after=queries / 2), counted(batch_size=10)
     with pytest.raises(KeyboardInterrupt):
@@ -218,34 +217,29 @@ def test_rows_that_do_not_fit_in_memory_stream(blobs, counted, sweep, monkeypatc
 
 
 @pytest.mark.slow
-def test_training_grows_with_the_invented_rows(blobs, counted):
-    def planned(queries):
-        options = {"method": "uhc", "hidden": 2, "batch_size": 64, "devices": 1}
-        return kdjax.sweep(blobs[0], teachers=[counted()], queries=queries, **options).table.steps[
-            0
-        ]
+def test_training_grows_with_the_invented_rows(blobs, counted, sweep):
+    def steps(queries):
+        return sweep(blobs[0], teachers=[counted()], queries=queries, steps=None).table.steps[0]
 
-    assert planned(None) == 1500 < planned(6000)
+    assert steps(None) == 1500 < steps(3000)
 
 
 @pytest.mark.parametrize(("queries", "size"), [(None, 128), (20, 32)])
 def test_the_default_batch_suits_the_answered_rows(
-    blobs, counted, sweep, no_pilot, monkeypatch, tmp_path, queries, size
+    blobs, counted, no_pilot, monkeypatch, queries, size
 ):
     monkeypatch.setattr("kdjax.training.optimizer._MANY_ROWS", 50)
-    sweep(blobs[0], teachers=[counted()], queries=queries).save(tmp_path)
-    assert json.loads((tmp_path / "settings.json").read_text())["runs"][0]["batch_size"] == size
+    assert planned(blobs[0], teachers=[counted()], queries=queries).runs[0].batch_size == size
 
 
-@pytest.mark.slow
-def test_a_budget_of_no_use_is_said(blobs, counted, sweep):
+def test_a_budget_of_no_use_is_said(blobs, counted):
     with pytest.warns(UserWarning, match="Only 120 of the 500 queries"):
-        result = sweep(*blobs, teachers=[counted()], queries=500, method="dkdhtl")
-    assert result.queries == {"teacher 1": 128}
+        plan = planned(*blobs, teachers=[counted()], queries=500, method="dkdhtl")
+    assert plan.queries.sent == {"teacher 1": 128}
     with pytest.warns(UserWarning, match="invent= is not used"):
-        sweep(blobs[0], teachers=[counted()], queries=120, invent=lambda rows, rng: rows)
+        planned(blobs[0], teachers=[counted()], queries=120, invent=lambda rows, rng: rows)
     with pytest.warns(UserWarning, match="Only 0 new rows"):
-        sweep(blobs[0], teachers=[counted()], queries=500, invent=lambda rows, rng: rows)
+        planned(blobs[0], teachers=[counted()], queries=500, invent=lambda rows, rng: rows)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Real processes of the command line, which meet on loopback."""
+"""Real processes, which meet on loopback."""
 
 import io
+import json
 import os
 import signal
 import socket
@@ -9,12 +10,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import kdjax
 from kdjax.cli import main
+from tests.checkpoint import host
 
 SWEEP = (
     "sweep data.csv --teacher a.csv --teacher b.csv --method tc --set hidden=4 --steps 400 "
@@ -42,6 +45,14 @@ ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.lower().endswith("_p
 }
 
 
+def environment():
+    """With the tests' own cache of compilations, if they have one."""
+    names = ["compilation_cache_dir", "compilation_cache_max_size"]
+    names += ["persistent_cache_min_compile_time_secs"]
+    values = {f"JAX_{name.upper()}": getattr(jax.config, f"jax_{name}") for name in names}
+    return ENVIRONMENT | {name: str(value) for name, value in values.items() if value}
+
+
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return f"127.0.0.1:{free.getsockname()[1]}"
@@ -57,7 +68,7 @@ def launch(blobs, blob_teacher, tmp_path, monkeypatch):
     for name, classes in {"a": [0, 1], "b": [1, 2, 3]}.items():
         probs = pd.DataFrame(blob_teacher(classes).predict(x), columns=classes)
         probs.to_csv(f"{name}.csv", index=False)
-    environment = ENVIRONMENT | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
+    own = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")} | environment()
     started = []
 
     def launch(pause=0):
@@ -68,7 +79,7 @@ def launch(blobs, blob_teacher, tmp_path, monkeypatch):
             started.append(
                 subprocess.Popen(
                     [sys.executable, "-c", SLOWED, str(pause), *flags, number],
-                    env=environment | {"JAX_COORDINATOR_BIND_ADDRESS": address},
+                    env=own | {"JAX_COORDINATOR_BIND_ADDRESS": address},
                     stdout=subprocess.PIPE,
                     text=True,
                 )
@@ -83,7 +94,7 @@ def launch(blobs, blob_teacher, tmp_path, monkeypatch):
 
 def wait_for_the_last_stage(hosts):
     while not list(Path().glob("out/checkpoint/finished-*/index.json")):
-        assert [host.poll() for host in hosts] == [None, None]
+        assert [one.poll() for one in hosts] == [None, None]
         time.sleep(0.1)
 
 
@@ -95,7 +106,7 @@ def test_two_hosts_survive_a_kill_and_give_the_table_of_one(launch):
     assert first.wait(timeout=60) != 0
     assert not Path("out/runs.csv").exists()
 
-    printed = [host.communicate(timeout=240)[0] for host in launch()]
+    printed = [one.communicate(timeout=240)[0] for one in launch()]
     assert "val_accuracy" in printed[0] and not printed[1]
     assert main(f"{SWEEP} --out alone".split()) == 0
     shared, alone = (pd.read_csv(f"{folder}/runs.csv") for folder in ("out", "alone"))
@@ -105,117 +116,38 @@ def test_two_hosts_survive_a_kill_and_give_the_table_of_one(launch):
     np.testing.assert_allclose(*probs, atol=1e-4)
 
 
-ALONE = """
-import sys, warnings
-import jax, numpy as np
-address, host = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_cpu_collectives_implementation", None)
-jax.distributed.initialize(
-    address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
-import kdjax
-from kdjax.checkpoint import hosts
-
-def fit(seed):
-    with warnings.catch_warnings(record=True) as said:
-        student = kdjax.fit(np.eye(4), [0, 1, 0, 1], method="supervised", steps=2, seed=seed)
-    print(student.predict_proba(np.eye(4))[0, 0], any("alone" in str(w.message) for w in said))
-
-if host == 1:
-    hosts._MEETING_SECONDS = 0.2
-    fit(1)
-hosts._MEETING_SECONDS = 120
-fit(0)
-"""
+@pytest.fixture(scope="module")
+def reports():
+    """What each of two hosts found. They take long to start, so the tests share them."""
+    command = [sys.executable, host.__file__, free_address()]
+    options = {"env": environment(), "stdout": subprocess.PIPE, "text": True}
+    hosts = [subprocess.Popen([*command, number], **options) for number in "01"]
+    try:
+        return [json.loads(one.communicate(timeout=400)[0]) for one in hosts]
+    finally:
+        for one in hosts:
+            one.kill()
 
 
 @pytest.mark.slow
-def test_a_fit_on_one_host_trains_alone_and_leaves_the_hosts_in_step():
-    address = free_address()
-    command = [sys.executable, "-c", ALONE, address]
-    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    hosts = [subprocess.Popen([*command, host], **options) for host in "01"]
-    try:
-        (shared,), (alone, same) = (h.communicate(timeout=240)[0].splitlines() for h in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
+def test_a_fit_on_one_host_trains_alone_and_leaves_the_hosts_in_step(reports):
+    (shared,), (alone, same) = (report["fits"] for report in reports)
     assert shared == same
-    assert (shared.split()[1], alone.split()[1]) == ("False", "True")
-
-
-PRUNED = """
-import sys
-import jax, numpy as np
-if len(sys.argv) > 1:
-    address, host = sys.argv[1], int(sys.argv[2])
-    jax.config.update("jax_cpu_collectives_implementation", None)
-    jax.distributed.initialize(
-        address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
-import kdjax
-
-y = np.arange(120) % 4
-x = np.random.default_rng(0).normal(size=(120, 4)) + np.eye(4)[y]
-grid = {"learning_rate": [1e30, *np.geomspace(1e-4, 3, 26)]}
-options = {"method": "supervised", "hidden": 8, "steps": 54, "metric": "log_loss", "devices": 1}
-print(kdjax.sweep(x, y, grid=grid, prune=3, patience=3, **options).table.to_csv(), end="")
-"""
+    assert (shared["alone"], alone["alone"]) == (False, True)
 
 
 @pytest.mark.slow
-def test_hosts_prune_and_stop_as_one_does():
-    address = free_address()
-    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    flags = [[], [address, "0"], [address, "1"]]
-    hosts = [subprocess.Popen([sys.executable, "-c", PRUNED, *own], **options) for own in flags]
-    try:
-        alone, first, second = (host.communicate(timeout=240)[0] for host in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
+def test_hosts_prune_and_stop_as_one_does(reports):
+    first, second = (report["pruned"] for report in reports)
     assert first == second
-    alone, first = (pd.read_csv(io.StringIO(text)) for text in (alone, first))
+    alone, first = (pd.read_csv(io.StringIO(text)) for text in (host.pruned(), first))
     assert alone[["diverged", "pruned", "stopped"]].any().all()
     pd.testing.assert_frame_equal(first, alone, rtol=1e-3)
 
 
-BUDGETED = """
-import sys
-import jax, numpy as np
-address, host = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_cpu_collectives_implementation", None)
-jax.distributed.initialize(
-    address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
-import kdjax
-
-x, sent = np.random.default_rng(0).normal(size=(100, 3)), []
-
-def teacher(rows):
-    sent.append(len(rows))
-    return np.eye(3)[rows.argmax(1)]
-
-for queries in (20, 300):
-    options = {"method": "uhc", "hidden": 8, "steps": 10, "seeds": 2, "devices": 1}
-    result = kdjax.sweep(x, teachers=[teacher], queries=queries, **options)
-    print(*result.queries.values(), *result.table["train_loss"])
-print(sum(sent))
-"""
-
-
 @pytest.mark.slow
-def test_hosts_share_one_budget():
-    address = free_address()
-    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    hosts = [
-        subprocess.Popen([sys.executable, "-c", BUDGETED, address, n], **options) for n in "01"
-    ]
-    try:
-        first, second = (host.communicate(timeout=240)[0].splitlines() for host in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
-    assert first[:2] == second[:2]
-    assert [line.split()[0] for line in first[:2]] == ["20", "300"]
-    assert (first[2], second[2]) == ("320", "0")
+def test_hosts_share_one_budget(reports):
+    first, second = reports
+    assert first["budgets"] == second["budgets"]
+    assert [budget["queries"] for budget in first["budgets"]] == [20, 300]
+    assert (first["sent"], second["sent"]) == (320, 0)

@@ -110,10 +110,10 @@ def test_agreement_needs_teachers_that_can_be_asked(blobs):
 @pytest.mark.slow
 def test_a_weight_counts_as_that_many_copies():
     """Rows that are all alike leave the student only the classes' weighted shares to learn."""
-    y, weights = np.arange(32) % 2, np.tile([30.0, 10.0], 16)
-    options = {"method": "supervised", "model": MLP(4), "steps": 200, "learning_rate": 0.05}
-    student = kdjax.fit(np.ones((32, 2)), y, sample_weight=weights, **options)
-    np.testing.assert_allclose(student.predict_proba(np.ones((1, 2))), [[0.75, 0.25]], atol=2e-3)
+    x, y, shares = np.ones((128, 5), "f4"), np.arange(128) % 4, [0.4, 0.3, 0.2, 0.1]
+    options = SMALL | {"method": "supervised", "steps": 600, "learning_rate": 0.05}
+    student = kdjax.fit(x, y, sample_weight=np.tile(shares, 32) * 50, **options)
+    np.testing.assert_allclose(student.predict_proba(x), [shares] * 128, atol=2e-3)
 
 
 def test_a_row_of_weight_zero_is_as_good_as_absent(blobs):

@@ -80,7 +80,7 @@ def test_a_gap_or_another_order_of_columns_costs_only_the_new_rows(ask, tmp_path
         np.testing.assert_allclose(ask(teacher, x), softmax(x[["a", "b"]].to_numpy(), 1), 1e-6)
         return sum(asked)
 
-    table = pd.DataFrame(X, columns=["a", "b"]).assign(n=range(20), on=True, town="Lund")
+    table = pd.DataFrame(X, columns=["a", "b"]).assign(n=np.arange(20) % 7, on=True, town="Lund")
     grown = pd.concat([table, pd.DataFrame({"a": [7.0, 8], "b": 0.5})], ignore_index=True)
     assert (grown.dtypes["n"], grown.dtypes["on"]) == (float, object)
     recast = grown.astype({"n": "Int64", "on": "boolean", "town": "category"})

@@ -266,7 +266,7 @@ def test_onnx_outputs_are_chosen_and_mistakes_explained(ask, tmp_path):
 
 @pytest.mark.slow
 def test_a_student_teaches(ask, blobs, tmp_path):
-    student = kdjax.fit(*blobs, method="supervised", steps=2, hidden=4)
+    student = kdjax.fit(*blobs, method="supervised", steps=2, hidden=8, devices=1)
     student.save(tmp_path)
     for source in (student, tmp_path):
         teacher = Teacher.from_student(source, list("dcba"))

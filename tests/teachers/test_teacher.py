@@ -83,7 +83,7 @@ def test_saved_answers_need_a_row_for_each_row():
 
 
 @pytest.mark.parametrize(
-    "coarsen", [lambda p: p.round(2), lambda p: p.round(3), lambda p: jnp.asarray(p, jnp.bfloat16)]
+    "coarsen", [lambda p: p.round(2), lambda p: p.round(3), lambda p: p.astype(jnp.bfloat16)]
 )
 def test_rounded_answers_pass_and_are_renormalised(coarsen):
     probs = np.random.default_rng(0).dirichlet(np.ones(40), 200)
