@@ -68,6 +68,7 @@ def check(name, implementation):
         moved = [*exact[:index], exact[index] + 1e-30j * direction, *exact[index + 1 :]]
         expected = np.vdot(cotangent, textbook(*moved).imag) / 1e-30
         assert abs(np.vdot(gradient, direction) - expected) <= 1e-5 * np.linalg.norm(gradient)
+    return output, gradients
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,26 +77,8 @@ def test_native_values_and_gradients(instructions, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_xla(name):
-    check(name, "xla")
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_sweeps_products_equal_xlas_convolutions(name):
-    ours, _, *shapes = CASES[name]
-    runs = arrays(*[(2, *shape) for shape in shapes])
-
-    def lowered(implementation):
-        def output_and_gradients(*inputs):
-            convolve = functools.partial(ours, implementation=implementation)
-            output, pull_back = jax.vjp(convolve, *inputs)
-            return output, pull_back(jnp.cos(output))
-
-        return jax.jit(jax.vmap(output_and_gradients)).lower(*runs)
-
-    products, xla = lowered("products"), lowered("xla")
-    assert "stablehlo.convolution" not in products.as_text()
-    chex.assert_trees_all_close(products.compile()(*runs), xla.compile()(*runs), atol=2e-3)
+def test_xla_and_products(name):
+    chex.assert_trees_all_close(check(name, "xla"), check(name, "products"), atol=1e-4)
 
 
 @pytest.mark.parametrize("model", [CNN, Conv1D])

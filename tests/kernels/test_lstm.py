@@ -45,7 +45,7 @@ MEDIUM = {
     "unrolled": Shape(3, 6, 1, 1, directions=2),
     "a length that unrolling does not divide": Shape(3, 7, 1, 1, directions=2),
     "stacked bidirectional masked": Shape(5, 5, 3, 2, layers=2, directions=2, masked=True),
-    "wide input": Shape(3, 4, 37, 2, directions=2, masked=True),
+    "wide input": Shape(3, 5, 37, 2, directions=2, masked=True),
 }
 # Interpreting these takes minutes of compilation.
 LARGE = {
@@ -183,8 +183,16 @@ def test_saturated_gates_without_differentiation(implementation):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
-@every
-@pytest.mark.parametrize("transform", [pytest.param("pmap", marks=pytest.mark.slow), "shard_map"])
+# Interpreted, the kernel runs under `shard_map` without its checks, which is what `pmap` is.
+@pytest.mark.parametrize(
+    ("implementation", "transform"),
+    [
+        ("scan", "shard_map"),
+        ("fused", "shard_map"),
+        pytest.param("scan", "pmap", marks=pytest.mark.slow),
+        *([("auto", "shard_map"), ("auto", "pmap"), ("fused", "pmap")] if ON_GPU else ()),
+    ],
+)
 def test_runs_with_their_own_weights_and_rows(implementation, transform):
     devices = jax.devices()[:2]
     problems = [problem(TINY, seed) for seed in range(2 * len(devices))]
@@ -220,7 +228,7 @@ def test_replicated_weights_and_sharded_rows(implementation):
 
 
 def test_the_kernel_writes_no_input_gradient_unless_asked(monkeypatch):
-    layers, x, _ = problem(Shape(2, 3, 1, 1))
+    layers, x, _ = problem(Shape(2, 1, 1, 1))
     launch, outputs = warp.launch, []
     monkeypatch.setattr(warp, "launch", lambda *args: outputs.append(args[-1]) or launch(*args))
     for argnums, wanted in [(0, False), ((0, 1), True)]:
@@ -239,7 +247,7 @@ def test_auto_chooses_by_the_platform_compiled_for(monkeypatch):
         runs, mesh=Mesh(jax.devices()[:1], "d"), in_specs=P("d"), out_specs=P("d")
     )
     # No other test has this shape, so no cached trace is shared with the interpreter.
-    inputs = jax.tree.map(lambda a: np.stack([a, a]), problem(Shape(7, 2, 1, 2, masked=True)))
+    inputs = jax.tree.map(lambda a: np.stack([a, a]), problem(Shape(7, 5, 1, 2, masked=True)))
     traced = jax.jit(sharded).trace(*inputs)
     for platform in ("cpu", "tpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()

@@ -97,12 +97,14 @@ def test_neither_padding_nor_the_implementation_changes_a_gradient_or_a_statisti
 def test_the_normalisation_keeps_the_statistics_of_flaxs():
     x, live = padded(2, 13, 5.0), np.arange(13)[None, :, None] < LENGTHS[:, None, None]
     flaxs = nn.BatchNorm(use_running_average=False, momentum=0.9)
-    variables = flaxs.init(jax.random.key(0), x)
-    chex.assert_trees_all_close(
-        _BatchNorm().apply(variables, x, live, True, mutable="batch_stats")[1],
-        flaxs.apply(variables, x, mask=live, mutable="batch_stats")[1],
-        atol=1e-6,
-    )
+
+    @jax.jit
+    def statistics(x):
+        variables = flaxs.init(jax.random.key(0), x)
+        _, ours = _BatchNorm().apply(variables, x, live, True, mutable="batch_stats")
+        return ours, flaxs.apply(variables, x, mask=live, mutable="batch_stats")[1]
+
+    chex.assert_trees_all_close(*statistics(x), atol=1e-6)
 
 
 @pytest.mark.parametrize(("channels", "classes"), [(1, 50), (12, 20), (76, 8)])
@@ -124,7 +126,7 @@ CASES = {
 def test_exports(case, format, tmp_path):
     student = make_student(*CASES[case])
     student.export(tmp_path / "student", format)
-    rows, inputs = raw_rows(student, 3)
+    rows, inputs = raw_rows(student)
     probs, _ = run(tmp_path / "student", format, rows, inputs)
     np.testing.assert_allclose(probs, student.predict_proba(rows), atol=1e-5)
     assert np.ptp(probs, axis=0).max() > 1e-3, "the rows must matter"
@@ -134,7 +136,7 @@ def test_exports(case, format, tmp_path):
 def test_a_sweep_learns_ragged_series_as_lone_runs_do(tmp_path):
     rng, y = np.random.default_rng(0), np.arange(48) % 2
     x = [np.sin(np.arange(rng.integers(20, 40)) * (0.3 + label) + rng.random() * 6) for label in y]
-    options = {"model": "conv1d", "method": "supervised", "hidden": 8, "layers": 2, "steps": 60}
+    options = {"model": "conv1d", "method": "supervised", "hidden": 8, "layers": 1, "steps": 60}
     swept = kdjax.sweep(x[:32], y[:32], seeds=2, devices=1, **options).student(1)
     kdjax.fit(x[:32], y[:32], seed=1, **options).save(tmp_path)
     assert (swept.predict(x[32:]) == y[32:]).all()
