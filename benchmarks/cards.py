@@ -13,6 +13,8 @@ where the script does, for example:
     program = cards.compile_for("H100", kdjax.losses.kl_loss, logits, logits)
     print(cards.planned_bytes(program))
 
+`lower_sweep` gives the programs of a whole sweep.
+
 Mosaic GPU keeps the first architecture that it meets, so compile the fused LSTM for only one kind
 of card in a process.
 """
@@ -21,13 +23,20 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
+import chex
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
+
+import kdjax
+from kdjax.kernels import gpu
+from kdjax.models import trained
+from kdjax.training import engine, feeders, group, layout, scoring
 
 
 class Card(NamedTuple):
@@ -70,10 +79,10 @@ def pretending(name: str) -> Iterator[None]:
     """Makes kdjax and Mosaic GPU, which both ask the default device what it is, see this card."""
     from jax.experimental.mosaic.gpu import core, utils
 
-    from kdjax.kernels import gpu
-
     with (
         mock.patch.object(gpu, "runs_kernel", lambda: True),
+        mock.patch.object(gpu, "_is_supported", lambda _: True),
+        mock.patch.object(gpu, "_self_check", lambda _: None),
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(
             utils if hasattr(utils, "_infer_arch") else core,
@@ -92,6 +101,66 @@ def compile_for(name: str, function: Callable[..., object], *args: object) -> Co
     )
     with pretending(name):
         return jax.jit(function).lower(*shapes).compile()
+
+
+class Sweep(NamedTuple):
+    """How a sweep's first group is laid out, its chunk of steps, and its check if it validates."""
+
+    layout: layout.Layout
+    chunk: Lowered
+    check: Lowered | None = None
+
+
+class _Reached(Exception):
+    """Ends a sweep whose programs have been seen."""
+
+
+def lower_sweep(name: str, count: int, *data: Any, **options: Any) -> Sweep:
+    """Takes `kdjax.sweep(*data, **options)` to its first check, on a host with `count` such cards.
+
+    Arrays are only shapes from the moment that they would go to a card.
+    """
+    found: list[Any] = []
+    advance, total = (vars(f)["__wrapped__"] for f in (feeders._advance, scoring._total))
+
+    def put(tree: chex.ArrayTree, sharding: NamedSharding) -> chex.ArrayTree:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            jax.tree.map(jax.typeof, tree),
+        )
+
+    def first_states(program: Any, *args: Any) -> chex.ArrayTree:
+        states = jax.eval_shape(functools.partial(feeders.first_states, program), *args)
+        return program.layout.per_run(states)
+
+    def chunk(program: Any, states: chex.ArrayTree, *args: Any) -> chex.ArrayTree:
+        if not found:
+            jitted = jax.jit(functools.partial(advance, program), donate_argnums=0)
+            found.extend([program.layout, jitted.lower(states, *args)])
+        if "validation" not in options:
+            raise _Reached
+        return states, np.zeros(program.layout.group_size)
+
+    def check(static: scoring.Scoring, *args: Any) -> None:
+        found.append(jax.jit(functools.partial(total, static)).lower(*args))
+        raise _Reached
+
+    memory = int(0.75 * CARDS[name].memory_bytes)  # the share that JAX reserves
+    cards = devices(name, count)
+    with (
+        pretending(name),
+        mock.patch.object(jax, "local_devices", lambda: cards),
+        mock.patch.object(layout, "memory_of", lambda _: memory),
+        mock.patch.object(trained, "memory_of", lambda _: memory),
+        mock.patch.object(jax, "device_put", put),
+        mock.patch.object(engine, "first_states", first_states),
+        mock.patch.object(group, "_choose", lambda program, mask, weights, others: weights),
+        mock.patch.object(feeders, "_advance", chunk),
+        mock.patch.object(scoring, "_total", check),
+        contextlib.suppress(_Reached),
+    ):
+        kdjax.sweep(*data, **options)
+    return Sweep(*found)
 
 
 def planned_bytes(program: Compiled) -> int:

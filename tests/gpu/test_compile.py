@@ -1,8 +1,8 @@
 """Compiles for the card that KDJAX_CARD names, with none present. See `.ci/compile-for-gpu`."""
 
-import functools
 import os
 import re
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +11,8 @@ import pytest
 import kdjax
 from benchmarks import cards
 from kdjax.kernels import Cell, fused, lstm
+from kdjax.models import CNN, LSTM, MLP, Conv1D, Model
 from kdjax.models.catalogue import MODELS
-from kdjax.training import engine, feeders, layout
 
 CARD = os.environ.get("KDJAX_CARD")
 pytestmark = [
@@ -23,11 +23,37 @@ pytestmark = [
 
 RUNS_A_CARD = 64
 BATCH_SIZE = 64
-# A student that is not listed gets sequences.
-ROW_SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet": (64, 64, 3)}
-SEQUENCES = (96, 1)
-# Two blocks have ResNet-50's kinds of operation, and compile in seconds rather than minutes.
-SETTINGS = {"resnet": {"depths": (1, 1), "widths": (256, 512)}}
+
+
+class Case(NamedTuple):
+    model: Model
+    row_shape: tuple[int, ...]
+    batch_size: int = BATCH_SIZE
+    runs_a_card: int = RUNS_A_CARD
+    shares_a_seed: bool = False
+    metric: str | None = None  # of its check, if that is to be compiled too
+    xla_spills: bool = False
+
+
+# Each card of several runs the program of a lone one, so one size of host for each kind will do.
+# `stored_share` was set from Conv1D() on 96 steps, and from CNNs on 28 × 28 and 64 × 64 pixels.
+COUNT = 8 if CARD == "H100" else 1
+EVERY_STUDENT = {
+    "mlp": Case(MLP(), (784,), shares_a_seed=True, metric="auroc"),
+    "cnn": Case(CNN(), (28, 28, 1), 128, 81, metric="accuracy"),
+    # At this shape, XLA's own reduction in a normalisation's gradient spills 484 bytes.
+    "conv1d": Case(Conv1D(hidden=48, layers=2, stride=2), (448, 1), 16, xla_spills=True),
+    "lstm": Case(LSTM(), (96, 1), metric="accuracy"),
+    # Two blocks have ResNet-50's kinds of operation, and compile in seconds rather than minutes.
+    "resnet": Case(MODELS["resnet"](depths=(1, 1), widths=(256, 512)), (64, 64, 3)),
+    "tabular": Case(MODELS["tabular"](), (96, 1)),
+}
+OTHER_SHAPES = {
+    "cnn": Case(CNN((24, 48)), (32, 32, 3), 32),
+    "conv1d": Case(Conv1D(), (128, 9), 32),
+}
+CASES = EVERY_STUDENT if COUNT > 1 else OTHER_SHAPES
+on_several_cards = pytest.mark.skipif(COUNT == 1, reason="for the host of eight H100s")
 
 COLLECTIVE = r"all-reduce|all-gather|all-to-all|reduce-scatter|collective-(?:permute|broadcast)"
 TO_HOST = r"conditional|infeed|outfeed|send|recv"
@@ -66,75 +92,91 @@ def test_the_fused_lstm_does_not_spill(hidden, features, capfd):
     assert spills(capfd) == [0, 0]
 
 
+@on_several_cards
 def test_a_spill_would_be_seen(monkeypatch, capfd):
     monkeypatch.setattr(fused, "_CAPACITY", 99)
     compile_lstm(1, 24)
     assert max(spills(capfd)) > 0
 
 
-class Reached(Exception):
-    """Carries the arguments of the engine's first chunk out of the sweep."""
-
-
-def first_chunk(monkeypatch, name, count):
-    """Runs `kdjax.sweep` up to its first chunk on `count` cards, which hold only shapes."""
-
-    def shapes(tree, sharding):
-        types = jax.tree.map(jax.typeof, tree)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
-        )
-
-    def first_states(program, *args):
-        states = jax.eval_shape(functools.partial(feeders.first_states, program), *args)
-        return program.layout.per_run(states)
-
-    def reached(*args):
-        raise Reached(*args)
-
-    monkeypatch.setattr(layout, "_memory", lambda _: 0.75 * cards.CARDS[CARD].memory_bytes)
-    monkeypatch.setattr(layout.Layout, "shared", lambda self, x: shapes(x, self._sharding()))
-    monkeypatch.setattr(
-        layout.Layout, "per_run", lambda self, x: shapes(x, self._sharding("devices"))
-    )
-    monkeypatch.setattr(engine, "first_states", first_states)
-    advance = feeders._advance.__wrapped__
-    monkeypatch.setattr(feeders, "_advance", reached)
-
+def lower(case, **options):
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((4 * BATCH_SIZE, *ROW_SHAPES.get(name, SEQUENCES)), np.float32)
-    with pytest.raises(Reached) as caught:
-        kdjax.sweep(
-            x,
-            teachers=[kdjax.Teacher.from_probs(rng.dirichlet(np.ones(10), len(x)))],
-            model=MODELS[name](**SETTINGS.get(name, {})),
-            method="uhc",
-            seeds=RUNS_A_CARD * count,
-            batch_size=BATCH_SIZE,
-            devices=cards.devices(CARD, count),
-        )
-    program, *args = caught.value.args
-    return program, jax.jit(functools.partial(advance, program), donate_argnums=0).lower(*args)
+
+    def rows(count):
+        return rng.standard_normal((count, *case.row_shape), np.float32)
+
+    x = rows(4 * case.batch_size)
+    teachers = [kdjax.Teacher.from_probs(rng.dirichlet(np.ones(10), len(x)))]
+    if case.metric:
+        options |= {"validation": (rows(10_000), np.arange(10_000) % 10), "metric": case.metric}
+    options |= {"model": case.model, "batch_size": case.batch_size}
+    return cards.lower_sweep(CARD, COUNT, x, teachers=teachers, method="uhc", **options)
 
 
-@pytest.mark.parametrize("count", [1, 8] if CARD == "H100" else [1])
-@pytest.mark.parametrize("name", MODELS)
-def test_a_sweeps_chunk(name, count, monkeypatch, capfd):
-    program, lowered = first_chunk(monkeypatch, name, count)
-    assert program.layout.mesh.size == count and program.chunk > 1
-    compiled = lowered.compile({"xla_gpu_fail_ptx_compilation_on_register_spilling": True})
+def compiled_for_the_card_alone(lowered, capfd, xla_spills=False):
+    compiled = lowered.compile(
+        {"xla_gpu_fail_ptx_compilation_on_register_spilling": not xla_spills}
+    )
     assert not any(spills(capfd))
     text = compiled.as_text()
-    assert name != "lstm" or "mosaic_gpu" in text
-
-    assert not re.findall(rf" (?:{COLLECTIVE}|{TO_HOST})(?:-start)?\(", text)
+    assert not operations(TO_HOST, text)
     assert not re.findall(r'custom_call_target="\w*(?:callback|Host)\w*"', text)
     # Unless a loop's count is known, the host waits for its condition at every turn.
-    loops = [line for line in text.splitlines() if " while(" in line]
-    assert loops and all("known_trip_count" in loop for loop in loops)
+    assert all("known_trip_count" in line for line in text.splitlines() if " while(" in line)
+    return compiled
 
-    tables = jax.tree.leaves(lowered.args_info[0][2])
-    data = sum(np.prod(array.shape) * array.dtype.itemsize for array in tables)
-    ratio = (cards.planned_bytes(compiled) - data) / program.layout.planned_bytes
-    print(f"XLA plans {ratio:.2f} of the layout's {program.layout.planned_bytes >> 20} MB")
-    assert ratio == pytest.approx(1, abs=0.25)
+
+def operations(pattern, text):
+    return set(re.findall(rf" ({pattern})(?:-start)?\(", text))
+
+
+def test_every_student_has_a_case():
+    assert {name: type(case.model) for name, case in EVERY_STUDENT.items()} == MODELS
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_sweeps_chunk_and_check(name, capfd):
+    case = CASES[name]
+    runs = COUNT * case.runs_a_card
+    rates = {"learning_rate": np.geomspace(1e-4, 1e-2, runs).tolist()}
+    sweep = lower(case, grid=rates) if case.shares_a_seed else lower(case, seeds=runs)
+    _, _, sharing, _, tables = sweep.chunk.args_info[0]
+    assert sweep.layout.mesh.size == COUNT and (sharing is not None) == case.shares_a_seed
+
+    chunk = compiled_for_the_card_alone(sweep.chunk, capfd, case.xla_spills)
+    text = chunk.as_text()
+    assert " while(" in text and not operations(COLLECTIVE, text)
+    assert ("mosaic_gpu" in text) == (name == "lstm")
+    assert ("stablehlo.convolution" in sweep.chunk.as_text()) == (name == "resnet")
+
+    data = sum(np.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tables))
+    ratio = (cards.planned_bytes(chunk) - data) / sweep.layout.planned_bytes
+    report = f"XLA plans {ratio:.2f} of the layout's {sweep.layout.planned_bytes >> 20} MB"
+    assert ratio == pytest.approx(1, abs=0.25), report
+
+    if case.metric:
+        check = compiled_for_the_card_alone(sweep.check, capfd)
+        assert not operations(COLLECTIVE, check.as_text())
+        assert cards.planned_bytes(check) < cards.CARDS[CARD].memory_bytes / 4
+        assert check.memory_analysis().output_size_in_bytes <= 64 * case.runs_a_card
+        report += f", and {cards.planned_bytes(check) >> 20} MB for a check"
+    print(report)
+
+
+@on_several_cards
+def test_a_divided_run_exchanges_only_sums(capfd):
+    sweep = lower(Case(CNN((8,)), (28, 28, 1)), devices=COUNT)
+    assert sweep.layout.data_parallel and sweep.layout.mesh.size == COUNT
+    text = compiled_for_the_card_alone(sweep.chunk, capfd).as_text()
+    assert " while(" in text and operations(COLLECTIVE, text) == {"all-reduce"}
+
+
+@on_several_cards
+def test_a_long_lstm_run_keeps_its_kernel_and_one_card():
+    sweep = lower(Case(LSTM(hidden=32, layers=2), (1000, 1), 128))
+    assert sweep.layout.mesh.size == 1 and "@mosaic_gpu" in sweep.chunk.as_text()
+
+
+@on_several_cards
+def test_a_lone_run_keeps_xlas_convolution():
+    assert "stablehlo.convolution" in lower(Case(CNN(), (28, 28, 1))).chunk.as_text()
