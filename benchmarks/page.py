@@ -15,7 +15,7 @@ from experiments.options import CHECKOUT
 
 _SWEEPS = {"TC": "TC on SYN", "dkdHTL": "dkdHTL's grid on MNIST"}
 _STUDIES = {"validated": "MLP, 50,000 rows, 30 epochs", "width": "ELEC-8, 7,000 rows, 5 epochs"}
-_SHARED_PROCESS = "PyTorch was timed in kdjax's process here, which may have slowed it."
+_SHARED_PROCESS = "PyTorch's steps were timed in kdjax's process, which may have slowed them."
 
 
 def _number(value: float) -> str:
@@ -90,8 +90,7 @@ class Measured:
             flops = pd.Series({name: WORKLOADS[name].flops() for name in counted}, dtype=float)
             for name, column in times.filter(regex="^kdjax( products)?,").items():
                 share = flops / (1e3 * column) / self.peak
-                title = name.replace("kdjax", "share of peak")
-                table[title] = share.map("{:.1%}".format, na_action="ignore")
+                table[f"share of peak ({name})"] = share.map("{:.1%}".format, na_action="ignore")
         return _paragraphs(
             "These are microseconds for a step of one run, with the speed-up over PyTorch.",
             pages.markdown(table),
@@ -167,9 +166,14 @@ def _conv1d(rows: pd.DataFrame) -> str:
     return _paragraphs(pages.markdown(table, index=False), setup)
 
 
+def _host(rows: pd.DataFrame) -> str:
+    table = rows[["measure"]].assign(value=rows["value"].map(_number) + " " + rows["unit"])
+    return _paragraphs(pages.markdown(table, index=False), f"Measured on {rows['hardware'][0]}.")
+
+
 def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs/results") -> None:
     values = {platform: Measured(platform, results).section(docs) for platform in COMPARISONS}
-    for name, show in {"conv1d": _conv1d}.items():
+    for name, show in {"conv1d": _conv1d, "host": _host}.items():
         path = results / f"{name}.csv"
         values[name] = show(pd.read_csv(path)) if path.exists() else pages.NOT_RUN
     pages.render(Path(__file__).with_name("page.md"), docs / "speed.md", **values)

@@ -14,6 +14,7 @@ import pandas as pd
 from benchmarks import tables, with_kdjax
 from benchmarks.workloads import GRID_RUNS, WORKLOADS
 from kdjax.checkpoint.journal import Journal
+from kdjax.checkpoint.ledger import Ledger
 from kdjax.checkpoint.store import Checkpoint
 from kdjax.sweeping import identity
 
@@ -22,9 +23,9 @@ _ROWS = 60_000
 _TRIAL_STEPS = 300
 #: All that a sweep does for its checkpoint. In a new folder, none spends time in another.
 _SAVING = (
-    (identity, "describe"),
+    (identity.Sweep, "identity"),
     (Journal, "_begin"),
-    (Checkpoint, "write_answers"),
+    (Ledger, "keep"),
     (Journal, "record"),  # takes the snapshots; a sweep with no checkpoint takes only the last
     (Journal, "_save"),
     (Checkpoint, "finish"),
