@@ -1,4 +1,6 @@
-"""What a budget of queries buys, by inventing rows and by choosing them. It writes docs/queries.md.
+"""What a budget of queries buys, by inventing rows and by choosing them.
+
+It writes docs/results/queries.md.
 
 The student never has a label, and is `fit`'s with `model="auto"`. Its rows are drawn from the
 teacher's training rows. `--develop` scores on a fifth of those instead of the test rows, and is

@@ -117,7 +117,7 @@ def _units(columns: Sequence[pd.Series]) -> np.ndarray:
     flags = np.flatnonzero([_is_flag(column.dropna()) for column in columns])
     if not len(flags):
         return units
-    ones = np.stack([columns[at].to_numpy(float, na_value=0) == 1 for at in flags], axis=1)
+    ones = np.stack([columns[at].to_numpy(float, na_value=0) == 1 for at in flags.tolist()], axis=1)
     totals = np.r_[0, np.cumsum(ones.sum(0))]
     in_code, continues_code = np.zeros((2, len(flags)), bool)
     for start in range(len(flags)):

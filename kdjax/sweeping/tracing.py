@@ -95,9 +95,8 @@ def _trace(run: Run, stage: Stage, targets: Targets, batch_size: int) -> State:
     """The shapes of the state after one step."""
     problem, first = run.problem, np.zeros(batch_size, int)
     model = run.model.sized(targets.outputs or len(problem.classes))
-    answers = problem._answers and problem._answers.take(first)
-    columns = (problem.labels, targets.arrays, problem.lengths)
-    labels, arrays, lengths = jax.tree.map(lambda x: np.asarray(x)[first], columns)
+    columns = (problem.labels, problem._answers, targets.arrays, problem.lengths)
+    labels, answers, arrays, lengths = jax.tree.map(lambda x: np.asarray(x)[first], columns)
     batch = Batch(
         problem.lazy_x[first], np.ones(batch_size, bool), labels, answers, arrays, lengths
     )

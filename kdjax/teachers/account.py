@@ -72,7 +72,7 @@ class Account:
 
     @functools.cached_property
     def cache(self) -> Cache | None:
-        return self.teacher.cache and Cache(self.teacher.cache, self.teacher)
+        return Cache(self.teacher.cache, self.teacher) if self.teacher.cache else None
 
     def carry_on(self, ledger: Ledger | None) -> None:
         self._ledger = ledger
