@@ -1,11 +1,11 @@
 """The memory and time of the losses for large vocabularies, beside optax and plain JAX.
 
-Each command updates its results and the tables in docs/results/losses.md:
+Each command updates its results, and all but `h100` the tables in docs/results/losses.md:
 
     python -m benchmarks.losses memory    # planned for this machine
     python -m benchmarks.losses h100      # planned for an H100, as benchmarks/cards.py describes
     python -m benchmarks.losses time
-    python -m benchmarks.losses page      # after `python -m benchmarks gpu`, which runs `prepare`
+    python -m benchmarks.losses page      # after `h100`, or the GPU command, which runs `prepare`
 
 `prepare` needs only JAX and NumPy, so the rest imports its libraries where it uses them.
 """
@@ -262,6 +262,7 @@ def main() -> None:
                 parser.error("h100 needs the packages in benchmarks/cards.txt")
             tables.write("losses-h100", memory(CONTENDERS, GPT2, "H100"))
             tables.write("losses-h100-bfloat16", memory(ON_A_CARD, LLAMA, "H100"))
+            return  # That environment has no libraries for the page.
         case "time":
             tables.write("losses-time", times())
     write_page()

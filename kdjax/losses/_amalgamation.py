@@ -20,7 +20,7 @@ def teacher_trust(trust_logits: ArrayLike) -> Array:
     Returns:
         Weights that sum to 1, `[..., K]`.
 
-    >>> round(teacher_trust(jnp.array([-50.0, 50.0]))[1].item(), 4)
+    >>> round(jax.jit(teacher_trust)(jnp.array([-50.0, 50.0]))[1].item(), 4)
     0.7311
     """
     return jax.nn.softmax(jax.nn.sigmoid(arrays.as_float(trust_logits)))
@@ -69,7 +69,8 @@ def uhc_loss(
         The loss of each row, `[...]`.
 
     >>> probs = jnp.array([[0.8, 0.2, 0.0], [0.0, 0.25, 0.75]])
-    >>> round(uhc_loss(jnp.log(jnp.array([0.5, 0.125, 0.375])), probs, probs > 0).item(), 4)
+    >>> logits = jnp.log(jnp.array([0.5, 0.125, 0.375]))
+    >>> round(jax.jit(uhc_loss)(logits, probs, probs > 0).item(), 4)
     1.0627
     """
     logits, probs = arrays.as_float(student_logits), arrays.as_float(teacher_probs)

@@ -66,8 +66,8 @@ def mean_loss(plan: Plan, tokens: Tokens, kernels: list[Array]) -> Array:
 def _varying(chunks: Tokens, kernels: list[Array]) -> tuple[Tokens, list[Array]]:
     """The chunks, and the kernels in at least float32, varying over all of `shard_map`'s devices.
 
-    Each device's gradients then stay its own until the end, and are summed once. Only the widened
-    kernels' tangents are ever read. So they are never computed, yet gradients add up in their type.
+    Each device's gradients then stay its own until the end, and are summed once. Of the widened
+    kernels only the tangents are read, so no copy is made, yet the gradients add up in float32.
     """
     zero = sum(jnp.zeros_like(x, jnp.int32, shape=()) for x in (*chunks.features, *kernels))
     widened = list(map(arrays.as_float, kernels))
@@ -107,16 +107,15 @@ def _total_loss_jvp(plan: Plan, primals: Arguments, tangents: Arguments) -> tupl
     (chunks, kernels, widened), (d_chunks, _, d_kernels) = primals, tangents
 
     def add(total: Array, features: Array, slope: Array) -> Array:
-        features = features.astype(slope.dtype)
-        return total + jnp.einsum(
-            "...d,...c->dc", features, slope, preferred_element_type=total.dtype
-        )
+        operands = features.astype(slope.dtype), slope
+        return total + jnp.einsum("...d,...c->dc", *operands, preferred_element_type=total.dtype)
 
     def step(sums: list[Array], chunk: Tokens) -> tuple[list[Array], tuple[Array, Tokens]]:
         losses, slopes, logit_slopes = _losses_and_slopes(plan, chunk, kernels)
         return list(map(add, sums, chunk.features, logit_slopes)), (losses, slopes)
 
-    sums, (losses, slopes) = jax.lax.scan(step, list(map(jnp.zeros_like, widened)), chunks)
+    sums, stacked = jax.lax.scan(step, list(map(jnp.zeros_like, widened)), chunks)
+    losses, slopes = stacked
     total = losses.sum()
     return total, _change(total, (d_chunks, d_kernels), (slopes, sums))
 

@@ -17,7 +17,8 @@ def soften(probs: ArrayLike, temperature: ArrayLike) -> Array:
     Returns:
         Probabilities, `[..., C]`.
 
-    >>> soften(jnp.array([0.9, 0.1, 0.0]), 2.0).round(2).tolist()
+    >>> from jax import jit
+    >>> jit(soften)(jnp.array([0.9, 0.1, 0.0]), 2.0).round(2).tolist()
     [0.75, 0.25, 0.0]
     """
     probs = arrays.as_float(probs)
@@ -38,7 +39,8 @@ def label_loss(
     Returns:
         The loss of each row, `[...]`.
 
-    >>> label_loss(jnp.array([0.0, -jnp.inf]), 0).item() == 0
+    >>> from jax import jit
+    >>> jit(label_loss)(jnp.array([0.0, -jnp.inf]), 0).item() == 0
     True
     """
     logits = arrays.as_float(student_logits)
@@ -60,7 +62,8 @@ def consistency_score(
     Returns:
         The score of each row, `[...]`.
 
-    >>> consistency_score(jnp.array([[0.5, 0.5], [1.0, 0.0]]), jnp.array([0, 1])).tolist()
+    >>> from jax import jit
+    >>> jit(consistency_score)(jnp.array([[0.5, 0.5], [1.0, 0.0]]), jnp.array([0, 1])).tolist()
     [0.5, 0.0]
     """
     probs = arrays.as_float(teacher_probs)
@@ -117,8 +120,9 @@ def distillation_loss(
     Returns:
         The loss of each row, `[...]`.
 
+    >>> from jax import jit
     >>> logits, probs = jnp.array([2.0, 0.5, -1.0]), jnp.array([0.7, 0.2, 0.1])
-    >>> round(distillation_loss(logits, probs, temperature=2.0).item(), 4)
+    >>> round(jit(distillation_loss)(logits, probs, temperature=2.0).item(), 4)
     1.034
     """
     logits, probs, batch = arrays.checked_pair(student_logits, teacher_probs, where)
@@ -153,8 +157,9 @@ def dynamic_kd_loss(
     Returns:
         The loss of each row, `[...]`.
 
+    >>> from jax import jit
     >>> logits, probs = jnp.array([2.0, 0.5, -1.0]), jnp.array([0.7, 0.2, 0.1])
-    >>> round(dynamic_kd_loss(logits, probs, 0, lam=0.1, delta=0.9, temperature=2.0).item(), 4)
+    >>> round(jit(dynamic_kd_loss)(logits, probs, 0, lam=0.1, delta=0.9, temperature=2.0).item(), 4)
     0.7407
     """
     soft = distillation_loss(

@@ -109,7 +109,7 @@ def class_count(axis_name: AxisName, logits: Array) -> int:
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def _listed_and_rest(axis_name: AxisName, logits: Array, places: Array) -> tuple[Array, Array]:
     # Summed directly: 1 minus the listed classes' mass would round to 0 for a confident student.
-    others = _put(logits, places, -jnp.inf)
+    others = _others(logits, places)
     top = _top(others, axis_name)
     rest = top[..., 0] + jnp.log(_total(jnp.exp(others - top), axis_name))
     return _take(logits, places, axis_name), rest
@@ -122,8 +122,8 @@ def _listed_and_rest_jvp(
     (logits, places), (d_logits, _) = primals, tangents
     listed, rest = checkpoint_name(_listed_and_rest(axis_name, logits, places), ROW_STATISTICS)
     floor = jnp.finfo(rest.dtype).min
-    shares = jnp.exp(jnp.minimum(logits - jnp.maximum(rest, floor)[..., None], 0))
-    d_rest = _total(shares * _put(d_logits, places, 0), axis_name)
+    shares = jnp.exp(_others(logits, places) - jnp.maximum(rest, floor)[..., None])
+    d_rest = _total(shares * d_logits, axis_name)
     return (listed, rest), (_take(d_logits, places, axis_name), d_rest)
 
 
@@ -132,11 +132,14 @@ def _take(x: Array, places: Array, axis_name: AxisName) -> Array:
     return taken if axis_name is None else jax.lax.psum(taken, axis_name)
 
 
-def _put(x: Array, places: Array, value: float) -> Array:
-    def row(x: Array, places: Array) -> Array:
-        return x.at[places].set(value, mode="drop", unique_indices=True)
+def _others(logits: Array, places: Array) -> Array:
+    """The logits, with `-inf` at `places`. Writing a mask, and not them, saves a copy of them."""
 
-    return jnp.vectorize(row, signature="(c),(k)->(c)")(x, places)
+    def row(logits: Array, places: Array) -> Array:
+        unlisted = jnp.ones(len(logits), bool).at[places].set(False, mode="drop")
+        return jnp.where(unlisted, logits, -jnp.inf)
+
+    return jnp.vectorize(row, signature="(c),(k)->(c)")(logits, places)
 
 
 def _total(x: Array, axis_name: AxisName) -> Array:
@@ -169,6 +172,12 @@ def _log_ratio(log_p: Array, log_q: Array) -> Array:
     return jnp.maximum(log_p, limits.min) - jnp.maximum(log_q, floor)
 
 
+def _log_add(a: Array, b: Array) -> Array:
+    neither = jnp.isneginf(a) & jnp.isneginf(b)
+    total = jnp.logaddexp(jnp.where(neither, 0, a), jnp.where(neither, 0, b))
+    return jnp.where(neither, -jnp.inf, total)
+
+
 def _kl_and_slope(log_p: Array, log_q: Array, axis_name: AxisName) -> tuple[Array, Array]:
     """`KL(p || q)`, and its slope in the logits of p."""
     p, log_ratio = jnp.exp(log_p), _log_ratio(log_p, log_q)
@@ -180,8 +189,7 @@ def _js_and_slopes(
     log_p: Array, log_q: Array, beta: Array, axis_name: AxisName
 ) -> tuple[Array, Array, Array, Array]:
     """The divergence, and its slopes in p's logits, q's and β while the mixture is held still."""
-    shares = arrays.log(beta)[..., None] + log_p, arrays.log(1 - beta)[..., None] + log_q
-    log_m = jnp.logaddexp(*shares)
+    log_m = _log_add(arrays.log(beta)[..., None] + log_p, arrays.log(1 - beta)[..., None] + log_q)
     p_kl, p_slope = _kl_and_slope(log_p, log_m, axis_name)
     q_kl, q_slope = _kl_and_slope(log_q, log_m, axis_name)
     p_weight, q_weight = jnp.where(beta == 0, 1, beta), jnp.where(beta == 1, 1, 1 - beta)

@@ -167,6 +167,13 @@ def test_the_second_derivative_is_the_softmaxs():
     np.testing.assert_allclose(hessian, np.diag(q) - np.outer(q, q), atol=1e-6)
 
 
+def test_the_second_derivative_of_js_survives_a_class_that_both_sides_lack():
+    z, v, step = np.array([1, 0, -np.inf]), np.array([0, 2, -np.inf]), np.array([1e-3, 0, 0])
+    down, at, up = (js(z + n * step, v, 1, 0.5) for n in (-1, 0, 1))
+    expected = (up - 2 * at + down) / 1e-6 * np.outer([1, -1, 0], [1, -1, 0])
+    np.testing.assert_allclose(jax.jit(jax.hessian(losses.js_loss))(z, v), expected, atol=1e-6)
+
+
 def test_float64_stays_float64():
     z, v, _ = sample("forward")
     with jax.enable_x64():

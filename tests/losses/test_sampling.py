@@ -12,11 +12,11 @@ KEY, ROWS, DRAWS = jax.random.key(0), 4000, 6
 sample = jax.jit(losses.sample_targets, static_argnums=2)
 
 
-# The blocks are padded at the end of the vocabulary, and at the end of each of its halves.
-@pytest.fixture(scope="module", params=[11, 26])
-def drawn(request):
+@pytest.fixture(scope="module")
+def drawn():
     """One row of logits, and many sets of targets for it. The first four rows are special."""
-    logits = np.random.default_rng(0).normal(size=request.param).astype("f4")
+    # With 26 classes, the blocks are padded in the middle as well as at the end.
+    logits = np.random.default_rng(0).normal(size=26).astype("f4")
     logits[[0, 5, 6, 7]] = -np.inf, -np.inf, -1e9, np.finfo("f4").min
     rows = np.tile(logits, (ROWS, 1))
     rows[0], rows[1], rows[2, 3], rows[3, 4] = np.nan, -np.inf, np.nan, 100

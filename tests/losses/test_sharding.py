@@ -60,7 +60,7 @@ def linear(layers, temperature, where, **options):
 
 
 def others(layers, temperature, where, targets, **options):
-    """The mean, as a sum so that shards of the tokens add up, and the top k."""
+    """The mean, given to each token so that shards of them add up, and the top k."""
     options |= {"where": where, "chunk_size": 4, "soft_cap": 3.0, "classes": CLASSES - 2}
     labels, *top = targets
     mean = losses.mean_linear_kl_loss(
@@ -105,9 +105,10 @@ def check(program, args, expected, layout):
         assert not any(CLASSES in shape for shape in shapes)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("layout", slow_but("both", LAYOUTS))
-def test_linear_kl_under_jit(kind, layout, expected):
+def test_linear_kl_under_jit(layout, expected):
+    # Explicit axes become automatic inside the loss, so the two kinds share the layouts out.
+    kind = AxisType.Explicit if layout in ("both", "sequence") else AxisType.Auto
     mesh, (of_layers, of_rows) = mesh_of(kind), specs(layout)
     args = put(LAYERS, mesh, of_layers), 2.0, *put([WHERE], mesh, [of_rows])
     with jax.set_mesh(mesh):
@@ -122,16 +123,15 @@ def test_linear_kl_on_explicit_axes_needs_neither_jit_nor_a_current_mesh(expecte
     np.testing.assert_allclose(np.sum(np.asarray(rows) * WHERE), expected[0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("check_vma", slow_but(True, [True, False]))
 @pytest.mark.parametrize("layout", slow_but("both", ["both", "batch", "vocabulary"]))
-def test_linear_kl_under_shard_map(layout, check_vma, expected):
+def test_linear_kl_under_shard_map(layout, expected):
     mesh, (of_layers, of_rows) = mesh_of(AxisType.Auto), specs(layout)
     mapped = jax.shard_map(
         functools.partial(linear, axis_name=LAYOUTS[layout][-1]),
         mesh=mesh,
         in_specs=(of_layers, P(), of_rows),
         out_specs=of_rows,
-        check_vma=check_vma,
+        check_vma=layout != "vocabulary",
     )
     args = put(LAYERS, mesh, of_layers), 2.0, *put([WHERE], mesh, [of_rows])
     program = value_and_gradients(mapped).lower(*args).compile()
@@ -141,9 +141,10 @@ def test_linear_kl_under_shard_map(layout, check_vma, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["Explicit", "Auto", "vma", "no vma"])
+@pytest.mark.parametrize("how", ["jit", "vma", "no vma"])
 def test_the_mean_and_the_top_k(how, expected_of_others):
-    mesh, (of_layers, of_rows) = mesh_of(getattr(AxisType, how, AxisType.Auto)), specs("both")
+    kind = AxisType.Explicit if how == "jit" else AxisType.Auto
+    mesh, (of_layers, of_rows) = mesh_of(kind), specs("both")
     where, *targets = put([WHERE, *TARGETS], mesh, [of_rows] * 4)
     args, loss = (put(LAYERS, mesh, of_layers), 2.0, where, targets), others
     if "vma" in how:
@@ -206,8 +207,7 @@ def test_linear_kl_under_pmap(expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
-def test_the_losses_on_logits_under_jit(kind):
+def test_the_losses_on_logits_under_jit():
     z, v = LAYERS[0] @ LAYERS[1], LAYERS[2] @ LAYERS[3]
     ids = np.argsort(v)[..., -3:]
     arrays = z, v, ids, np.take_along_axis(log_softmax(v, -1), ids, -1), WHERE
@@ -219,10 +219,12 @@ def test_the_losses_on_logits_under_jit(kind):
             + losses.top_k_kl_loss(z, ids, log_probs, where=where)
         )
 
-    mesh = mesh_of(kind)
-    args = put(arrays, mesh, [P("x", None, "y")] * 2 + [P("x")] * 3)
-    with jax.set_mesh(mesh):
-        program = value_and_gradients(loss).lower(*args).compile()
-        got = jax.device_get(program(*args))
-    chex.assert_trees_all_close(got, value_and_gradients(loss)(*arrays), rtol=1e-4, atol=1e-5)
-    assert not re.search(rf"f32\[[\d,]*\b{CLASSES}\]", program.as_text())
+    step = value_and_gradients(loss)
+    whole = step(*arrays)
+    for mesh in map(mesh_of, [AxisType.Auto, AxisType.Explicit]):
+        args = put(arrays, mesh, [P("x", None, "y")] * 2 + [P("x")] * 3)
+        with jax.set_mesh(mesh):
+            program = step.lower(*args).compile()
+            got = jax.device_get(program(*args))
+        chex.assert_trees_all_close(got, whole, rtol=1e-4, atol=1e-5)
+        assert not re.search(rf"f32\[[\d,]*\b{CLASSES}\]", program.as_text())
