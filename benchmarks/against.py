@@ -58,8 +58,8 @@ class Comparison:
             for contender in contenders[name]
             if contender.name == library
         }
-        wholes = {"TC": self._tc, "dkdHTL": functools.partial(self._sweep, "dkdHTL", 1)}
-        return wholes | {"cold-start": self._cold_starts} | steps
+        dkdhtl = functools.partial(self._sweep, "dkdHTL", 1)
+        return {"TC": self._tc, "dkdHTL": dkdhtl, "cold-start": self._cold_starts, **steps}
 
     def _tc(self) -> None:
         rounds = self._sweep("TC", self._rounds)
