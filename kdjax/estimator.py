@@ -84,7 +84,7 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
             y = y if isinstance(y, pd.Series) else column_or_1d(y, warn=True)
             check_classification_targets(pd.Series(y).dropna().tolist())
             if _labels_were_recoded():
-                _check_codes(set(y), self._named_classes())
+                _check_codes(set(pd.Series(y)), self._named_classes())
         self.student_ = api.fit(x, y, sample_weight=sample_weight, **arguments, **options)
         self.classes_ = np.array(self.student_.classes)
         return self

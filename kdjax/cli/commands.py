@@ -197,11 +197,11 @@ def sweep(
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.report import check_folder
 
-    runs = {"grid": parse_grids(grid or []), "seeds": range(seed, seed + seeds), "prune": prune}
+    flags |= {"grid": parse_grids(grid or []), "seeds": range(seed, seed + seeds), "prune": prune}
     writes = join_hosts(distributed, coordinator, processes, process_id) == 0
     if writes:
         check_folder(out)
-    result, rows = _train(data, test, test_labels, checkpoint_dir=out, **runs, **flags)
+    result, rows = _train(data, test, test_labels, checkpoint_dir=out, **flags)
     if not writes:
         return
     print_summary(result)

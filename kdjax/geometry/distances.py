@@ -23,7 +23,8 @@ def nearest(points: np.ndarray, others: np.ndarray, count: int) -> tuple[np.ndar
         from sklearn.neighbors import NearestNeighbors
 
         return NearestNeighbors(n_neighbors=count, algorithm="brute").fit(others).kneighbors(points)
-    distances, places = zip(*_nearest_by_block(points, np.float64(others), count), strict=True)
+    blocks = _nearest_by_block(points, others.astype(np.float64), count)
+    distances, places = zip(*blocks, strict=True)
     return np.concatenate(distances), np.concatenate(places)
 
 

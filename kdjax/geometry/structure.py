@@ -1,5 +1,6 @@
 """Three learners that infer a row's class from other rows: near, far and linear."""
 
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,8 @@ _KEPT_A_HOP = 0.99
 _KEPT_IN_RELAXING = 0.8
 _LEAST_LIFT = 0.01
 _SHARED_BYTES = 2**28
-_CLASSES_A_TASK, _THREADS = 64, 8
+_CLASSES_A_TASK = 64
+_MOST_THREADS = 8
 
 
 class Structure:
@@ -120,7 +122,7 @@ class Structure:
                 far += sources
             reached[..., classes] = readers @ near, readers @ far
 
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
             list(pool.map(spread, range(0, examples.shape[1], _CLASSES_A_TASK)))
         return reached
 

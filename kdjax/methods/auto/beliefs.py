@@ -64,7 +64,7 @@ def infer(
     classes: int,
     outvoting: bool = True,
 ) -> Beliefs:
-    """`labels` is -1 for an unlabelled row. There is a label, or a committee."""
+    """`labels` is -1 for an unlabelled row. There is a label, or `everyone` has a teacher."""
     labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
     committee = None
     if everyone:

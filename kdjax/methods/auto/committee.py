@@ -102,8 +102,8 @@ class Committee:
             return self
         answers, own = self.answers, self.answers.own()
         if len(kept) < len(weights):
-            known = [columns[k] for k in kept]
-            answers = Answers.align([own[k] for k in kept], known, answers.num_classes)
+            classes = [columns[k] for k in kept]
+            answers = Answers.align([own[k] for k in kept], classes, answers.num_classes)
         return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept])
 
     def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> list[tuple[float, float]]:
