@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import optax
 import pandas as pd
@@ -13,8 +15,17 @@ import kdjax
 from kdjax import StudentClassifier
 from tests.tables import shop_teacher, shops
 
+
+@dataclasses.dataclass(frozen=True)
+class SGD:
+    """The checks' ids hold its text, which for a function would differ between workers."""
+
+    def __call__(self, rate):
+        return optax.sgd(rate)
+
+
 # scikit-learn's checks use many shapes, so this is the least that there is to compile for each.
-OPTIONS = {"layers": 0, "optimizer": optax.sgd, "devices": 1}
+OPTIONS = {"layers": 0, "optimizer": SGD(), "devices": 1}
 SMALL = {"model": "mlp", "steps": 60, "learning_rate": 0.5, "options": OPTIONS}
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated rows change the random batches.",
