@@ -19,7 +19,18 @@ _MANY_ROWS = 10_000
 
 
 def clipped_adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(_CLIP_NORM), optax.adam(learning_rate))
+    return optax.chain(optax.stateless(_clipped), optax.adam(learning_rate))
+
+
+def _clipped(grads: optax.Updates, _: optax.Params | None) -> optax.Updates:
+    """`optax.clip_by_global_norm`, but for the barrier.
+
+    Without it, a GPU may compute the norm anew in each array's update, after minutes of compiling.
+    """
+    norm = jax.lax.optimization_barrier(optax.tree.norm(grads))
+    return jax.tree.map(
+        lambda x: jnp.where(norm < _CLIP_NORM, x, x / norm.astype(x.dtype) * _CLIP_NORM), grads
+    )
 
 
 class Training(NamedTuple):
