@@ -105,6 +105,7 @@ class Account:
                 return
             at = at[: len(probs)]
             if self.cache:
+                probs = probs[firsts(keys[at])]
                 self.cache.put(keys[at], classes, probs)
             add(at, probs)
             bar.advance(task, len(at))
@@ -114,7 +115,9 @@ class Account:
         left = _left(found, len(rows))
         # Equal rows would get one answer from the cache next time, so they do now.
         sources = left[firsts(keys[left])] if self.cache else left
-        new, known = np.unique(sources), len(found)
+        is_one_call = self._cap is None and len(left) <= self.teacher.batch_size
+        new = left if is_one_call else np.unique(sources)  # A lone call has the rows as given.
+        known = len(found)
         jobs = (
             functools.partial(answer, at, select(x, rows[at]) if self.is_live else rows[at])
             for at in _batches(new, self.teacher.batch_size)
