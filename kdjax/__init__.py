@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kdjax.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from kdjax import losses, methods, models, report
+    from kdjax import augment, losses, methods, models, report
     from kdjax.api import fit, sweep
     from kdjax.estimator import StudentClassifier
     from kdjax.problem.splits import Split
@@ -27,6 +27,7 @@ __all__ = [
     "StudentClassifier",
     "SweepResult",
     "Teacher",
+    "augment",
     "fit",
     "init",
     "load",

@@ -12,7 +12,7 @@ PARTS = sorted({Path(path.relative_to(PACKAGE).parts[0]).stem for path in PACKAG
 #: A part may import only from the layers before its own.
 LAYERS = [
     "errors",
-    "losses kernels progress runtime",
+    "augment losses kernels progress runtime",
     "storage",
     "problem checkpoint",
     "data models",

@@ -1,0 +1,399 @@
+"""Random changes to a batch of rows, as pure functions of a key that run on the device.
+
+Pass a list of them as `augment=`, or call one in a loop of your own:
+
+>>> images = jnp.zeros((8, 28, 28, 1), jnp.uint8)
+>>> Shift(2)(jax.random.key(0), images).shape
+(8, 28, 28, 1)
+
+Images are `[rows, height, width]` or `[rows, height, width, channels]`. Series are `[rows, steps]`,
+or `[rows, steps, channels]` with `lengths`. What follows a series' length is neither read nor
+changed. Each transform's number is a leaf, so a grid over it, by its `name`, compiles once.
+"""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from kdjax.errors import InputError
+
+__all__ = [
+    "Crop",
+    "CutMix",
+    "Flip",
+    "Jitted",
+    "Jitter",
+    "Mixup",
+    "Scaling",
+    "Shift",
+    "TimeWarp",
+]
+
+_WIDEST_ASPECT = 4 / 3
+_WAVES = 3
+_GAMMA_TRIES = 4  # Each succeeds at least 95 times in 100.
+
+
+class Transform(struct.PyTreeNode):
+    """`transform(key, rows, lengths=None)` changes each row on its own.
+
+    Attributes:
+        name: What a grid and the command line call its one number.
+        most: The largest value of that number. The least is 0.
+        interpolates: Whether it makes new values, which token ids cannot take.
+    """
+
+    name: ClassVar[str]
+    most: ClassVar[float] = math.inf
+    interpolates: ClassVar[bool] = True
+
+    def __call__(self, key: Array, rows: Array, lengths: Array | None = None) -> Array:
+        rows = jnp.asarray(rows, np.float32 if self.interpolates else None)
+        return _but_padding(self._change(key, rows, _lengths(rows, lengths)), rows, lengths)
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        """`lengths` is None only for images."""
+        raise TypeError(f"{type(self).__name__} changes nothing. For your own, use Jitted.")
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {self.name: getattr(self, dataclasses.fields(self)[0].name)}
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> Self:
+        return type(self)(numbers.get(self.name, self.numbers[self.name]))
+
+
+class Shift(Transform):
+    """Moves an image by up to `distance` pixels each way, or a series by so many steps.
+
+    The values at the edge fill the gap.
+    """
+
+    distance: float = 2
+
+    name: ClassVar[str] = "shift"
+    interpolates: ClassVar[bool] = False
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        ends, reach = _ends(rows, lengths), jnp.floor(self.distance)
+        draws = jax.random.uniform(key, (len(ends), len(rows), 1))
+        offsets = (jnp.floor(draws * (2 * reach + 1)) - reach).astype(np.int32)
+        for axis, (end, offset) in enumerate(zip(ends, offsets, strict=True), 1):
+            rows = _take(rows, jnp.clip(_steps(rows, axis) + offset, 0, end - 1), axis)
+        return rows
+
+
+class Crop(Transform):
+    """Resizes a random part of an image, of `least_area` to all of it, to the whole.
+
+    The part's proportions differ from the image's by up to 4:3 (Szegedy et al., 2015).
+    """
+
+    least_area: float = 0.5
+
+    name: ClassVar[str] = "crop"
+    most: ClassVar[float] = 1
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        _check_images(self, rows, lengths)
+        size, shape, *corner = jax.random.uniform(key, (4, len(rows), 1))
+        area = self.least_area + (1 - self.least_area) * size
+        aspect = jnp.minimum(_WIDEST_ASPECT, 1 / area) ** (2 * shape - 1)
+        sides = jnp.sqrt(area * aspect), jnp.sqrt(area / aspect)
+        for axis, (side, place) in enumerate(zip(sides, corner, strict=True), 1):
+            count = rows.shape[axis]
+            centres = place * (1 - side) * count + side * (_steps(rows, axis) + 0.5)
+            rows = _resample(rows, centres - 0.5, count, axis)
+        return rows
+
+
+class Flip(Transform):
+    """Mirrors an image from left to right, with this `chance`."""
+
+    chance: float = 0.5
+
+    name: ClassVar[str] = "flip"
+    most: ClassVar[float] = 1
+    interpolates: ClassVar[bool] = False
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        _check_images(self, rows, lengths)
+        flipped = jax.random.uniform(key, (len(rows),)) < self.chance
+        return jnp.where(_against(flipped, rows), rows[:, :, ::-1], rows)
+
+
+class Scaling(Transform):
+    """Stretches a row's values about their mean, by a factor whose log has this `deviation`."""
+
+    deviation: float = 0.1
+
+    name: ClassVar[str] = "scaling"
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        mean, _ = _moments(rows, lengths)
+        factor = jnp.exp(self.deviation * jax.random.normal(key, (len(rows),)))
+        return mean + _against(factor, rows) * (rows - mean)
+
+
+class Jitter(Transform):
+    """Adds Gaussian noise, of this share of each channel's `deviation` within the row."""
+
+    deviation: float = 0.05
+
+    name: ClassVar[str] = "jitter"
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        _, spread = _moments(rows, lengths)
+        return rows + self.deviation * spread * jax.random.normal(key, rows.shape)
+
+
+class TimeWarp(Transform):
+    """Smoothly speeds a series up and slows it down, by at most the share `strength`.
+
+    It skips and repeats steps, so sharp edges stay sharp. The first and last stay where they are.
+    """
+
+    strength: float = 0.5
+
+    name: ClassVar[str] = "time_warp"
+    most: ClassVar[float] = 1
+    interpolates: ClassVar[bool] = False
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        if lengths is None:
+            raise InputError("TimeWarp changes series, and these rows are images.")
+        last = jnp.maximum(lengths[:, None] - 1, 1)
+        time = _steps(rows, 1) / last
+        waves = np.pi * np.arange(1, _WAVES + 1, dtype=np.float32)[:, None, None]
+        heights = jax.random.uniform(key, (_WAVES, len(rows), 1), minval=-1)
+        lead = self.strength * (heights * jnp.sin(waves * time[None]) / waves).mean(0)
+        positions = jnp.round((time + lead) * last).astype(np.int32)
+        return _take(rows, jnp.minimum(positions, lengths[:, None] - 1), axis=1)
+
+
+class Jitted(Transform):
+    """Your own `change(key, rows)`, written in JAX. It returns rows of the same shape.
+
+    Any `numbers` are passed on by name, and are grid axes. If `change` has an argument `lengths`,
+    it gets those of series, and None for images.
+    """
+
+    change: Callable[..., Array] = struct.field(pytree_node=False)
+    own: Mapping[str, float] = struct.field(default_factory=dict)
+
+    interpolates: ClassVar[bool] = False
+
+    def __init__(
+        self, change: Callable[..., Array], own: Mapping[str, float] | None = None, **numbers: float
+    ):
+        if not callable(change):
+            raise InputError(f"Jitted takes a function of a key and some rows, not {change!r}.")
+        object.__setattr__(self, "change", change)
+        object.__setattr__(self, "own", {**(own or {}), **numbers})
+
+    def _change(self, key: Array, rows: Array, lengths: Array | None) -> Array:
+        named = {"lengths": lengths} if takes_lengths(self.change) else {}
+        changed = self.change(key, rows, **named, **self.own)
+        if jnp.shape(changed) != rows.shape:
+            raise InputError(f"augment turned the shape {rows.shape} into {jnp.shape(changed)}.")
+        return changed
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return dict(self.own)
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> Self:
+        return self.replace(own={name: numbers.get(name, old) for name, old in self.own.items()})
+
+
+class Mixed(NamedTuple):
+    """Mixed rows, and the share of each that is its own."""
+
+    rows: Array
+    shares: Array
+
+
+class Mixing(Transform):
+    """Mixes each row with the one `apart` places before it, as `jnp.roll` pairs them.
+
+    The shares follow Beta(`alpha`, `alpha`), and a row keeps the larger one. So 0 mixes nothing,
+    and 1 mixes uniformly. Of two series, the other is first stretched to the row's own length.
+    """
+
+    alpha: float = 1.0
+
+    def __call__(  # type: ignore[override]
+        self, key: Array, rows: Array, lengths: Array | None = None, *, apart: int = 1
+    ) -> Mixed:
+        rows = jnp.asarray(rows, np.float32)
+        others = jnp.roll(rows, apart, axis=0)
+        if lengths is not None:
+            theirs = jnp.roll(lengths, apart)[:, None]
+            pace = (theirs - 1) / jnp.maximum(lengths[:, None] - 1, 1)
+            others = _resample(others, _steps(rows, 1) * pace, theirs, axis=1)
+        share_key, key = jax.random.split(key)
+        shares = _larger_share(share_key, self.alpha, len(rows))
+        mixed, shares = self._mix(key, rows, others, shares, _lengths(rows, lengths))
+        return Mixed(_but_padding(mixed, rows, lengths), shares)
+
+    def _mix(
+        self, key: Array, rows: Array, others: Array, shares: Array, lengths: Array | None
+    ) -> Mixed:
+        return Mixed(others + _against(shares, rows) * (rows - others), shares)
+
+
+class Mixup(Mixing):
+    """A weighted mean of two rows (Zhang et al., 2018). It returns the rows and their shares."""
+
+    name: ClassVar[str] = "mixup"
+
+
+class CutMix(Mixing):
+    """Pastes a box of another image, or a stretch of another series, into a row (Yun et al., 2019).
+
+    It returns the rows and their shares.
+    """
+
+    name: ClassVar[str] = "cutmix"
+
+    def _mix(
+        self, key: Array, rows: Array, others: Array, shares: Array, lengths: Array | None
+    ) -> Mixed:
+        ends = _ends(rows, lengths)
+        places = jax.random.uniform(key, (len(ends), len(rows), 1))
+        inside, area = jnp.ones(rows.shape, bool), jnp.ones((len(rows), 1))
+        for axis, (end, place) in enumerate(zip(ends, places, strict=True), 1):
+            side = jnp.round(end * (1 - shares[:, None]) ** (1 / len(ends)))
+            start = jnp.floor(place * (end - side + 1))
+            within = (_steps(rows, axis) >= start) & (_steps(rows, axis) < start + side)
+            inside &= _against(within, rows, axis)
+            area *= side / end
+        return Mixed(jnp.where(inside, others, rows), 1 - area[:, 0])
+
+
+BY_NAME = {
+    kind.name: kind for kind in (Shift, Crop, Flip, Mixup, CutMix, Scaling, Jitter, TimeWarp)
+}
+
+
+class Pipeline(struct.PyTreeNode):
+    """Transforms in turn, on rows that are `series` or else images."""
+
+    transforms: tuple[Transform, ...]
+    series: bool = struct.field(pytree_node=False)
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {name: x for one in self.transforms for name, x in one.numbers.items()}
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> Self:
+        return self.replace(transforms=tuple(one.with_numbers(numbers) for one in self.transforms))
+
+    def __call__(
+        self, seed: Array, step: Array, rows: Array, lengths: Array | None
+    ) -> tuple[Array, Array]:
+        """The rows of this `step`, in their own type, and `[rows, parts]` shares of each.
+
+        Part `k` of a row comes from the row that is `k` places before it.
+        """
+        dtype, key = rows.dtype, jax.random.fold_in(jax.random.key(seed), step)
+        if self.series and lengths is None and rows.ndim > 2:
+            lengths = jnp.full(len(rows), rows.shape[1])
+        parts = jnp.ones((len(rows), 1))
+        for transform, own in zip(self.transforms, jax.random.split(key, len(self)), strict=True):
+            if isinstance(transform, Mixing):
+                apart = parts.shape[1]
+                rows, shares = transform(own, rows, lengths, apart=apart)
+                theirs = jnp.roll(parts, apart, axis=0)
+                parts = jnp.hstack([shares[:, None] * parts, (1 - shares[:, None]) * theirs])
+            else:
+                rows = transform(own, rows, lengths)
+        if dtype == np.uint8 and rows.dtype != dtype:
+            rows = jnp.clip(jnp.round(rows.astype(np.float32)), 0, 255)
+        return rows.astype(dtype), parts
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+
+def takes_lengths(function: Callable[..., object]) -> bool:
+    return "lengths" in inspect.signature(function).parameters
+
+
+def _lengths(rows: Array, lengths: Array | None) -> Array | None:
+    return jnp.full(len(rows), rows.shape[1]) if lengths is None and rows.ndim == 2 else lengths
+
+
+def _check_images(transform: Transform, rows: Array, lengths: Array | None) -> None:
+    if lengths is not None:
+        raise InputError(
+            f"{type(transform).__name__} changes images, and these rows are taken for series. "
+            "Images need the shape [rows, height, width, channels]."
+        )
+
+
+def _ends(rows: Array, lengths: Array | None) -> list[Array | int]:
+    """Of time, or of an image's two axes."""
+    return [*rows.shape[1:3]] if lengths is None else [lengths[:, None]]
+
+
+def _steps(rows: Array, axis: int) -> Array:
+    return jnp.arange(rows.shape[axis])[None]
+
+
+def _against(values: Array, rows: Array, axis: int = 1) -> Array:
+    """`[rows]`, or `[rows, size of axis]`, in a shape that broadcasts against `rows`."""
+    own = (0, axis)[: values.ndim]
+    return jnp.expand_dims(values, [other for other in range(rows.ndim) if other not in own])
+
+
+def _is_live(rows: Array, lengths: Array) -> Array:
+    return _against(_steps(rows, 1) < lengths[:, None], rows)
+
+
+def _but_padding(changed: Array, rows: Array, lengths: Array | None) -> Array:
+    return changed if lengths is None else jnp.where(_is_live(rows, lengths), changed, rows)
+
+
+def _moments(rows: Array, lengths: Array | None) -> tuple[Array, Array]:
+    """Each row's mean and deviation, by channel."""
+    axes, live = ((1, 2), None) if lengths is None else (1, _is_live(rows, lengths))
+    mean = rows.mean(axes, keepdims=True, where=live)
+    return mean, jnp.sqrt(jnp.square(rows - mean).mean(axes, keepdims=True, where=live))
+
+
+def _take(rows: Array, positions: Array, axis: int) -> Array:
+    return jax.vmap(lambda row, own: jnp.take(row, own, axis - 1, mode="clip"))(rows, positions)
+
+
+def _resample(rows: Array, positions: Array, end: Array | int, axis: int) -> Array:
+    """Each row at its own fractional `positions` along `axis`, by straight lines."""
+    positions = jnp.clip(positions, 0, end - 1)
+    before = positions.astype(np.int32)
+    low, high = _take(rows, before, axis), _take(rows, jnp.minimum(before + 1, end - 1), axis)
+    return low + _against(positions - before, rows, axis) * (high - low)
+
+
+def _larger_share(key: Array, alpha: float, count: int) -> Array:
+    """Of a Beta(`alpha`, `alpha`) draw and 1 minus it.
+
+    `jax.random.beta` loops until it succeeds, and an accelerator asks the host at every turn. This
+    takes two gamma draws from a fixed number of tries (Marsaglia and Tsang, 2000).
+    """
+    tiny = np.finfo(np.float32).eps
+    normal, test, boost = jax.random.uniform(key, (3, _GAMMA_TRIES, 2, count), minval=tiny)
+    normal = jax.scipy.special.ndtri(normal)
+    centre = alpha + 2 / 3  # for a shape of alpha + 1, which `boost` then lowers
+    cube = jnp.maximum((1 + normal / jnp.sqrt(9 * centre)) ** 3, tiny)
+    passes = jnp.log(test) < normal**2 / 2 + centre * (1 - cube + jnp.log(cube))
+    first = jnp.take_along_axis(cube, passes.argmax(0)[None], axis=0)[0]
+    logs = jnp.log(first) + jnp.log(boost[0]) / jnp.maximum(alpha, tiny**2)
+    return jax.nn.sigmoid(abs(logs[0] - logs[1]))
