@@ -23,14 +23,14 @@ from kdjax.problem.splits import Splits
 from kdjax.progress import Progress
 from kdjax.result import SweepResult
 from kdjax.student import Student
-from kdjax.sweeping import identity, pruning
-from kdjax.sweeping.augmenting import augmenting
+from kdjax.sweeping import augmenting, identity, pruning, transforms
 from kdjax.sweeping.grid import Grid, GridLike, as_seeds
-from kdjax.sweeping.plan import Augment, Budget, Plan, Study, make_plan, with_runs
+from kdjax.sweeping.plan import Budget, Plan, Study, make_plan, with_runs
 from kdjax.sweeping.record import Record
 from kdjax.sweeping.selection import Selection
 from kdjax.sweeping.testing import TestRows
 from kdjax.sweeping.tracing import trace_losses
+from kdjax.sweeping.transforms import Augment, AugmentLike
 from kdjax.teachers.queries import Queries, Teachers
 from kdjax.training.engine import Engine
 from kdjax.training.metrics import MetricLike
@@ -72,7 +72,7 @@ def fit(
     warmup: float | None = None,
     optimizer: Optimizer = clipped_adam,
     precision: str | None = None,
-    augment: Augment | None = None,
+    augment: AugmentLike | None = None,
     initial_variables: Variables | None = None,
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
@@ -131,7 +131,7 @@ def sweep(
     warmup: float | None = None,
     optimizer: Optimizer = clipped_adam,
     precision: str | None = None,
-    augment: Augment | None = None,
+    augment: AugmentLike | None = None,
     initial_variables: Variables | None = None,
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
@@ -188,8 +188,8 @@ def sweep(
             an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
         precision: Of the matrix products in training: "float32", "tf32" or "bfloat16". By default
             JAX's, which is float32 on a CPU, TF32 on a recent GPU and bfloat16 on a TPU.
-        augment: `augment(rows, rng)` returns a training batch's rows changed, in the same shape.
-            Batches are then made on the host, and the teachers are asked about each.
+        augment: Changes each training batch: "auto", a list of `kdjax.augment`'s transforms, or
+            `augment(rows, rng)` on the host. Live teachers are asked about the changed rows.
         initial_variables: Pretrained Flax variables. They replace the random ones of the same
             name and shape, so a head of another size starts afresh.
         devices: This host's devices to spread runs over, or how many; by default all. A lone run
@@ -253,10 +253,13 @@ def _plan(given: SimpleNamespace) -> Plan:
         sequential=given.grid.reads_lengths,
         by_labels=not options.metric.asks_teachers,
     )
-    settings = given.grid.expand(dataset, ready_optimizer=options.has_own_rate, queries=cap or 0)
+    augment = transforms.checked(given.augment)
+    settings = given.grid.expand(
+        dataset, ready_optimizer=options.has_own_rate, queries=cap or 0, augment=augment
+    )
     may_agree = bool(queries.teachers) and version_in(given.checkpoint_dir).holds_out_for_agreement
     selection = Selection(dataset.splits, options, given.groups, by_teachers=may_agree)
-    plan = make_plan(dataset, selection, queries, settings, given.augment, budget)
+    plan = make_plan(dataset, selection, queries, settings, augment, budget)
     trace_losses(plan)
     return plan
 
@@ -264,10 +267,11 @@ def _plan(given: SimpleNamespace) -> Plan:
 def _train(
     study: Study, journal: Journal, callback: Callback | None, progress: bool | None
 ) -> list[Outcome]:
-    rows, transform = study.dataset.all_rows, augmenting(study)
+    data = study.dataset.all_rows, study.answers
+    changes = augmenting.on_host(study), augmenting.on_device(study)
     on_check = None if callback is None else functools.partial(_report, study, callback)
     with Progress(progress if journal.hosts.leads else False) as bar:
-        engine = Engine(rows, study.answers, study.options, journal, bar, transform, on_check)
+        engine = Engine(*data, study.options, journal, bar, *changes, on_check)
         pruning.train(engine, study.runs, study.options)
     outcomes = [engine.outcome(run) for run in study.runs]
     if all(outcome.diverged for outcome in outcomes):

@@ -55,6 +55,7 @@ def _train(
     teachers: options.Teachers = None,
     queries: options.Queries = None,
     invent: options.Invent = None,
+    augment: options.Augment = None,
     class_map: options.ClassMap = None,
     labels: options.Labels = None,
     label_column: options.LabelColumn = None,
@@ -85,7 +86,7 @@ def _train(
     **arguments: object,
 ) -> tuple["SweepResult", "DataFile"]:
     """Reads the files and trains. Its keywords are the flags of both `fit` and `sweep`."""
-    from kdjax.cli.inputs import read_files
+    from kdjax.cli.inputs import read_files, read_transforms
 
     fixed = parse_settings(settings or [])
     files = read_files(
@@ -116,6 +117,7 @@ def _train(
         metric=metric,
         queries=queries,
         invent=invent,
+        augment=read_transforms(augment or []),
         patience=patience,
         callback=callback,
         epochs=epochs,

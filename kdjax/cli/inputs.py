@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import kdjax
-from kdjax import runtime
+from kdjax import augment, runtime
 from kdjax.cli.console import listing, say
 from kdjax.cli.launch import describe_devices
 from kdjax.cli.options import Value, find_student, import_function, parse_class_map, parse_columns
@@ -24,6 +24,7 @@ from kdjax.errors import InputError, warn
 from kdjax.problem.cells import count_missing, is_named_as_id
 from kdjax.problem.classes import ClassName, Spellings, rename_classes
 from kdjax.problem.columns import Category, Date
+from kdjax.sweeping.transforms import AugmentLike
 
 _WORDS = {Category: "categories", Date: "dates"}
 _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled", "unlabeled"}
@@ -320,3 +321,25 @@ def _question_placeholders(untaught: Mapping[ClassName, str]) -> None:
             )
         if str(name).lower() in _MAY_MEAN_NO_LABEL:
             warn(f"{where}: {name!r} is read as a class. {remedy}")
+
+
+def read_transforms(flags: Sequence[str]) -> AugmentLike:
+    """
+    >>> read_transforms(["shift=3, Flip", "time-warp"])
+    [Shift(distance=3.0), Flip(chance=0.5), TimeWarp(strength=0.5)]
+    """
+    given = [one.strip().lower() for flag in flags for one in flag.split(",")]
+    if given == ["auto"]:
+        return "auto"
+    transforms = []
+    for text in given:
+        name, has_number, number = (part.strip() for part in text.partition("="))
+        try:
+            kind = augment.BY_NAME[name.replace("-", "_")]
+            transforms.append(kind(float(number)) if has_number else kind())  # type: ignore[call-arg]
+        except (KeyError, ValueError):
+            raise InputError(
+                f"--augment takes auto alone, or any of {', '.join(augment.BY_NAME)}, each with "
+                f"=NUMBER or without, and not {text!r}."
+            ) from None
+    return transforms

@@ -66,6 +66,13 @@ Invent = Annotated[
     str | None,
     Option(metavar="MODULE:FUNCTION", help="Your own maker of new rows, for --queries."),
 ]
+Augment = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME[=X]",
+        help="Changes each batch: auto, or a transform such as shift=2, flip or mixup. Repeatable.",
+    ),
+]
 ClassMap = Annotated[
     list[str] | None,
     Option(metavar="OLD=NEW", help="Renames a class in the labels and the teachers. Repeatable."),

@@ -181,6 +181,13 @@ class Encoder(NamedTuple):
         x = by_name(x, self.feature_names, name)
         return as_rows(x, name, index, self.fill, self.origin, integers=self.integers)
 
+    def as_given(self, rows: Rows) -> RawRows:
+        """Undoes `read`, for rows that were an array or a list of sequences."""
+        values = rows.values if self.origin is None else rows.values + self.origin
+        if rows.lengths is None:
+            return values
+        return [row[:length] for row, length in zip(values, rows.lengths, strict=True)]
+
     def check_shape(self, rows: Rows, *, any_length: bool) -> None:
         """Refuses `rows` that were read from data of another shape than the training rows."""
         shape, expected = rows.values.shape[1:], self.read_shape

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from kdjax.augment import Pipeline
 from kdjax.errors import InputError, warn
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
@@ -17,7 +18,7 @@ from kdjax.models.auto import Choice, choose
 from kdjax.models.catalogue import ModelLike, as_model, default_model
 from kdjax.models.custom import Custom
 from kdjax.problem.dataset import Dataset
-from kdjax.sweeping import fields
+from kdjax.sweeping import fields, transforms
 from kdjax.training.optimizer import Training
 
 MOST_RUNS = 1_000_000
@@ -36,11 +37,13 @@ class Setting(NamedTuple):
     method: Method
     model: Model
     training: Training
+    pipeline: Pipeline | None = None
 
     @property
     def values(self) -> dict[str, Any]:
         """Every setting that it has, by name."""
-        return fields.values(self.model) | fields.values(self.method) | self.training._asdict()
+        own = fields.values(self.model) | fields.values(self.method) | self.training._asdict()
+        return (self.pipeline.numbers if self.pipeline else {}) | own
 
 
 class Grid:
@@ -97,7 +100,12 @@ class Grid:
         return model.reads_lengths
 
     def expand(
-        self, dataset: Dataset, *, ready_optimizer: bool = False, queries: int = 0
+        self,
+        dataset: Dataset,
+        *,
+        ready_optimizer: bool = False,
+        queries: int = 0,
+        augment: transforms.Checked | None = None,
     ) -> list[Setting]:
         """Every point that its method allows. `queries` beyond the rows will invent more."""
         fixed, choice = self.fixed, _chooser(dataset, queries)
@@ -112,8 +120,10 @@ class Grid:
             warn(f"{both[0]}= is not used, since the grid has its own values.")
         if fixed["model"] is None and dataset.encoder.is_table:
             fixed = fixed | {"model": "auto"}
+        pipelines = transforms.pipelines(augment, dataset)
         settings = [
-            _setting(point, fixed | point, choice, ready_optimizer) for point in self.points
+            _setting(point, fixed | point, choice, pipelines, ready_optimizer)
+            for point in self.points
         ]
         # A fixed setting goes to the methods and models that have it, and one of them must.
         for name in fixed.keys() - set(_KINDS):
@@ -224,6 +234,7 @@ def _setting(
     point: dict[str, Any],
     values: dict[str, Any],
     choice: Chooser,
+    pipelines: Callable[[Model], Pipeline | None],
     ready_optimizer: bool,
 ) -> Setting:
     values = {
@@ -250,13 +261,18 @@ def _setting(
     training = Training(model.default_learning_rate)._replace(**given)
 
     known = of_model | of_method
+    if pipeline := pipelines(model):
+        if both := pipeline.numbers.keys() & known.keys() & values.keys():
+            raise InputError(f"{min(both)} names a number of augment=, and another setting too.")
+        own = {name: values.pop(name) for name in pipeline.numbers if name in values}
+        pipeline = transforms.with_numbers(pipeline, own)
     if unknown := (point.keys() & values.keys()) - known.keys():
-        raise _unknown(min(unknown), Setting(point, method, model, training))
+        raise _unknown(min(unknown), Setting(point, method, model, training, pipeline))
     values = {
         name: fields.like(known[name], name, v) for name, v in values.items() if name in known
     }
     method = method.replace(**{name: values.pop(name) for name in of_method if name in values})
-    return Setting(point, method, fields.with_values(model, values), training)
+    return Setting(point, method, fields.with_values(model, values), training, pipeline)
 
 
 def _unknown(name: str, setting: Setting) -> InputError:
@@ -266,6 +282,7 @@ def _unknown(name: str, setting: Setting) -> InputError:
         f"Unknown setting {name!r}. Method {method.name!r} has {list(fields.defaults(method))}, "
         f"the model has {list(fields.defaults(model))}, and training has {list(Training._fields)}. "
         f"The model is {getattr(model, 'module_class', type(model)).__name__}."
+        + (f" The transforms have {list(setting.pipeline.numbers)}." if setting.pipeline else "")
         + (hint if setting.point.keys() & _KINDS else "")
     )
 

@@ -150,6 +150,8 @@ def _columns(setting: Setting) -> dict[str, Any]:
         columns[kind] = described["class"]
         for name, value in described.get("settings", {}).items():
             columns[f"{name} of the {kind}"] = value
+    if setting.pipeline:  # What "auto" stands for may change between releases.
+        columns["augment"] = setting.pipeline.transforms
     return columns | setting.training._asdict()
 
 

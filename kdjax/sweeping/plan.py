@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,10 +18,11 @@ from kdjax.models.catalogue import check_reads
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
-from kdjax.problem.rows import RawRows, count_rows, warn_if_channels_first
+from kdjax.problem.rows import count_rows, warn_if_channels_first
 from kdjax.problem.splits import Split, Validation
 from kdjax.sweeping.grid import Setting, check_size
 from kdjax.sweeping.selection import Selection, by_agreement
+from kdjax.sweeping.transforms import Augment, Checked
 from kdjax.teachers.account import Question
 from kdjax.teachers.answers import Answers
 from kdjax.teachers.queries import Queries
@@ -29,8 +30,6 @@ from kdjax.training.metrics import Asked
 from kdjax.training.options import Options, whole_number
 from kdjax.training.runs import Run
 from kdjax.training.stage import Problem
-
-Augment = Callable[[RawRows, np.random.Generator], RawRows]
 
 
 class Budget(NamedTuple):
@@ -65,7 +64,7 @@ class Plan:
     queries: Queries
     settings: Sequence[Setting]
     options: Options
-    augment: Augment | None
+    augment: Checked | None
     budget: Budget | None
 
     @property
@@ -76,6 +75,12 @@ class Plan:
     def asks(self) -> bool:
         """Whether some method needs the teachers' answers."""
         return bool(self.queries.teachers) and any(s.method.asks_teachers for s in self.settings)
+
+    @property
+    def asks_again(self) -> bool:
+        """Whether rows are changed before each step, and no saved answers stand for them all."""
+        saved = [teacher.saved is not None for teacher in self.queries.teachers.values()]
+        return self.augment is not None and not (saved and all(saved))
 
     @property
     def learns_from_answers_alone(self) -> bool:
@@ -192,7 +197,7 @@ def make_plan(
     selection: Selection,
     queries: Queries,
     settings: Sequence[Setting],
-    augment: Augment | None,
+    augment: Checked | None,
     budget: Budget | None,
 ) -> Plan:
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
@@ -219,10 +224,10 @@ def make_plan(
 
     plan = Plan(dataset, selection, queries, settings, options, augment, budget)
     is_table = isinstance(dataset.x, pd.DataFrame) or dataset.encoder.columns
-    if augment is not None and (dataset.encoder.ragged or is_table):
+    if callable(augment) and (dataset.encoder.ragged or is_table):
         raise InputError("augment needs x to be an array.")
-    if augment is not None and plan.asks:
-        queries.check_live("augmented rows")
+    if callable(augment) and plan.asks:
+        queries.check_live("augmented rows. The transforms of kdjax.augment keep its answers")
     plan = plan if budget is None else _with_checked_budget(plan)
     _check_room(plan)
     return plan
@@ -277,7 +282,7 @@ def with_runs(plan: Plan, answers: Answers | None, version: Version = LATEST) ->
             labels=np.pad(dataset.labels_of(split), (0, len(invented)), constant_values=UNLABELLED),
             encoder=encoder,
             sequential=needs.lengths,
-            augmented=plan.augment is not None,
+            augmented=plan.asks_again,
             teacher_names=plan.teacher_names,
             index=np.append(split.train, invented),
             _dataset=dataset,
@@ -306,6 +311,7 @@ def with_runs(plan: Plan, answers: Answers | None, version: Version = LATEST) ->
                 problem=problem(number, needs),
                 validation=validations[number],
                 rungs=plan.options.rungs,
+                pipeline=setting.pipeline,
             )
             runs.append(run)
     planned = {field.name: getattr(plan, field.name) for field in dataclasses.fields(Plan)}

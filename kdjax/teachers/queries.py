@@ -1,7 +1,7 @@
 """The one door to the teachers: it batches, caches, checks and counts every question."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,23 @@ class Queries:
         return self._each(classes, lambda one, own: one.ask(question, own, progress=self._progress))
 
     def ask_changed(self, x: RawRows, source_rows: np.ndarray, classes: Classes) -> Answers:
-        """The answers about all of `x`, a batch that was made from the user's `source_rows`."""
-        return self._each(classes, lambda one, own: one.ask(_whole(x), own, shown=source_rows))
+        """The answers about all of `x`, a batch that was made from the user's `source_rows`.
+
+        A saved teacher gives none.
+        """
+
+        def ask(account: Account, own: Names) -> np.ndarray:
+            if not account.is_live:
+                return np.zeros((len(source_rows), len(own or ())), np.float32)
+            return account.ask(_whole(x), own, shown=source_rows)
+
+        return self._each(classes, ask)
+
+    def count_sent(self, names: Collection[str], rows: int) -> None:
+        """For teachers that were asked inside a compiled program."""
+        for account in self._accounts:
+            if account.name in names:
+                account.sent += rows
 
     def open(self, classes: Classes, hosts: Hosts, ledger: Ledger | None) -> None:
         """Carries on from the counts and answers in `ledger`, and writes new ones to it."""

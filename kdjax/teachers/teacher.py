@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from jax.typing import DTypeLike
+
 from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.problem.classes import ClassName, class_names
 from kdjax.problem.rows import select
 from kdjax.teachers import adapters, onnx_file
 from kdjax.teachers.outputs import DECODERS, class_columns, has_named_columns, names_by_column
+from kdjax.teachers.traced import Traced, is_student
 
 OutputKind = Literal["probabilities", "logits", "top_k", "top_log_probs", "labels"]
 
@@ -90,6 +93,7 @@ class Teacher:
         self.concurrency, self.retries = int(concurrency), int(retries)
         self.backoff = float(backoff)
         self.saved: Any = None
+        self.traced: Traced | None = None
         # What its answers call the classes, where `classes` renames them.
         self.own_names: tuple[ClassName, ...] | None = None
 
@@ -147,6 +151,44 @@ class Teacher:
         `preprocess` may return a tuple or a dict, for a module that takes several tensors.
         """
         return cls(adapters.torch_predictor(module), classes, **options)
+
+    @classmethod
+    def from_jax(
+        cls,
+        apply: Any,
+        classes: Iterable[Any] | None = None,
+        *,
+        variables: Any = None,
+        dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """A teacher that answers about transformed rows on the device, with `Teacher`'s options.
+
+        Args:
+            apply: `apply(variables, rows)`, such as a Linen module's; a function of the rows alone;
+                an NNX module, which runs in evaluation mode; or a `Student`, or its folder. If it
+                has an argument `lengths`, it gets those of unequal sequences, and otherwise None.
+            classes: The name of each column.
+            variables: Its weights.
+            dtype: Such as `jnp.bfloat16`: its weights and rows are converted to that.
+            **options: `outputs` is "probabilities" or "logits", and `preprocess` is traced too.
+        """
+        if options.get("outputs", "logits") not in ("probabilities", "logits") or (
+            options.get("positive") is not None
+        ):
+            raise InputError("A JAX teacher must give a probability or a logit for each class.")
+        if not is_student(apply):
+            traced = Traced.of(apply, variables, options.pop("preprocess", None), dtype)
+            teacher = cls(traced, classes, **options)
+            teacher.traced = traced
+            return teacher
+        if variables is not None or options.get("preprocess"):
+            raise InputError("A student has its own weights and scaling, so takes no others.")
+        teacher = cls.from_student(apply, classes, **options)
+        teacher.traced = Traced.of_student(apply, dtype)
+        if dtype is not None and teacher.traced is None:
+            raise InputError("This student reads its rows on the host, so it takes no dtype=.")
+        return teacher
 
     @classmethod
     def from_onnx(

@@ -3,15 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kdjax.problem.rows import Rows
 from kdjax.teachers.answers import Answers
 from kdjax.training import layout as layouts
+from kdjax.training.augmenter import OnHost
 from kdjax.training.layout import Layout
 from kdjax.training.options import Options
 from kdjax.training.program import Program
 from kdjax.training.runs import RunStage
+from kdjax.training.viewing import Panel
 
 STOPPED_SHARE = 0.25  # A group is repacked once this share of it has stopped.
 
@@ -28,12 +30,14 @@ class Cohort(NamedTuple):
         alike: The stages for which it was planned.
         streams: Whether their batches are made on the host.
         slots: How many distinct batches a device has room for at each step.
+        by_source: Whether a group is for the runs of one source.
     """
 
     program: Program
     alike: Sequence[RunStage]
     streams: bool
     slots: int
+    by_source: bool
 
 
 class Planner(NamedTuple):
@@ -43,7 +47,20 @@ class Planner(NamedTuple):
     answers: Answers | None
     options: Options
     hosts: int
-    augments: bool
+    on_host: OnHost | None
+    panel: Panel | None
+
+    def changes_on_host(self, member: RunStage) -> bool:
+        return self.on_host is not None and (
+            self.on_host.changes_rows or member.stage.asks_teachers
+        )
+
+    def panel_of(self, member: RunStage) -> Panel:
+        """A stage that needs no answers troubles no teacher."""
+        panel = self.panel or Panel({}, (), (), lambda rows: None)
+        if member.stage.asks_teachers:
+            return panel
+        return panel._replace(traced={}, places=(), on_sent=lambda rows: None)
 
     def layout(self, alike: Sequence[RunStage], lasting: float) -> Layout:
         """`lasting` is the share of the runs that is expected to go on to the end."""
@@ -54,6 +71,7 @@ class Planner(NamedTuple):
             lasting = min(lasting, STOPPED_SHARE if options.patience else 1)
             runs = max(round(lasting * runs), min(runs, len(options.devices)))
         encoder = first.run.problem.encoder
+        calls = self.panel_of(first).calls(self.rows, _batch_size(alike))
         return layouts.plan(
             first.model,
             (_batch_size(alike), *encoder.model_shape(steps=self.rows.values.shape[1])),
@@ -61,17 +79,22 @@ class Planner(NamedTuple):
             options.devices,
             dtype=encoder.dtype,
             data_parallel=options.data_parallel,
+            reserved=layouts.nbytes([call.arrays for call in calls]),
         )
 
     def cohort(self, alike: Sequence[RunStage], layout: Layout) -> Cohort:
-        streams = self.augments or not layout.has_room_for(self._resident_bytes(alike, layout))
-        if streams:
-            sharing = max(Counter(member.source for member in alike).values())
-            layout = layout.widened(math.ceil(sharing / self.hosts))
-        return self._laid_out(alike, layout, streams)
+        first = alike[0]
+        fits = layout.has_room_for(self._resident_bytes(alike, layout))
+        streams = self.changes_on_host(first) or not fits
+        sharing = math.ceil(max(Counter(member.source for member in alike).values()) / self.hosts)
+        costly = streams or first.run.pipeline is not None
+        by_source = costly and layout.loop == "counted" and sharing > max(1, layout.group_size / 2)
+        layout = layout.widened(sharing) if by_source else layout
+        return self._laid_out(alike, layout, streams, by_source)
 
     def halved(self, cohort: Cohort) -> Cohort:
-        return self._laid_out(cohort.alike, cohort.program.layout.halved(), cohort.streams)
+        layout = cohort.program.layout.halved()
+        return self._laid_out(cohort.alike, layout, cohort.streams, cohort.by_source)
 
     def _resident_bytes(self, alike: Sequence[RunStage], layout: Layout) -> int:
         distinct = {member.examples for member in alike}
@@ -79,39 +102,38 @@ class Planner(NamedTuple):
         tables = min(len(distinct), layout.group_size)
         return layouts.nbytes((self.rows, self.answers)) + tables * table
 
-    def _laid_out(self, alike: Sequence[RunStage], layout: Layout, streams: bool) -> Cohort:
+    def _laid_out(
+        self, alike: Sequence[RunStage], layout: Layout, streams: bool, by_source: bool
+    ) -> Cohort:
         first, batch_size, width = alike[0], _batch_size(alike), layout.width
+        transforms = first.run.pipeline is not None
         by_device = (alike[start : start + width] for start in range(0, len(alike), width))
-        slots = max(len({member.source for member in members}) for members in by_device)
+        slots = 1 if by_source else max(len({m.source for m in members}) for members in by_device)
         common = batch_size * layouts.nbytes((self.rows, self.answers)) / len(self.rows.values)
-        if not streams and width * common < _SHARED_BYTES:
-            slots = width
 
         most = _MOST_STEPS[layout.loop]
-        if streams:
+        if streams or transforms:
             own = batch_size * layouts.nbytes(first.examples.targets) / len(first.examples.rows)
             step_bytes = layout.group_size * (common * slots / width + own)
-            most = min(most, max(1, int(_STREAMED_BYTES / step_bytes)))
-        if self.augments:
+            room = _STREAMED_BYTES if streams else layout.chunk_bytes
+            most = min(most, max(1, int(room / step_bytes)))
+        elif width * common < _SHARED_BYTES:
+            slots = width
+        if self.changes_on_host(first):
             most = min(most, _AUGMENTED_STEPS)
+        # These pay for the steps that they mask, so they divide the way to a check evenly.
+        if layout.loop == "fixed" or transforms:
+            most = layouts.even_part(max(min(m.check_interval, m.steps) for m in alike), most)
         program = Program(
             model=layout.suited(first.model),
             optimizer=self.options.optimizer,
             precision=self.options.precision,
             batch_size=batch_size,
-            chunk=_chunk(alike, layout.loop, most),
+            chunk=most,
             layout=layout,
         )
-        return Cohort(program, alike, streams, slots)
+        return Cohort(program, alike, streams, slots, by_source)
 
 
 def _batch_size(alike: Sequence[RunStage]) -> int:
     return min(alike[0].run.batch_size, max(len(member.examples.rows) for member in alike))
-
-
-def _chunk(alike: Sequence[RunStage], loop: Literal["fixed", "counted", "host"], most: int) -> int:
-    if loop != "fixed":
-        return most
-    # A fixed loop pays for the steps that it masks, so it divides the way to a check evenly.
-    interval = max(min(member.check_interval, member.steps) for member in alike)
-    return layouts.even_part(interval, most)

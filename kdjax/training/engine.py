@@ -1,10 +1,9 @@
 """Takes runs through their stages: sorts them by compilation, and trains them in groups."""
 
-import functools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax
@@ -15,20 +14,20 @@ from kdjax.checkpoint.snapshots import Key, Snapshot, restore
 from kdjax.errors import InputError, warn
 from kdjax.models.trained import Trained
 from kdjax.problem.rows import Rows
-from kdjax.problem.splits import Validation
 from kdjax.progress import Progress
 from kdjax.teachers.answers import Answers
 from kdjax.training import layout as layouts
-from kdjax.training.augmenter import Augmenter, Transform
+from kdjax.training.augmenter import Augmenter, OnHost, Request
 from kdjax.training.cohort import STOPPED_SHARE, Cohort, Planner
-from kdjax.training.feeders import Change, Feeder, Feeds, Resident, Stream, Tables, first_states
+from kdjax.training.feeders import Change, Feeds, Tables, first_states
 from kdjax.training.group import Group, Weights
 from kdjax.training.layout import Layout, stack
 from kdjax.training.options import Options
 from kdjax.training.program import Hyperparameters, Program
 from kdjax.training.runs import Examples, Outcome, Run, RunStage
-from kdjax.training.scoring import Score, Scorer
 from kdjax.training.step import Batch, State
+from kdjax.training.supplies import Supplies
+from kdjax.training.viewing import Panel
 
 _NARROWING = 3  # Runs get a new, narrower compilation once it would be this much narrower.
 _MOST_NAMED = 8
@@ -37,8 +36,8 @@ _MOST_NAMED = 8
 class Engine:
     """Trains runs on the sweep's `rows`, from wherever the `journal` has them.
 
-    With a `transform`, batches are made on the host and go through it. `on_check` gets a run and
-    the columns of its history, at each check of its last stage.
+    `on_host` and `panel` are the host's and the teachers' parts in augmentation. `on_check` gets a
+    run and the columns of its history, at each check of its last stage.
     """
 
     def __init__(
@@ -48,13 +47,14 @@ class Engine:
         options: Options,
         journal: Journal,
         bar: Progress,
-        transform: Transform | None = None,
+        on_host: OnHost | None = None,
+        panel: Panel | None = None,
         on_check: Callable[[Run, dict[str, float]], object] | None = None,
     ):
         self._data = (rows, answers)
         self._options = options
-        self._augmenter = transform and Augmenter(transform)
-        self._planner = Planner(rows, answers, options, journal.hosts.count, bool(transform))
+        self._augmenter = on_host and Augmenter(on_host)
+        self._planner = Planner(rows, answers, options, journal.hosts.count, on_host, panel)
         self._journal = journal
         self._bar = bar
         self._on_check = on_check
@@ -135,25 +135,28 @@ class Engine:
             self._stages[key].check_outputs()
         return self._stages[key]
 
-    @staticmethod
-    def _by_kind(members: Iterable[RunStage]) -> list[list[RunStage]]:
+    def _by_kind(self, members: Iterable[RunStage]) -> list[list[RunStage]]:
         kinds = defaultdict(list)
         for member in members:
             kinds[member.kind].append(member)
         sources: dict[Hashable, int] = {}
+        changes_rows = self._augmenter is not None or self._planner.panel is not None
 
         def place(member: RunStage) -> tuple[int, int]:
             """A group lasts as long as its longest run, and gathers each of its batches once."""
-            return -member.steps, sources.setdefault(member.source, len(sources))
+            source = sources.setdefault(member.source, len(sources))
+            # A teacher may cost far more than the steps of the runs that have ended.
+            return (source, -member.steps) if changes_rows else (-member.steps, source)
 
         return [sorted(alike, key=place) for alike in kinds.values()]
 
     def _cohort(self, alike: Sequence[RunStage], lasting: float) -> Cohort:
         """The one that `alike` had before some were pruned, unless that is now far too wide."""
-        cohort, layout = self._cohorts.get(alike[0].key), self._planner.layout(alike, lasting)
-        if cohort is None or _NARROWING * layout.tile <= cohort.program.layout.tile:
-            return self._adopt(self._planner.cohort(alike, layout))
-        return cohort
+        old = self._cohorts.get(alike[0].key)
+        new = self._planner.cohort(alike, self._planner.layout(alike, lasting))
+        if old is None or _NARROWING * new.program.layout.width <= old.program.layout.width:
+            return self._adopt(new)
+        return old
 
     def _adopt(self, cohort: Cohort) -> Cohort:
         self._cohorts.update(dict.fromkeys((member.key for member in cohort.alike), cohort))
@@ -178,52 +181,21 @@ class Engine:
         self, own: Sequence[RunStage], cohort: Cohort, goals: dict[Key, float]
     ) -> None:
         journal, program, waiting = self._journal, cohort.program, deque(own)
-        layout, (rows, _) = program.layout, self._data
-        examples = [*dict.fromkeys(member.examples for member in cohort.alike)]
-        splits = [*dict.fromkeys(m.validation for m in cohort.alike if m.validation)]
-
-        @functools.lru_cache(maxsize=1)
-        def tables(*listed: Examples) -> Tables:
-            positions = layouts.padded_rows(max(len(one.rows) for one in examples))
-            made = Tables.of(*self._data, listed, positions)
-            if cohort.streams:
-                return made
-            return Tables(*self._resident(layout), *layout.shared(made[2:]))
-
-        @functools.lru_cache(maxsize=1)
-        def scorer(*listed: Validation) -> Scorer:
-            count = max(len(held.rows) for held in splits)
-            return Scorer(program.model, layout, self._options.metric.reported, rows, listed, count)
-
-        # If there are few tables, all groups share them. Otherwise each run brings its own.
-        def feeder(members: Sequence[RunStage], thread: Executor) -> Feeder:
+        layout = program.layout
+        data = self._data if cohort.streams else self._resident(layout)
+        supplies = Supplies(cohort, self._planner, data)
+        while waiting:
+            members = _next_group(waiting, cohort)
             places = layout.filled(members)
-            listed = examples if len(examples) <= len(places) else [m.examples for m in places]
-            numbers = {one: table for table, one in enumerate(listed)}
-            runs = stack([Hyperparameters.of(m, numbers[m.examples]) for m in places])
             sources = [(member.source, self._steps_taken([member])) for member in places]
             feeds = Feeds.of(sources, layout, cohort.slots)
-            if not cohort.streams:
-                return Resident(program, runs, feeds, tables(*listed))
-            change = self._change(members, feeds)
-            return Stream(program, runs, feeds, tables(*listed), change, thread)
-
-        def score(places: Sequence[RunStage]) -> Score | None:
-            held = [member.validation for member in places]
-            if not any(held):
-                return None
-            listed = splits if len(splits) <= len(places) else [one or splits[0] for one in held]
-            return scorer(*listed).bound([member.run.problem.scaling for member in places], held)
-
-        while waiting:
-            members = [waiting.popleft() for _ in range(min(len(waiting), layout.group_size))]
             with ThreadPoolExecutor(1) as thread:
                 group = Group(
                     members,
                     program,
-                    feeder(members, thread),
-                    score(layout.filled(members)),
-                    self._first_states(layout.filled(members), program),
+                    supplies.feeder(places, feeds, self._change(members, feeds), thread),
+                    supplies.score(places),
+                    self._first_states(places, program),
                     [self._snapshot(member) for member in members],
                     self._options,
                     self._checked,
@@ -245,7 +217,7 @@ class Engine:
     def _change(self, members: Sequence[RunStage], feeds: Feeds) -> Change | None:
         """Keeps a seed's batches, unless one feed of this group is the last to need them."""
         augmenter, options = self._augmenter, self._options
-        if augmenter is None:
+        if augmenter is None or not self._planner.changes_on_host(members[0]):
             return None
         augmenter.keep_only(self._unfinished.keys())
         sizes = Counter(feeds.feed[: len(members)].tolist())
@@ -256,7 +228,15 @@ class Engine:
             if self._unfinished[member.run.seed] > (1 if regroups else sizes[feed])
         }
         asks = members[0].stage.asks_teachers
-        return lambda request: augmenter.batch(request, asks, keeps=request.seed in wanted_again)
+        runs = dict(zip(feeds.feed.tolist(), (member.run for member in members), strict=False))
+
+        def change(
+            feed: int, key: int, step: int, index: np.ndarray
+        ) -> tuple[np.ndarray | None, Answers | None]:
+            request = Request(runs[feed].seed, key, step, index, runs[feed].pipeline)
+            return augmenter.batch(request, asks, keeps=request.seed in wanted_again)
+
+        return change
 
     def _checked(self, member: RunStage, row: np.ndarray) -> None:
         if self._on_check is not None and member.is_last:
@@ -317,6 +297,15 @@ class Engine:
 
 
 _state_shapes = jax.jit(Program.init, static_argnums=0)  # only ever traced
+
+
+def _next_group(waiting: deque[RunStage], cohort: Cohort) -> list[RunStage]:
+    members = [waiting.popleft()]
+    while waiting and len(members) < cohort.program.layout.group_size:
+        if cohort.by_source and waiting[0].source != members[0].source:
+            break
+        members.append(waiting.popleft())
+    return members
 
 
 def _fitting(given: chex.ArrayTree, fresh: chex.ArrayTree) -> tuple[chex.ArrayTree, list[str]]:

@@ -4,6 +4,7 @@ Both draw the same rows, once for each feed. Their arguments and results have a 
 on the first axis.
 """
 
+import abc
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
@@ -19,15 +20,15 @@ from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import Scaling
 from kdjax.runtime import bounded_jit
 from kdjax.teachers.answers import Answers
-from kdjax.training.augmenter import Request
 from kdjax.training.layout import Layout, stack
-from kdjax.training.program import Hyperparameters, Program
+from kdjax.training.program import Hyperparameters, Mixed, Program
 from kdjax.training.runs import Examples
 from kdjax.training.shuffle import batch_positions
 from kdjax.training.step import Batch, State
 
-#: Changes a batch on the host. It gives the new values, and new answers if the teachers are asked.
-Change = Callable[[Request], tuple[np.ndarray, Answers | None]]
+#: Changes a batch on the host, given its feed, that feed's key, its step and its rows' indices. It
+#: gives their new values and the new answers about them, each unless they stay as they were.
+Change = Callable[[int, int, int, np.ndarray], tuple[np.ndarray | None, Answers | None]]
 
 
 class Tables(NamedTuple):
@@ -108,31 +109,80 @@ class Feeds(NamedTuple):
         return largest
 
 
-class Resident:
-    """Gathers batches inside the compiled chunk, from `tables` that are on the devices."""
+class Chunk(NamedTuple):
+    """Batches that were made ahead, as `[slots, steps, rows]` and `[places, steps, rows]`."""
 
-    def __init__(self, program: Program, runs: Hyperparameters, feeds: Feeds, tables: Tables):
-        layout = program.layout
-        shares = feeds.leaders.shape[1] < layout.width
-        sharing = Sharing(feeds.slot, feeds.leaders.ravel() % layout.width) if shares else None
-        self._program = program
-        self._runs = layout.per_run((runs, sharing))
+    common: Batch
+    own: dict[str, chex.ArrayTree]
+
+
+class Slots(NamedTuple):
+    """For each slot of each device: its feed's key, its next step, and how many it takes."""
+
+    key: chex.Array
+    step: chex.Array
+    count: chex.Array
+
+
+class Feeder(abc.ABC):
+    """Takes a group through its chunks."""
+
+    def __init__(self, program: Program, runs: Hyperparameters, feeds: Feeds):
         self.feeds = feeds
-        self._tables = tables
+        self._program = program
+        self._runs, self._slot = program.layout.per_run((runs, feeds.slot))
+        self._keys: np.ndarray | None = None
 
     def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
         """Takes each run `counts` steps on from `steps`, at most a chunk, and sums their losses.
 
         It consumes `states`, and returns at once.
         """
-        return _advance(self._program, states, *self._runs, counts, self._tables)
+        chunk = self.chunk(states, steps, counts)
+        return _advance_through(self._program, states, self._runs, self._slot, counts, chunk)
 
-    def expect(self, steps: np.ndarray, counts: np.ndarray) -> None:
+    @abc.abstractmethod
+    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+        """The batches of that call."""
+
+    def expect(self, steps: np.ndarray, counts: np.ndarray) -> None:  # noqa: B027
         """Says what the next call will be, unless some runs stop."""
 
+    def verify(self) -> None:  # noqa: B027
+        """Is called once for each chunk, when it has been taken, and raises if it was faulty."""
 
-class Stream:
-    """Makes batches on the host, a chunk ahead of the device. It has the methods of `Resident`."""
+    def _feed_keys(self, states: State) -> np.ndarray:
+        if self._keys is None:
+            self._keys = self.feeds.most(np.array(states.key)[:, 0])
+        return self._keys
+
+    def _slots(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Slots:
+        feeds = self.feeds
+        by_feed = Slots(self._feed_keys(states), feeds.most(steps), feeds.most(counts))
+        return _at(by_feed, feeds.feed[feeds.leaders.ravel()])
+
+
+class Resident(Feeder):
+    """Gathers batches inside the compiled chunk, from `tables` that are on the devices."""
+
+    def __init__(self, program: Program, runs: Hyperparameters, feeds: Feeds, tables: Tables):
+        super().__init__(program, runs, feeds)
+        leaders = program.layout.per_run(feeds.leaders.ravel() % program.layout.width)
+        self._sharing = Sharing(self._slot, leaders)
+        self._tables = tables
+
+    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+        shares = self.feeds.leaders.shape[1] < self._program.layout.width
+        sharing = self._sharing if shares else None
+        return _advance(self._program, states, self._runs, sharing, counts, self._tables)
+
+    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+        slots = self._slots(states, steps, counts)
+        return _gathered(self._program, self._runs, self._sharing, slots, self._tables)
+
+
+class Stream(Feeder):
+    """Makes batches on the host, a chunk ahead of the device."""
 
     def __init__(
         self,
@@ -143,46 +193,41 @@ class Stream:
         change: Change | None,
         thread: Executor,
     ):
-        self._program = program
+        super().__init__(program, runs, feeds)
         self._host_runs = runs
-        self._runs = program.layout.per_run((runs, feeds.slot))
-        self.feeds = feeds
         self._tables = tables
         self._change = change
         self._thread = thread
         self._next: Future[Chunk] | None = None
 
-    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         if self._next is None:
-            self._keys = np.array(states.key)[:, 0]
-        chunk = self._chunk(steps, counts) if self._next is None else self._next.result()
-        return _advance_streamed(self._program, states, *self._runs, counts, chunk)
+            return self._made(self._feed_keys(states), steps, counts)
+        return self._next.result()
 
     def expect(self, steps: np.ndarray, counts: np.ndarray) -> None:
-        if counts.any():
-            self._next = self._thread.submit(self._chunk, steps, counts)
+        if counts.any() and self._keys is not None:
+            self._next = self._thread.submit(self._made, self._keys, steps, counts)
 
-    def _chunk(self, steps: np.ndarray, counts: np.ndarray) -> "Chunk":
+    def _made(self, keys: np.ndarray, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         runs, feeds, program = self._host_runs, self.feeds, self._program
-        seeds, keys = feeds.most(runs.seed), feeds.most(self._keys)
         num_rows, counts = feeds.most(runs.num_rows), feeds.most(counts)
-        offsets = np.arange(program.chunk, dtype=np.int32)
-        steps = feeds.most(steps)[:, None] + offsets
+        steps = feeds.most(steps)[:, None] + np.arange(program.chunk, dtype=np.int32)
         positions, masks = batch_positions(
             keys[:, None], steps, num_rows[:, None], program.batch_size
         )
         index = self._tables.index[feeds.most(runs.table)[:, None, None], positions]
 
         def batches(feed: int) -> Batch:
-            taken = slice(counts[feed])
-            if self._change is None or not counts[feed]:
-                return self._tables.common(index[feed, taken], masks[feed, taken])
-            asked = zip(steps[feed, taken].tolist(), index[feed, taken], strict=True)
-            requests = (Request(int(seeds[feed]), int(keys[feed]), *batch) for batch in asked)
-            x, answers = stack([self._change(request) for request in requests])
-            if answers is None and self._tables.answers is not None:
-                answers = self._tables.answers.take(index[feed, taken])
-            return Batch(x, masks[feed, taken], teachers=answers)
+            own, mask = index[feed, : counts[feed]], masks[feed, : counts[feed]]
+            if self._change is None or not len(own):
+                return self._tables.common(own, mask)
+            asked = zip(steps[feed].tolist(), own, strict=False)
+            x, answers = stack([self._change(feed, int(keys[feed]), *one) for one in asked])
+            tables = self._tables
+            rows = tables.rows.take(own) if x is None else Rows(x)
+            teachers = answers or (tables.answers and tables.answers.take(own))
+            return Batch(rows.values, mask, teachers=teachers, lengths=rows.lengths)  # type: ignore[arg-type]
 
         made = [batches(feed) for feed in range(len(counts))]
         slots = [made[feed] for feed in feeds.feed[feeds.leaders.ravel()]]
@@ -191,21 +236,11 @@ class Stream:
         return program.layout.per_run(Chunk(common, own))
 
 
-Feeder = Resident | Stream
-
-
 class Sharing(NamedTuple):
     """A device's part of `Feeds`: each of its places' slot, and each of its slots' leader."""
 
     slot: chex.Array
     leaders: chex.Array
-
-
-class Chunk(NamedTuple):
-    """Streamed batches, as `[slots, steps, rows]` and `[places, steps, rows]`."""
-
-    common: Batch
-    own: dict[str, chex.ArrayTree]
 
 
 class Draw(NamedTuple):
@@ -219,7 +254,7 @@ class Draw(NamedTuple):
     @classmethod
     def of(cls, program: Program, run: Hyperparameters, key: Array, step: Array) -> Self:
         steps = step + jnp.arange(program.chunk, dtype=jnp.int32)
-        positions, masks = batch_positions(key[0], steps, run.num_rows, program.batch_size)
+        positions, masks = batch_positions(key, steps, run.num_rows, program.batch_size)
         return cls(positions, masks, run.table, run.scaling)
 
     def common(self, tables: Tables, offset: Array | int) -> Batch:
@@ -262,7 +297,7 @@ def _advance(
 
     def alone(tables: Tables, own: tuple[State, Hyperparameters, Array]) -> tuple[State, Array]:
         state, run, count = own
-        drawn = draw(run, state.key, state.step)
+        drawn = draw(run, state.key[0], state.step)
 
         def batch_at(offset: Array | int) -> Batch:
             own = tables.own(run.table, drawn.positions[offset])
@@ -290,15 +325,30 @@ def _advance(
             return program.layout.each_run(functools.partial(alone, tables), own[:3])
         # A run that has stopped is behind the others of its feed.
         steps = jax.ops.segment_max(states.step, sharing.slot, len(sharing.leaders)).clip(0)
-        drawn = jax.vmap(draw)(*_at((runs, states.key), sharing.leaders), steps)
+        drawn = jax.vmap(draw)(_at(runs, sharing.leaders), states.key[sharing.leaders, 0], steps)
         advance = functools.partial(together, tables, drawn)
         return program.layout.each_run(advance, (states, runs, counts, sharing.slot))
 
     return program.layout.on_devices(on_device, (states, runs, counts, sharing), tables)
 
 
+@bounded_jit
+def _gathered(
+    program: Program, runs: Hyperparameters, sharing: Sharing, slots: Slots, tables: Tables
+) -> Chunk:
+    def on_device(own: tuple[Hyperparameters, Sharing, Slots], tables: Tables) -> Chunk:
+        runs, sharing, slots = own
+        draw = jax.vmap(functools.partial(Draw.of, program))
+        drawn = draw(_at(runs, sharing.leaders), slots.key, slots.step)
+        index = tables.index[drawn.table[:, None, None], drawn.positions]
+        fields = tables.own(runs.table[:, None, None], drawn.positions[sharing.slot])
+        return Chunk(tables.common(index, drawn.masks), fields)
+
+    return program.layout.on_devices(on_device, (runs, sharing, slots), tables)
+
+
 @functools.partial(bounded_jit, donate_first=True)
-def _advance_streamed(
+def _advance_through(
     program: Program,
     states: State,
     runs: Hyperparameters,
@@ -310,8 +360,10 @@ def _advance_streamed(
         state, run, slot, count, fields = own
 
         def batch_at(offset: Array | int) -> Batch:
-            batch = _at(common, slot, offset)
-            return batch._replace(x=run.scaling(batch.x), **_at(fields, offset))
+            batch, own = _at(common, slot, offset), _at(fields, offset)
+            if isinstance(batch.targets, Mixed):
+                own["targets"] = batch.targets.replace(targets=own["targets"])
+            return batch._replace(x=run.scaling(batch.x), **own)
 
         return program.advance(run, state, batch_at, count)
 

@@ -176,6 +176,7 @@ class Group:
             self._unread.popleft()()
 
     def _add_loss(self, loss: jax.Array) -> None:
+        self._feeder.verify()
         with np.errstate(invalid="ignore"):
             self._log.loss[:] += np.where(self.stopped, 0, np.asarray(loss))
 

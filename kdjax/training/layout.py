@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self, TypeVar, cast
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -23,6 +24,7 @@ _CPU_MEMORY_BYTES = 2**31  # what a CPU "device" holds is a second copy, so it i
 _RUNS_SHARE = 0.25
 _DATA_SHARE = 0.25
 _HELD_OUT_SHARE = 0.125
+_CHUNK_SHARE = 1 / 64
 _CPU_SCORED_VALUES = 2**22
 _BIG_STEP_BYTES = 2**27
 _MOST_WIDTH = 2**15  # `vmap` makes the runs an axis of a CUDA grid, which ends at 65,535
@@ -75,6 +77,11 @@ class Layout(NamedTuple):
         return _CPU_SCORED_VALUES if self.device.platform == "cpu" else _memory(self.device) // 256
 
     @property
+    def chunk_bytes(self) -> float:
+        """The most that a device should hold of batches that it has made ahead."""
+        return _CHUNK_SHARE * _memory(self.device)
+
+    @property
     def held_out_bytes(self) -> float:
         return _HELD_OUT_SHARE * _memory(self.device)
 
@@ -88,14 +95,16 @@ class Layout(NamedTuple):
         return model.side_by_side() if self.tile > 1 and self.device.platform != "cpu" else model
 
     def widened(self, runs: int) -> Self:
-        """With turns for up to `runs` runs, so that a batch that they share is sent only once.
+        """For a group of `runs` runs, as far as they fit, so that their batches are made once.
 
-        Only a CPU has the memory, since its tiles are sized to its cache.
+        It is for a CPU, whose tiles are sized to its cache, and leave memory for more.
         """
-        if self.loop != "counted":
-            return self
-        most = int(_RUNS_SHARE * _memory(self.device)) // self.planned_bytes
-        return self._replace(turns=even_part(math.ceil(runs / self.group_size), most))
+        runs_a_device = math.ceil(runs / self.mesh.size)
+        tile = even_part(runs_a_device, self.tile)
+        planned_bytes = self.planned_bytes // self.tile * tile
+        most = int(_RUNS_SHARE * _memory(self.device)) // planned_bytes
+        turns = even_part(math.ceil(runs_a_device / tile), most)
+        return self._replace(tile=tile, turns=turns, planned_bytes=planned_bytes)
 
     def halved(self) -> Self:
         if self.turns > 1:
@@ -112,6 +121,10 @@ class Layout(NamedTuple):
         if self.device.platform == "cpu":
             # CPU devices copy a NumPy array each, but share memory that JAX itself has aligned.
             tree = jax.tree.map(np.asarray, jax.device_put(tree, self.device))
+        return jax.device_put(tree, self._sharding())
+
+    def replicated(self, tree: Tree) -> Tree:
+        """For arrays that are on a device already, and need no second copy there."""
         return jax.device_put(tree, self._sharding())
 
     def per_run(self, tree: Tree) -> Tree:
@@ -159,6 +172,15 @@ class Layout(NamedTuple):
         """Inside `each_run`, the largest `value` among the runs of a tile."""
         return value if self.tile == 1 else jax.lax.pmax(value, _TILE_AXIS)
 
+    def own_part(self, count: int) -> jax.Array:
+        """Inside `on_devices`, this device's positions among `count`. The last may repeat."""
+        part = math.ceil(count / self.mesh.size)
+        return jnp.minimum(jax.lax.axis_index(_AXIS) * part + jnp.arange(part), count - 1)
+
+    def joined(self, part: jax.Array, axis: int) -> jax.Array:
+        """Inside `on_devices`, every device's `part`, end to end."""
+        return jax.lax.all_gather(part, _AXIS, axis=axis, tiled=True)
+
     def _sharding(self, *axes: str) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
@@ -171,12 +193,16 @@ def plan(
     *,
     dtype: DTypeLike = np.float32,
     data_parallel: bool = False,
+    reserved: int = 0,
 ) -> Layout:
-    """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to."""
+    """The layout for `runs` runs of `model`. A lone run is data-parallel if big, or if told to.
+
+    `reserved` bytes of each accelerator hold something else, such as a teacher.
+    """
     dtype = np.dtype(dtype)
     activations, weights, recurrent = _profile(model, batch_shape, dtype)
     footprint = activations + 4 * weights  # weights, gradients and Adam's two moments
-    memory = _memory(devices[0])
+    memory = _memory(devices[0]) - (0 if devices[0].platform == "cpu" else reserved)
     room = int(_RUNS_SHARE * memory)
     loop: Literal["fixed", "counted", "host"]
     if devices[0].platform != "cpu":

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import struct
 from jax import Array
 
 from kdjax.models import Model, Outputs
@@ -55,6 +56,19 @@ class Hyperparameters(NamedTuple):
             table=np.int32(table),
             num_rows=np.int32(len(member.examples.rows)),
         )
+
+
+class Mixed(struct.PyTreeNode):
+    """A batch's targets, where its rows are mixtures. The stage sees only the targets.
+
+    Attributes:
+        shares: `[rows, parts]`. Part `k` of a row is from the row that is `k` places before it.
+        saved: Which columns of the answers are about the rows as they were.
+    """
+
+    targets: chex.ArrayTree | None
+    shares: Array
+    saved: tuple[bool, ...] = struct.field(pytree_node=False)
 
 
 class Program(NamedTuple):
@@ -106,7 +120,7 @@ class Program(NamedTuple):
                 state,
                 batch._replace(mask=batch.mask & (index < count)),
                 model=self.model,
-                loss=functools.partial(_weighted_loss, run.stage),
+                loss=functools.partial(_mixed_loss, run.stage),
                 optimizer=self._optimizer(run, state.step),
             )
             return state, total + loss.astype(np.float32)
@@ -136,6 +150,26 @@ class Program(NamedTuple):
 def _unweighted(batch: Batch) -> Batch:
     weighted = isinstance(batch.targets, Weighted)
     return batch._replace(targets=batch.targets.targets) if weighted else batch
+
+
+def _mixed_loss(stage: Stage, outputs: Outputs, extra: chex.ArrayTree, batch: Batch) -> Array:
+    """A mixed row's loss is the mixture of its parts' losses, so any method can take it."""
+    if not isinstance(mixed := batch.targets, Mixed):
+        return _weighted_loss(stage, outputs, extra, batch)
+    losses = []
+    for apart in range(mixed.shares.shape[1]):
+        labels, targets, teachers = jax.tree.map(
+            functools.partial(jnp.roll, shift=apart, axis=0),
+            (batch.labels, mixed.targets, batch.teachers),
+        )
+        if teachers is not None:
+            probs = jnp.where(np.array([mixed.saved]), teachers.probs, batch.teachers.probs)
+            teachers = teachers.replace(probs=probs)
+        part = batch._replace(labels=labels, targets=targets, teachers=teachers)
+        losses.append(_weighted_loss(stage, outputs, extra, part))
+    if losses[0].shape != batch.mask.shape:
+        return losses[0]
+    return (mixed.shares * jnp.stack(losses, axis=1)).sum(1)
 
 
 def _weighted_loss(stage: Stage, outputs: Outputs, extra: chex.ArrayTree, batch: Batch) -> Array:

@@ -11,6 +11,7 @@ import chex
 import jax
 import numpy as np
 
+from kdjax.augment import Pipeline
 from kdjax.checkpoint.snapshots import Key
 from kdjax.checkpoint.spill import Spill
 from kdjax.errors import InputError
@@ -31,6 +32,7 @@ class Run:
 
     Attributes:
         rungs: Shares of its last stage's steps at which it is checked, to be pruned or not.
+        pipeline: What transforms its batches on the device.
     """
 
     number: int
@@ -43,6 +45,7 @@ class Run:
     problem: Problem
     validation: Validation | None
     rungs: Sequence[float] = ()
+    pipeline: Pipeline | None = None
 
     @property
     def batch_size(self) -> int:
@@ -191,8 +194,13 @@ class RunStage:
 
     @property
     def source(self) -> Hashable:
-        """Stages of one kind and source get the same rows at each step, scaled alike."""
-        return self.run.seed, self.examples.digest, self.run.problem
+        """Stages of one kind and source get the same rows at each step, changed alike."""
+        return (
+            self.run.seed,
+            self.examples.digest,
+            self.run.problem,
+            *jax.tree.leaves(self.run.pipeline),
+        )
 
     @property
     def kind(self) -> Hashable:
@@ -201,7 +209,8 @@ class RunStage:
         targets, target_structure = jax.tree.flatten(self.examples.targets)
         shapes = (*map(np.shape, settings), *(x.shape[1:] for x in targets))
         run, outputs = self.run, self.examples.outputs
-        return run.model, outputs, run.batch_size, structure, target_structure, shapes
+        structures = structure, target_structure, jax.tree.structure(run.pipeline)
+        return run.model, outputs, run.batch_size, structures, shapes
 
 
 def rung_step(steps: int, share: float) -> int:

@@ -253,13 +253,13 @@ def _judged(scoring: Scoring, run: tuple[chex.ArrayTree, Scaling, Array], tables
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.lax.map(judge, blocks))
 
 
-def _some(scoring: Scoring, runs: chex.ArrayTree, first: Array) -> chex.ArrayTree:
+def _some(scoring: Scoring, runs: chex.ArrayTree, first: chex.Numeric) -> chex.ArrayTree:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, scoring.runs), runs)
 
 
 @bounded_jit
-def _judge(scoring: Scoring, runs: chex.ArrayTree, first: Array, tables: Tables) -> Judged:
-    def on_device(runs: chex.ArrayTree, shared: tuple[Array, Tables]) -> Judged:
+def _judge(scoring: Scoring, runs: chex.ArrayTree, first: chex.Numeric, tables: Tables) -> Judged:
+    def on_device(runs: chex.ArrayTree, shared: tuple[chex.Numeric, Tables]) -> Judged:
         first, tables = shared
         judged = functools.partial(_judged, scoring, tables=tables)
         return scoring.layout.each_run(judged, _some(scoring, runs, first))
@@ -269,7 +269,11 @@ def _judge(scoring: Scoring, runs: chex.ArrayTree, first: Array, tables: Tables)
 
 @bounded_jit
 def _total(
-    scoring: Scoring, runs: chex.ArrayTree, first: Array, last: Tables, earlier: Sequence[Judged]
+    scoring: Scoring,
+    runs: chex.ArrayTree,
+    first: chex.Numeric,
+    last: Tables,
+    earlier: Sequence[Judged],
 ) -> Totals:
     def total(last: Tables, own: tuple[chex.ArrayTree, Sequence[Judged]]) -> Totals:
         run, earlier = own
@@ -282,7 +286,7 @@ def _total(
             logits=verdicts.logits if scoring.returns_logits else None,
         )
 
-    def on_device(own: chex.ArrayTree, shared: tuple[Array, Tables]) -> Totals:
+    def on_device(own: chex.ArrayTree, shared: tuple[chex.Numeric, Tables]) -> Totals:
         (runs, earlier), (first, last) = own, shared
         some = _some(scoring, runs, first)
         return scoring.layout.each_run(functools.partial(total, last), (some, earlier))

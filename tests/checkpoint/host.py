@@ -30,6 +30,14 @@ def pruned():
     return kdjax.sweep(X, Y, grid=grid, prune=3, patience=3, **options).table.to_csv()
 
 
+def transformed():
+    teacher = kdjax.Teacher.from_jax(lambda rows: 3 * rows, outputs="logits")
+    grid = {"learning_rate": [0.01, 0.02, 0.03, 0.04]}
+    options = {"method": "uhc", "steps": 6, "augment": kdjax.augment.Mixup(), "hidden": 8}
+    result = kdjax.sweep(X, Y, teachers=[teacher], grid=grid, devices=2, **options)
+    return result.table["train_loss"].tolist()
+
+
 def budget(queries, sent):
     def teacher(rows):
         sent.append(len(rows))
@@ -47,6 +55,6 @@ if __name__ == "__main__":
         address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     fits = [fit(1, 0.2)] if number == 1 else []
-    report = {"fits": [*fits, fit(0, 120)], "pruned": pruned()}
+    report = {"fits": [*fits, fit(0, 120)], "pruned": pruned(), "transformed": transformed()}
     report["budgets"] = [budget(queries, sent) for queries in (20, 300)]
     print(json.dumps(report | {"sent": sum(sent)}))

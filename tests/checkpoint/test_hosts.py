@@ -151,3 +151,9 @@ def test_hosts_share_one_budget(reports):
     assert first["budgets"] == second["budgets"]
     assert [budget["queries"] for budget in first["budgets"]] == [20, 300]
     assert (first["sent"], second["sent"]) == (320, 0)
+
+
+@pytest.mark.slow
+def test_hosts_transform_and_ask_a_jax_teacher_as_one_does(reports):
+    first, second = (report["transformed"] for report in reports)
+    assert first == second == pytest.approx(host.transformed(), rel=1e-5)

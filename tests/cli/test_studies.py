@@ -118,3 +118,16 @@ def test_a_column_of_weights_is_no_feature(run, kdjax_command):
 def test_mistakes_get_one_line(run, kdjax_command, flags, message):
     status, _, err = kdjax_command(f"sweep train.csv {TEACHER} {flags} --out out")
     assert status == 2 and message in err.splitlines()[-1]
+
+
+def test_transforms_and_their_grid(kdjax_command, blobs):
+    np.save("x.npy", blobs[0])
+    np.save("y.npy", blobs[1])
+    line = "sweep x.npy --labels y.npy --method supervised --steps 4 --out runs --augment"
+    assert "not 'wobble'" in kdjax_command(f"{line} mixup,wobble").err
+    run = kdjax_command(f"{line} Jitter=0.2 --augment mixup --grid mixup=0,0.5")
+    assert run.status == 0, run.err
+    table = kdjax.load_sweep("runs").table
+    assert table["mixup"].tolist() == [0, 0.5] and table["train_loss"].nunique() == 2
+    saved = json.loads(Path("runs/settings.json").read_bytes())
+    assert '"deviation": 0.2' in json.dumps(saved)

@@ -15,7 +15,7 @@ from kdjax.checkpoint import spill
 from kdjax.models import LSTM, MLP
 from kdjax.models.trained import rows_a_call
 from kdjax.problem import lazy
-from kdjax.training import cohort, engine, feeders, layout
+from kdjax.training import cohort, feeders, layout, supplies
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_data_larger_than_the_device_streams_to_the_same_result(blobs, blob_teac
     options |= {"splits": splits, "seeds": 2, "epochs": 3, "batch_size": 16, "devices": 2}
     resident = kdjax.sweep(*blobs, **options)
     monkeypatch.setattr(layout, "_DATA_SHARE", 0)
-    monkeypatch.setattr(engine, "Resident", None)
+    monkeypatch.setattr(supplies, "Resident", None)
     monkeypatch.setattr(cohort, "_STREAMED_BYTES", 10_000)  # three steps, so less than an epoch
     streamed = kdjax.sweep(*blobs, **options)
     pd.testing.assert_frame_equal(streamed.history, resident.history, atol=1e-5)

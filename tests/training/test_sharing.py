@@ -64,9 +64,9 @@ def test_a_shared_gather_trains_as_each_runs_own(sweep, monkeypatch):
 
 def test_a_streamed_batch_is_sent_once_for_many_tiles(sweep, monkeypatch):
     monkeypatch.setattr(layout, "_CPU_WIDTH", 2)
-    sent, advance = [], feeders._advance_streamed
+    sent, advance = [], feeders._advance_through
     monkeypatch.setattr(
-        feeders, "_advance_streamed", lambda *args: sent.append(args[-1]) or advance(*args)
+        feeders, "_advance_through", lambda *args: sent.append(args[-1]) or advance(*args)
     )
     streamed, augmented, _ = sweep(lambda rows, rng: rows)
     assert len(augmented) == 2 * 12

@@ -1,0 +1,94 @@
+"""From the argument `augment` to each setting's checked transforms."""
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import jax
+import numpy as np
+
+from kdjax import augment
+from kdjax.augment import Pipeline, Transform
+from kdjax.errors import InputError, option
+from kdjax.models import Model
+from kdjax.problem.dataset import Dataset
+from kdjax.problem.kinds import kind_of
+from kdjax.problem.rows import RawRows
+
+#: The user's own change to some rows, on the host.
+Augment: TypeAlias = Callable[[RawRows, np.random.Generator], RawRows]
+AugmentLike: TypeAlias = Augment | Transform | Sequence[Transform] | Literal["auto"]
+#: As a plan holds it.
+Checked: TypeAlias = Augment | tuple[Transform, ...] | Literal["auto"]
+
+_PHOTOGRAPH = 64  # pixels a side
+
+
+def checked(given: AugmentLike | None) -> Checked | None:
+    if isinstance(given, Transform):
+        return (given,)
+    if isinstance(given, str) and given.lower() == "auto":
+        return "auto"
+    if isinstance(given, list | tuple) and all(isinstance(one, Transform) for one in given):
+        return tuple(given) or None
+    if given is None or (callable(given) and not isinstance(given, type)):
+        return given
+    raise InputError(
+        "augment must be 'auto', a list of transforms such as kdjax.augment.Shift(2), or a "
+        f"function of some rows and an rng, not {given!r}. Wrap a JAX function in "
+        "kdjax.augment.Jitted."
+    )
+
+
+def pipelines(given: Checked | None, dataset: Dataset) -> Callable[[Model], Pipeline | None]:
+    """A model's transforms, which depend on whether it takes the rows for series."""
+
+    @functools.cache
+    def pipeline(sequential: bool) -> Pipeline:
+        encoder, shape = dataset.encoder, dataset.rows.values.shape[1:]
+        if encoder.feature_names:
+            raise InputError(f"{option('augment=')} needs x to be an array.")
+        kind = "series" if sequential else kind_of(encoder, dataset.rows, dataset.training_rows)
+        transforms = given if isinstance(given, tuple) else _suiting(kind, shape, dataset)
+        if encoder.integers and (mixing := [one for one in transforms if one.interpolates]):
+            raise InputError(f"{type(mixing[0]).__name__} makes new values, which ids cannot take.")
+        found = Pipeline(transforms, series=kind == "series")
+        with_numbers(found, {})
+        batch = dataset.rows.take(np.zeros(2, int))
+        jax.eval_shape(found, np.uint32(0), 0, *batch)  # A fault shows before a teacher is asked.
+        return found
+
+    if given is None or callable(given):
+        return lambda model: None
+    return lambda model: pipeline(model.reads_lengths)
+
+
+def with_numbers(pipeline: Pipeline, values: Mapping[str, object]) -> Pipeline:
+    """With those of `values` that name its numbers."""
+    changed = pipeline.with_numbers(values)  # type: ignore[arg-type]
+    for transform in changed.transforms:
+        least = -np.inf if isinstance(transform, augment.Jitted) else 0
+        for name, value in transform.numbers.items():
+            is_number = isinstance(value, numbers.Real) and np.isfinite(value)
+            if not is_number or not least <= value <= transform.most:
+                span = f"from 0 to {transform.most}" if transform.most < np.inf else "of 0 or more"
+                needed = "a number" if least else f"a number {span}"
+                raise InputError(f"{name} must be {needed}, not {value!r}.")
+    return changed
+
+
+def _suiting(kind: str, shape: tuple[int, ...], dataset: Dataset) -> tuple[Transform, ...]:
+    """What "auto" stands for."""
+    if dataset.encoder.integers:
+        raise InputError("augment='auto' has nothing for token ids. Use kdjax.augment.Jitted.")
+    if kind == "series":
+        steps = float(np.median(dataset.rows.filled_lengths()[dataset.training_rows]))
+        # These only move values. Blurred ones misled a student of series with sharp edges.
+        return augment.Shift(round(steps / 10)), augment.TimeWarp(), augment.CutMix(0.3)
+    if kind != "image":
+        return (augment.Mixup(),)
+    # Small images tend to be centred, and to face one way, as digits do.
+    if min(shape[:2]) >= _PHOTOGRAPH:
+        return augment.Crop(), augment.Flip(), augment.Mixup()
+    return augment.Shift(max(1, round(min(shape[:2]) / 28))), augment.CutMix(), augment.Mixup(0.5)
