@@ -36,7 +36,8 @@ def plan(platform: str, *, quick: bool) -> list[list[Job]]:
         return [[tc, peak], steps, [dkdhtl, job("cold-start", "processes:prepare")]]
     kernel, losses = job("kernel", "kernel:prepare"), job("losses", "losses:prepare")
     validated, width = (job(name, "widths:prepare", name) for name in ("validated", "width"))
-    return [[kernel, validated, *steps, width, peak, losses, tc, dkdhtl]]
+    matching = job("matching", "matching:prepare")
+    return [[kernel, validated, *steps, width, peak, losses, matching, tc, dkdhtl]]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -36,7 +36,7 @@ from jax.stages import Compiled, Lowered
 import kdjax
 from kdjax.kernels import gpu
 from kdjax.models import trained
-from kdjax.training import engine, feeders, group, layout, scoring
+from kdjax.training import engine, feeders, group, layout, scoring, viewing
 
 
 class Card(NamedTuple):
@@ -104,11 +104,18 @@ def compile_for(name: str, function: Callable[..., object], *args: object) -> Co
 
 
 class Sweep(NamedTuple):
-    """How a sweep's first group is laid out, its chunk of steps, and its check if it validates."""
+    """How a sweep's first group is laid out, and its programs.
+
+    Attributes:
+        chunk: Its steps.
+        check: Its scores, if it validates.
+        view: Its transforms and traced teachers, if it has any.
+    """
 
     layout: layout.Layout
     chunk: Lowered
     check: Lowered | None = None
+    view: Lowered | None = None
 
 
 class _Reached(Exception):
@@ -120,8 +127,7 @@ def lower_sweep(name: str, count: int, *data: Any, **options: Any) -> Sweep:
 
     Arrays are only shapes from the moment that they would go to a card.
     """
-    found: list[Any] = []
-    advance, total = (vars(f)["__wrapped__"] for f in (feeders._advance, scoring._total))
+    found: dict[str, Any] = {}
 
     def put(tree: chex.ArrayTree, sharding: NamedSharding) -> chex.ArrayTree:
         return jax.tree.map(
@@ -129,21 +135,20 @@ def lower_sweep(name: str, count: int, *data: Any, **options: Any) -> Sweep:
             jax.tree.map(jax.typeof, tree),
         )
 
-    def first_states(program: Any, *args: Any) -> chex.ArrayTree:
-        states = jax.eval_shape(functools.partial(feeders.first_states, program), *args)
-        return program.layout.per_run(states)
+    def shapes_of(function: Callable[..., Any], name: str = "", donates: bool = False) -> Any:
+        """Stands in for a compiled `function`, and keeps its program under `name`."""
 
-    def chunk(program: Any, states: chex.ArrayTree, *args: Any) -> chex.ArrayTree:
-        if not found:
-            jitted = jax.jit(functools.partial(advance, program), donate_argnums=0)
-            found.extend([program.layout, jitted.lower(states, *args)])
-        if "validation" not in options:
-            raise _Reached
-        return states, np.zeros(program.layout.group_size)
+        def call(static: Any, *args: Any) -> chex.ArrayTree:
+            bound = functools.partial(vars(function)["__wrapped__"], static)
+            lowered = jax.jit(bound, donate_argnums=(0,) * donates).lower(*args)
+            if name:
+                found.setdefault(name, lowered)
+            found.setdefault("layout", static.layout)
+            if name == ("check" if "validation" in options else "chunk"):
+                raise _Reached
+            return static.layout.per_run(lowered.out_info)
 
-    def check(static: scoring.Scoring, *args: Any) -> None:
-        found.append(jax.jit(functools.partial(total, static)).lower(*args))
-        raise _Reached
+        return call
 
     memory = int(0.75 * CARDS[name].memory_bytes)  # the share that JAX reserves
     cards = devices(name, count)
@@ -153,14 +158,22 @@ def lower_sweep(name: str, count: int, *data: Any, **options: Any) -> Sweep:
         mock.patch.object(layout, "memory_of", lambda _: memory),
         mock.patch.object(trained, "memory_of", lambda _: memory),
         mock.patch.object(jax, "device_put", put),
-        mock.patch.object(engine, "first_states", first_states),
+        mock.patch.object(engine, "first_states", shapes_of(feeders.first_states)),
         mock.patch.object(group, "_choose", lambda program, mask, weights, others: weights),
-        mock.patch.object(feeders, "_advance", chunk),
-        mock.patch.object(scoring, "_total", check),
+        mock.patch.object(group.Group, "_read", lambda _: None),
+        mock.patch.object(feeders.Feeder, "_feed_keys", lambda one, _: np.uint32(one.feeds.feed)),
+        mock.patch.object(feeders, "_gathered", shapes_of(feeders._gathered)),
+        mock.patch.object(viewing, "_viewed", shapes_of(viewing._viewed, "view")),
+        mock.patch.multiple(
+            feeders,
+            _advance=shapes_of(feeders._advance, "chunk", donates=True),
+            _advance_through=shapes_of(feeders._advance_through, "chunk", donates=True),
+        ),
+        mock.patch.object(scoring, "_total", shapes_of(scoring._total, "check")),
         contextlib.suppress(_Reached),
     ):
         kdjax.sweep(*data, **options)
-    return Sweep(*found)
+    return Sweep(**found)
 
 
 def planned_bytes(program: Compiled) -> int:

@@ -50,7 +50,8 @@ class Measured:
         if not self.jobs:
             return f"No speed has been measured on a {self.platform.upper()}."
         steps = self._steps(docs) if self.steps else ""
-        return _paragraphs(self._setup(), steps, self._sweeps(), self._widths(), self._cold_start())
+        sweeps = self._sweeps(), self._widths(), self._matching()
+        return _paragraphs(self._setup(), steps, *sweeps, self._cold_start())
 
     def _hardware(self) -> str:
         return "; ".join(sorted({job["hardware"] for job in self.jobs.values()}))
@@ -142,6 +143,10 @@ class Measured:
         studies = {title: self.jobs[name] for name, title in _STUDIES.items() if name in self.jobs}
         return _table([row(title, one) for title, job in studies.items() for one in job["sweeps"]])
 
+    def _matching(self) -> str:
+        job = self.jobs.get("matching")
+        return _matching(pd.DataFrame(job["rows"]).assign(hardware=job["hardware"])) if job else ""
+
     def _cold_start(self) -> str:
         if "cold-start" not in self.jobs:
             return ""
@@ -171,9 +176,23 @@ def _host(rows: pd.DataFrame) -> str:
     return _paragraphs(pages.markdown(table, index=False), f"Measured on {rows['hardware'][0]}.")
 
 
+def _matching(rows: pd.DataFrame) -> str:
+    table = rows[["student", "runs"]].assign(
+        **{
+            "the best loop by hand": rows["by_hand"].map(_number),
+            "kdjax": rows["kdjax"].map(_number),
+            "speed-up": (rows["by_hand"] / rows["kdjax"]).map(_number) + "×",
+            "kdjax without `augment`": rows["unchanged_rows"].map(_number),
+            "host time added": rows["added_host"].round().map("{:.0f}".format),
+        }
+    )
+    setup = f"These are microseconds for a step of all the runs, on {rows['hardware'][0]}."
+    return _paragraphs(pages.markdown(table, index=False), setup)
+
+
 def write(results: Path = tables.FOLDER, docs: Path = CHECKOUT / "docs/results") -> None:
     values = {platform: Measured(platform, results).section(docs) for platform in COMPARISONS}
-    for name, show in {"conv1d": _conv1d, "host": _host}.items():
+    for name, show in {"conv1d": _conv1d, "host": _host, "matching": _matching}.items():
         path = results / f"{name}.csv"
         values[name] = show(pd.read_csv(path)) if path.exists() else pages.NOT_RUN
     pages.render(Path(__file__).with_name("page.md"), docs / "speed.md", **values)

@@ -2,7 +2,7 @@
 
 from experiments.datasets.lookup import cache_dir
 from experiments.datasets.mimic import load_mimic
-from experiments.datasets.mnist import load_mnist
+from experiments.datasets.mnist import load_fashion_mnist, load_mnist
 from experiments.datasets.office31 import (
     DOMAINS,
     Office31,
@@ -26,6 +26,7 @@ __all__ = [
     "cache_dir",
     "load_adult",
     "load_ag_news",
+    "load_fashion_mnist",
     "load_letter",
     "load_mimic",
     "load_mnist",

@@ -18,6 +18,7 @@ from experiments import options as command_line
 from experiments.datasets import DOMAINS, Office31, Rows, load_office31, office31_features
 from experiments.dkdhtl.page import publish
 from experiments.dkdhtl.task import Task, compare
+from kdjax.augment import Crop, Flip
 from kdjax.methods import DKDHTL, SKDHTL, Auto, Supervised
 from kdjax.models import MLP, ResNet, load_resnet
 
@@ -30,6 +31,7 @@ METHODS = {
     "auto": Auto(),
 }
 
+_SMALL_SIZE = 64
 _MOMENTUM = functools.partial(optax.sgd, momentum=0.9, nesterov=True)
 
 
@@ -56,40 +58,33 @@ def frozen(*, quick: bool = False) -> Mode:
     return Mode("frozen", load, training, training)
 
 
-def fine_tuned(weights: str, *, quick: bool = False) -> Mode:
-    """Every layer trains, with batch statistics and augmentation, as in the paper."""
+def fine_tuned(weights: str, *, quick: bool = False, small: bool = False) -> Mode:
+    """Every layer trains, with batch statistics and augmentation, as in the paper.
+
+    If `small`, the images are, and Adam takes the few steps that a CPU has time for.
+    """
     model, variables = tiny_resnet() if quick else load_resnet(weights)
-    size, per_class, epochs = (32, 12, 1) if quick else (224, None, 30)
+    size = 32 if quick else _SMALL_SIZE if small else 224
+    training: dict[str, Any] = {"model": model, "batch_size": 32}
+    if small:
+        training |= {"steps": 100, "learning_rate": 7e-4, "warmup": 0.1}
+    else:
+        training |= {"epochs": 1 if quick else 30, "learning_rate": 3e-3}
 
     @functools.cache
     def load(domain: str) -> Office31:
-        rows = load_office31(domain, per_class=per_class)
+        rows = load_office31(domain, per_class=12 if quick else None)
         return rows._replace(x=np.stack([_resized(image, size) for image in rows.x]))
 
-    training: dict[str, Any] = {
-        "model": model,
-        "epochs": epochs,
-        "batch_size": 32,
-        "learning_rate": 3e-3,
-    }
-    more = {"optimizer": _MOMENTUM, "augment": crop_and_flip, "initial_variables": variables}
-    return Mode("fine-tuned", load, training | more, (training, weights))
+    more: dict[str, Any] = {"augment": [Crop(0.5), Flip()], "initial_variables": variables}
+    more |= {} if small else {"optimizer": _MOMENTUM}
+    variant = f"fine-tuned at {size} px" if small else "fine-tuned"
+    return Mode(variant, load, training | more, (training, weights, size))
 
 
 def tiny_resnet() -> tuple[ResNet, dict[str, Any]]:
     model = ResNet(depths=(1,), widths=(16,), stem=8, outputs=2)
     return model, jax.jit(model.init)(jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
-
-
-def crop_and_flip(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random square of 70% to 100% of each image's side, mirrored half of the time."""
-    size, crops = images.shape[1], []
-    for image in images:
-        side = round(size * rng.uniform(0.7, 1))
-        top, left = rng.integers(size - side + 1, size=2)
-        crop = image[top : top + side, left : left + side]
-        crops.append(_resized(crop[:, :: rng.choice([1, -1])], size))
-    return np.stack(crops)
 
 
 def _resized(image: np.ndarray, size: int) -> np.ndarray:
@@ -119,9 +114,9 @@ def task(source: str, target: str, table: int, mode: Mode, seeds: range, devices
 
 
 def tables(mode: Mode, options: argparse.Namespace) -> pd.DataFrame:
-    pairs, seeds = list(itertools.permutations(DOMAINS, 2)), range(3)
-    if options.quick:
-        pairs, seeds = [("amazon", "webcam")], range(2)
+    pairs, seeds, numbers = list(itertools.permutations(DOMAINS, 2)), range(3), list(PARTITIONS)
+    if options.quick or options.small:
+        pairs, seeds, numbers = [("amazon", "webcam")], range(2 if options.quick else 1), [4]
     return pd.concat(
         compare(
             task(source, target, table, mode, seeds, options.devices),
@@ -132,7 +127,7 @@ def tables(mode: Mode, options: argparse.Namespace) -> pd.DataFrame:
             setting=f"{source[0]}->{target[0]}".upper(),
             variant=mode.variant,
         )
-        for table in PARTITIONS
+        for table in numbers
         for source, target in pairs
     )
 
@@ -142,10 +137,13 @@ def main() -> None:
         __doc__, full="fine-tune ResNet-50 whole: needs an accelerator", methods=METHODS
     )
     parser.add_argument("--weights", default="microsoft/resnet-50", help="a hub name or a folder")
+    parser.add_argument(
+        "--small", action="store_true", help="fine-tune on small images, for Table 4's A->W alone"
+    )
     with command_line.running(parser) as options:
-        modes = [] if options.full else [frozen(quick=options.quick)]
-        if options.full or options.quick:
-            modes.append(fine_tuned(options.weights, quick=options.quick))
+        modes = [] if options.full or options.small else [frozen(quick=options.quick)]
+        if options.full or options.small or options.quick:
+            modes.append(fine_tuned(options.weights, quick=options.quick, small=options.small))
         publish(pd.concat(tables(mode, options) for mode in modes), options)
 
 

@@ -82,7 +82,7 @@ class Task:
         self, method: Method, grid: Mapping[str, Any], choose: bool, taught: bool
     ) -> pd.DataFrame:
         teacher = (
-            kdjax.Teacher(self._teacher.predict_proba, self._teacher.classes)
+            kdjax.Teacher.from_jax(self._teacher)
             if "augment" in self.training
             else kdjax.Teacher.from_probs(self._answers)
         )

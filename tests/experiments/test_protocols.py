@@ -124,7 +124,7 @@ def test_a_tiny_resnet_is_fine_tuned_end_to_end(tmp_path):
         return np.eye(3)[images.mean((1, 2)).argmax(1)]
 
     model, variables = office31.tiny_resnet()
-    options = {"augment": office31.crop_and_flip, "initial_variables": variables}
+    options = {"augment": [office31.Crop(), office31.Flip()], "initial_variables": variables}
     student = kdjax.fit(
         x,
         y,

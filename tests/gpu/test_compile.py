@@ -10,6 +10,7 @@ import pytest
 
 import kdjax
 from benchmarks import cards
+from kdjax import augment
 from kdjax.kernels import Cell, fused, lstm
 from kdjax.models import CNN, LSTM, MLP, Conv1D, Model
 from kdjax.models.catalogue import MODELS
@@ -161,6 +162,28 @@ def test_a_sweeps_chunk_and_check(name, capfd):
         assert check.memory_analysis().output_size_in_bytes <= 64 * case.runs_a_card
         report += f", and {cards.planned_bytes(check) >> 20} MB for a check"
     print(report)
+
+
+@on_several_cards
+def test_a_traced_teacher_runs_once_for_all_runs_and_never_returns_to_the_host(capfd):
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(256, 28, 28, 1), dtype=np.uint8)
+    kernel = rng.normal(size=(784, 10)).astype(np.float32)
+    teacher = kdjax.Teacher(lambda rows: rows.reshape(-1, 784) @ kernel, outputs="logits")
+    teacher.traced = kdjax.Teacher.from_jax(teacher.predict, dtype="bfloat16").traced
+    changes = [augment.Crop(), augment.Shift(), augment.Flip(), augment.CutMix(), augment.Mixup()]
+    options = {"model": MLP(), "method": "hinton", "augment": changes, "batch_size": BATCH_SIZE}
+    rates = {"learning_rate": np.geomspace(1e-4, 1e-2, COUNT * RUNS_A_CARD).tolist()}
+    validation = x[:10], np.arange(10)
+    sweep = cards.lower_sweep(
+        CARD, COUNT, x, teachers=teacher, grid=rates, validation=validation, **options
+    )
+    [product] = (line for line in sweep.view.as_text().splitlines() if "dot_general" in line)
+    assert f"{BATCH_SIZE // COUNT}x784x" in product  # Each card takes its part of one batch.
+    assert not re.search("constant.*784x10x", sweep.view.as_text())
+    view = compiled_for_the_card_alone(sweep.view, capfd)
+    assert operations(COLLECTIVE, view.as_text()) == {"all-gather"}
+    assert not operations(COLLECTIVE, compiled_for_the_card_alone(sweep.chunk, capfd).as_text())
 
 
 @on_several_cards
