@@ -56,7 +56,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
-@pytest.mark.parametrize("module", ["", ".losses", ".methods", ".models", ".kernels", ".data"])
+@pytest.mark.parametrize(
+    "module", ["", ".augment", ".losses", ".methods", ".models", ".kernels", ".data"]
+)
 def test_the_reference_lists_every_public_name(module):
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
     assert set(importlib.import_module(f"kdjax{module}").__all__) <= words
