@@ -1,6 +1,8 @@
 """Two teachers that each know some handwritten digits, and a few labels, make one student."""
 
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 import kdjax
+from kdjax import runtime
 from kdjax.cli.console import print_table, say
 
 TEST_ROWS = 450
@@ -41,8 +44,13 @@ def run_demo(out: Path, *, seed: int, steps: int | None = None) -> None:
 
     say(f"The student gets {len(pool)} images, {LABELS} of them labelled, and two teachers that")
     say(f"learned from {TEACHER_ROWS} others. It sees only the teachers' probabilities.")
-    alone = kdjax.fit(x[pool], labels, model="auto", method="supervised", seed=seed, steps=steps)
-    student = kdjax.fit(x[pool], labels, teachers=black_boxes, model="auto", seed=seed, steps=steps)
+    fit = functools.partial(kdjax.fit, x[pool], labels, model="auto", seed=seed, steps=steps)
+    runtime.use_every_core()
+    # Most of a small fit is compiling, which takes one core.
+    with ThreadPoolExecutor(1) as thread:
+        baseline = thread.submit(fit, method="supervised", progress=False)
+        student = fit(teachers=black_boxes)
+    alone = baseline.result()
 
     def row(name: str, classes: Sequence[object], predicted: np.ndarray) -> list[str]:
         return [name, f"{classes[0]}-{classes[-1]}", f"{np.mean(predicted == y[test]):.1%}"]
