@@ -1,5 +1,7 @@
 """The `kdjax` command: parse, call the library, print."""
 
+import atexit
+import gc
 import warnings
 from collections.abc import Sequence
 
@@ -15,6 +17,7 @@ __all__ = ["main"]
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
     on_command_line.set()
+    atexit.register(gc.freeze)  # A last search for garbage would take most of a second.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
