@@ -151,8 +151,8 @@ class Measured:
         if "cold-start" not in self.jobs:
             return ""
         return (
-            "As whole processes with no compilation cache, one TC run of 500 + 6,000 steps on SYN "
-            "takes {tc:.1f} s and `kdjax demo` {demo:.1f} s (medians of three)."
+            "As a whole process with no compilation cache, one TC run of 500 + 6,000 steps on SYN "
+            "takes {tc:.1f} s (the median of three)."
         ).format(**self.jobs["cold-start"]["seconds"])
 
 

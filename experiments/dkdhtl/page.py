@@ -51,7 +51,7 @@ def write(results: Path, docs: Path) -> None:
 
 def _averages(rows: pd.DataFrame) -> str:
     own = rows[rows["method"].str.fullmatch(r"dkdHTL\d?") & ~rows.eval(_MISPRINT)]
-    own = own.dropna(subset="published").query("table in (1, 3, 4)")
+    own = own.dropna(subset="published").query("table in (1, 3, 4) and seeds > 1")
     mode = own["variant"].where(own["dataset"] == "Office-31", "").rename("mode")
     means = 100 * own.groupby(["table", mode])[["mean", "published"]].mean()
     means.columns = ["ours", "paper"]
@@ -72,7 +72,8 @@ def gains_over_td(results: Path, *methods: str) -> str:
     for (dataset, setting, metric), own in scores.groupby(keys, sort=False):
         scale, digits = (1, 3) if metric == "log_loss" else (100, 1)
         for method in own.columns.intersection(methods):
-            if (gain := scale * (own[method] - own["TD"]).dropna()).empty:
+            gain = scale * (own[method] - own["TD"]).dropna()
+            if len(gain) < 2:  # One seed gives no interval.
                 continue
             margin = gain.sem() * stats.t.ppf(0.975, len(gain) - 1)
             better = bool(gain.mean() > 0) != (metric == "log_loss")
