@@ -77,12 +77,15 @@ class Student:
 
     def _hold(self, described: Description) -> None:
         self.model, self.classes = described.model, described.classes
+        self.calibration, self.deferral = described.calibration, described.deferral
         # The runs of a split share these arrays, and `scaling` hands them to the user.
         self._encoder = copy.deepcopy(described.encoder)
         self._scalings = copy.deepcopy(described.scalings)
 
     def _description(self) -> Description:
-        return Description(self.model, self.classes, self._encoder, self._scalings)
+        return Description(
+            self.model, self.classes, self._encoder, self._scalings, self.calibration, self.deferral
+        )
 
     @property
     def scaling(self) -> Any:

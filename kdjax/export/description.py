@@ -12,7 +12,9 @@ import numpy as np
 from kdjax.errors import InputError
 from kdjax.models import Model, ensemble
 from kdjax.models.base import Variables
+from kdjax.models.calibration import Calibration
 from kdjax.models.catalogue import MODELS, as_model
+from kdjax.models.deferral import Deferral
 from kdjax.models.ensemble import Ensemble, Scalings
 from kdjax.models.trained import Trained
 from kdjax.problem import scaling as scalings
@@ -25,23 +27,29 @@ FORMAT = "kdjax-student"
 VERSION = 3
 _WITHOUT_TABLE = 2  # Nothing else has changed since, so earlier releases can open such a student.
 KEY = "description"  # what an export calls it
+DEFER = "defer"  # an export's output that says which rows to defer
 
 # How the LSTM is computed suits a machine, and the student may be loaded on another.
 _UNSAVED_FIELDS = ("name", "parent", "implementation")
 
 
 class Description(NamedTuple):
-    """An ensemble has its first member's `encoder`, and the `scalings` of all its members."""
+    """An ensemble has its first member's `encoder`, and the `scalings` of all its members.
+
+    The student's logits are the model's, after any `calibration`. Its `deferral` reads those.
+    """
 
     model: Model
     classes: tuple[ClassName, ...]
     encoder: Encoder
     scalings: tuple[Scaling, ...] = ()
+    calibration: Calibration | None = None
+    deferral: Deferral | None = None
 
     @classmethod
     def of_ensemble(cls, members: Sequence[Self]) -> Self:
         """The members have one model, and encoders that differ only in scaling and origin."""
-        model, classes, encoder, _ = members[0]
+        model, classes, encoder, *_ = members[0]
         each = tuple(member.encoder.scaling_after(encoder) for member in members)
         return cls(Ensemble(model, len(members)), classes, encoder, each)
 
@@ -76,7 +84,8 @@ class Description(NamedTuple):
         else:
             each = scaling.members
         member = self._replace(model=self.model.member, scalings=())
-        return self.of_ensemble([member.with_raw_scaling(own) for own in each])
+        joined = self.of_ensemble([member.with_raw_scaling(own) for own in each])
+        return self._replace(encoder=joined.encoder, scalings=joined.scalings)
 
     def logits(self, variables: Variables, x: RawRows) -> np.ndarray:
         rows = self.encoder.read(x)
@@ -89,7 +98,7 @@ class Description(NamedTuple):
                 "the model's embedding does not have.",
                 row=int(lost[0]),
             )
-        return logits
+        return logits if self.calibration is None else np.asarray(self.calibration(logits))
 
     def shapes(self) -> Variables:
         """Of the variables."""
@@ -106,13 +115,16 @@ def dumps(student: Description, **more: Any) -> str:
 
 def _to_json(student: Description) -> dict[str, Any]:
     members = {"scalings": list(map(scalings.to_json, student.scalings))}
+    added = {"calibration": student.calibration, "deferral": student.deferral}
+    added = {name: part._asdict() for name, part in added.items() if part is not None}
     return {
         "format": FORMAT,
-        "version": VERSION if student.encoder.columns else _WITHOUT_TABLE,
+        "version": VERSION if added or student.encoder.columns else _WITHOUT_TABLE,
         "model": _describe(student.model),
         "classes": student.classes,
         **student.encoder.to_json(),
         **(members if student.scalings else {}),
+        **added,
     }
 
 
@@ -139,7 +151,15 @@ def from_json(document: Any, module: Any, source: Path) -> Description:
         each = tuple(map(scalings.from_json, document.get("scalings", ())))
         if len(each) != (model.size if isinstance(model, Ensemble) else 0):
             raise ValueError("an ensemble needs a scaling for each member")
-        return Description(model, classes, Encoder.from_json(document), each)
+        calibration, deferral = document.get("calibration"), document.get("deferral")
+        if calibration is not None:
+            calibration = Calibration(**calibration | {"biases": tuple(calibration["biases"])})
+            if len(calibration.biases) != len(classes) or not calibration.temperature > 0:
+                raise ValueError("a calibration needs a temperature, and a bias for each class")
+        if deferral is not None:
+            deferral = Deferral(**deferral | {"threshold": float(deferral["threshold"])})
+        encoder = Encoder.from_json(document)
+        return Description(model, classes, encoder, each, calibration, deferral)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:

@@ -1,0 +1,59 @@
+"""A temperature, and a bias for each class, that make probabilities mean what they say."""
+
+from typing import NamedTuple
+
+import chex
+import numpy as np
+from scipy.special import log_softmax
+
+_LOG_TEMPERATURES = (-5.0, 10.0)
+
+
+class Calibration(NamedTuple):
+    """Takes a model's logits to `logits / temperature + biases`.
+
+    `rows_checksum` stands for the rows that it was fitted to.
+    """
+
+    temperature: float
+    biases: tuple[float, ...]
+    rows_checksum: int | None = None
+
+    def __call__(self, logits: chex.Array) -> chex.Array:
+        return logits / np.float32(self.temperature) + np.array(self.biases, np.float32)
+
+
+def fit_calibration(logits: np.ndarray, labels: np.ndarray) -> Calibration:
+    """It has biases only if they gain more than Akaike's criterion asks: a nat for each."""
+    present = np.isin(np.arange(logits.shape[1]), labels)
+    plain, plain_loss = _likeliest(logits, labels, np.zeros_like(present))
+    biased, biased_loss = _likeliest(logits, labels, present)
+    return biased if plain_loss - biased_loss > present.sum() - 1 else plain
+
+
+def _likeliest(
+    logits: np.ndarray, labels: np.ndarray, has_bias: np.ndarray
+) -> tuple[Calibration, float]:
+    """With its loss. A standard normal prior keeps the biases and log-temperature finite.
+
+    The biases sum to zero, so a class that has none keeps its place among the others.
+    """
+    from scipy.optimize import minimize
+
+    rows = np.arange(len(labels))
+    logits = np.maximum(logits - logits.max(1, keepdims=True), -1e6).astype(np.float64)
+
+    def centred(biases: np.ndarray) -> np.ndarray:
+        return np.where(has_bias, biases - biases @ has_bias / max(has_bias.sum(), 1), 0)
+
+    def loss_and_gradient(numbers: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = logits / np.exp(numbers[0])
+        log_probs = log_softmax(scaled + centred(numbers[1:]), axis=1)
+        excess = np.exp(log_probs)
+        excess[rows, labels] -= 1
+        gradient = np.append(-np.vdot(excess, scaled), centred(excess.sum(0)))
+        return numbers @ numbers / 2 - log_probs[rows, labels].sum(), numbers + gradient
+
+    bounds = [_LOG_TEMPERATURES] + [(None, None)] * len(has_bias)
+    best = minimize(loss_and_gradient, np.zeros(len(bounds)), jac=True, bounds=bounds)
+    return Calibration(float(np.exp(best.x[0])), tuple(centred(best.x[1:]).tolist())), best.fun

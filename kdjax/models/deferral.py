@@ -1,0 +1,77 @@
+"""Which rows a student passes on, so that it can promise a rate of agreement.
+
+A miss is a row that the student keeps and gets wrong. Raising the threshold can only remove
+misses, so testing thresholds from the safest on, until a binomial test fails (Learn then Test,
+Angelopoulos et al., 2021), comes to one order statistic. If k misses among n rows pass the test,
+the threshold is the margin of the (k + 1)th surest wrong row, and only rows above it are kept.
+
+That breaks the promise only if at most k of the rows are misses at the highest threshold that
+would break it. That threshold is fixed by the population, so the chance is the binomial test's,
+with ties or without.
+"""
+
+import bisect
+import math
+from typing import NamedTuple
+
+import chex
+import numpy as np
+from scipy.special import bdtr, bdtri
+
+# Another device, batch size or runtime rounds a margin otherwise. With this much to spare, each
+# keeps only rows that the promise covers, and picks the same class for them.
+_SLACK = 1e-3
+
+
+class Deferral(NamedTuple):
+    """A student's rule for deferring, and what it promises.
+
+    Attributes:
+        threshold: It keeps a row only if its highest logit leads the next by more than this.
+        agreement: The rate that was asked for.
+        confidence: The chance, over draws of the held-out rows, that the promise holds.
+        bound: The rate that the rows show with that confidence. It is at least `agreement`.
+        kept: The share of those rows that it keeps.
+        rows: How many there were.
+    """
+
+    threshold: float
+    agreement: float
+    confidence: float
+    bound: float
+    kept: float
+    rows: int
+
+    def __call__(self, logits: chex.Array) -> chex.Array:
+        """Whether to defer each row."""
+        return ~(margins(logits) > np.float32(self.threshold))
+
+
+def margins(logits: chex.Array) -> chex.Array:
+    """Unlike the highest probability, they are not rounded to ties where a student is very sure."""
+    ranked = logits.__array_namespace__().sort(logits, axis=1)
+    return ranked[:, -1] - ranked[:, -2]
+
+
+def rows_needed(agreement: float, confidence: float) -> int:
+    """The fewest among which no miss at all would pass the test."""
+    return math.ceil(math.log1p(-confidence) / math.log(agreement))
+
+
+def fit_deferral(
+    logits: np.ndarray, wrong: np.ndarray, agreement: float, confidence: float
+) -> Deferral:
+    """The lowest threshold that keeps the promise. There must be `rows_needed` rows."""
+    rows, margin = len(wrong), margins(logits)
+
+    def chance_of_at_most(misses: int) -> float:
+        return bdtr(misses, rows, 1 - agreement)
+
+    allowed = bisect.bisect(range(1, rows), 1 - confidence, key=chance_of_at_most)
+    misses = min(allowed, int(wrong.sum()))
+    surest_first = np.append(-np.sort(-margin[wrong]), 0)
+    threshold = float(np.float32(surest_first[misses] * (1 + _SLACK) + _SLACK))
+    bound = 1 - float(bdtri(misses, rows, 1 - confidence))  # Clopper and Pearson's
+    return Deferral(
+        threshold, agreement, confidence, bound, float(np.mean(margin > threshold)), rows
+    )
