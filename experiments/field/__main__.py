@@ -17,7 +17,7 @@ _QUICK_TASK, _QUICK_ROWS = "Letter, partial forests", 300
 def _shortened(task: tasks.Task) -> tasks.Task:
     rows = slice(2 * _QUICK_ROWS)
     teachers = [(probs[rows], classes) for probs, classes in task.teachers]
-    return tasks.Task(task.x[rows], task.y[rows], _QUICK_ROWS, teachers, task.student)
+    return tasks.Task(task.x[rows], task.y[rows], _QUICK_ROWS, teachers)
 
 
 def main() -> None:
@@ -40,14 +40,14 @@ def main() -> None:
                 print(f"{name} is not run: {error}", file=sys.stderr)
                 continue
             scores = contenders.measure(name, task, budget, options.methods, options.devices)
-            runs.append(scores.assign(part=part, task=name))
+            runs.append(scores.assign(part=part, kind=task.kind, task=name))
         if not runs:
             raise kdjax.InputError("No task was run.")
         summary = results.summarise(pd.concat(runs)).assign(hardware=describe())
         kept = records.update(summary, options.results / "field.csv", ["task", "method"])
 
         table = results.leads(kept[kept["task"].isin(summary["task"])])
-        print(table.drop(columns="part").round(1).to_string(index=False))
+        print(table.drop(columns=["part", "kind"]).round(1).to_string(index=False))
         print(f"Lead: mean {table['lead'].mean():+.1f}, worst {table['lead'].min():+.1f}")
 
 

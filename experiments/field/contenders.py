@@ -1,26 +1,37 @@
-"""The regimes of labels, the methods that compete in them, and their test accuracy."""
+"""The regimes of labels, the methods that compete in them, and their test scores."""
 
 import functools
 import hashlib
+import inspect
 import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import kdjax
 from experiments import cells
-from experiments.field.tasks import Task
-from kdjax.methods import TC, UHC, Auto, DawidSkene, Method, Supervised, Vote
+from experiments.field.tasks import DISJOINT, STRONG, VARIED, Task
+from kdjax.geometry.simplex import normalised
+from kdjax.methods import TC, UHC, Auto, DawidSkene, Hinton, Method, Supervised, Vote
+from kdjax.models import tabular
+from kdjax.problem.rows import select
 
-REGIMES = ("no labels", "10", "100", "all", "10 corrections", "100, a fifth wrong")
-NONE, _, _, ALL, CORRECTIONS, NOISY = REGIMES
-_SOME = tuple(regime for regime in REGIMES if regime not in (NONE, ALL))
-LINEAR, TEACHERS = "labels alone, linear", "teachers alone"
+NONE, ALL, CORRECTIONS, NOISY = "no labels", "all", "10 corrections", "100, a fifth wrong"
+REGIMES = {
+    VARIED: (NONE, "10", "100", ALL, CORRECTIONS, NOISY),
+    DISJOINT: (NONE, "40"),
+    STRONG: (NONE, ALL),
+}
+_SOME = ("10", "40", "100", CORRECTIONS, NOISY)
+LINEAR, TREES, TEACHERS = "labels alone, linear", "boosted trees", "teachers alone"
+PLAIN = "plain distillation"
+_LEAST_PROBABILITY = 1e-6
 
 
 class Contender(NamedTuple):
@@ -33,7 +44,8 @@ class Contender(NamedTuple):
 
 #: With every label, a vote, Dawid-Skene and `auto` without teachers all are the labels alone.
 CONTENDERS = {
-    "auto": Contender(Auto(), REGIMES),
+    "auto": Contender(Auto(), (NONE, *_SOME, ALL)),
+    PLAIN: Contender(Hinton(temperature=1.0), (NONE, *_SOME, ALL)),
     "vote": Contender(Vote(), (NONE, *_SOME)),
     "mean": Contender(Vote(soft=True), (NONE, *_SOME)),
     "Dawid-Skene": Contender(DawidSkene(), (NONE, *_SOME)),
@@ -78,39 +90,63 @@ def measure(
     name: str, task: Task, budget: Budget, methods: Collection[str], devices: int | None
 ) -> pd.DataFrame:
     """A row for each method, regime and seed."""
-    arrays = [task.x, task.y, *(array for said in task.teachers for array in said)]
+    arrays = [_numbers(task), task.y, *(array for said in task.teachers for array in said)]
     digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-    recipe = (digest, task.pool, task.student, budget)
-    tables = [cells.cell(f"{LINEAR} on {name}", recipe, lambda: _linear(task, budget))]
+    student = inspect.getsource(tabular) if task.student == "auto" else task.student
+    tables = [cells.cell(f"{LINEAR} on {name}", (digest, budget), lambda: _linear(task, budget))]
+    if task.is_table:
+        tables.append(cells.cell(f"{TREES} on {name}", digest, lambda: _trees(task)))
     for label, contender in CONTENDERS.items():
         if label in methods and not _is_redundant(label, task):
             table = cells.cell(
                 f"{label} on {name}",
-                (recipe, contender, cells.version(contender.method)),
+                (digest, task.pool, student, budget, contender, cells.version(contender.method)),
                 functools.partial(_train, task, contender, budget, devices),
             )
             tables.append(table.assign(method=label))
     table = pd.concat(tables).astype({"regime": str})
-    unlabelled = table[table["method"] == "uhc"]  # It ignores labels, so it stands in every regime.
-    mean = teachers_mean(task)[task.pool :]
-    right = mean.any(1) & (mean.argmax(1) == task.y[task.pool :])
-    alone = pd.DataFrame({"method": TEACHERS, "regime": NONE, "accuracy": [right.mean()]})
-    return pd.concat([table, *(unlabelled.assign(regime=regime) for regime in REGIMES[1:]), alone])
+    unlabelled = table[table["method"].isin(["uhc", TREES])]  # They stand in every regime.
+    repeated = [unlabelled.assign(regime=regime) for regime in REGIMES[task.kind][1:]]
+    alone = _scores(task, normalised(teachers_mean(task)[task.pool :]))
+    return pd.concat([table, *repeated, pd.DataFrame([alone]).assign(method=TEACHERS, regime=NONE)])
 
 
 def _is_redundant(label: str, task: Task) -> bool:
     """Whether the method cannot use these teachers, or would repeat another's result."""
-    if label == "tc":  # It learns which teachers know a class.
-        return len({tuple(classes) for _, classes in task.teachers}) == 1
-    return label == "Dawid-Skene" and len(task.teachers) == 1
+    alone = len(task.teachers) == 1
+    return {
+        "tc": len({tuple(classes) for _, classes in task.teachers}) == 1,
+        "Dawid-Skene": alone,
+        PLAIN: not alone,  # With several teachers, it is their mean.
+        "mean": task.kind == STRONG,
+        "uhc": task.kind == STRONG,
+        "auto, no teachers": task.kind == STRONG,
+    }.get(label, False)
+
+
+def _scores(task: Task, probs: np.ndarray) -> dict[str, float]:
+    """Of the test rows' `probs`. A row of zeros is wrong."""
+    y = task.y[task.pool :]
+    return {
+        "accuracy": np.mean(probs.any(1) & (probs.argmax(1) == y)),
+        "log_loss": -np.log(probs[np.arange(len(y)), y].clip(_LEAST_PROBABILITY)).mean(),
+    }
+
+
+def _numbers(task: Task) -> np.ndarray:
+    """The rows with one axis, and with one-hot categories."""
+    if isinstance(task.x, pd.DataFrame):
+        return pd.get_dummies(task.x).to_numpy(np.float32)
+    return task.x.reshape(len(task.x), -1)
 
 
 def _train(task: Task, contender: Contender, budget: Budget, devices: int | None) -> pd.DataFrame:
+    regimes = [regime for regime in REGIMES[task.kind] if regime in contender.regimes]
     # A sweep has one label a row, so each seed's wrong labels go on its own copy of the pool.
     pool = np.arange(task.pool)
-    copies = np.tile(pool, 1 + len(budget.seeds))
+    copies = np.tile(pool, 1 + len(budget.seeds) if NOISY in regimes else 1)
     y, splits = task.y[copies], {}
-    for regime in contender.regimes:
+    for regime in regimes:
         for number, seed in enumerate(budget.seeds, 1):
             rows, given = labels(task, regime, seed)
             start = number * task.pool if regime == NOISY else 0
@@ -124,34 +160,47 @@ def _train(task: Task, contender: Contender, budget: Budget, devices: int | None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The tasks are meant to be awkward.
         result = kdjax.sweep(
-            task.x[copies],
+            select(task.x, copies),
             y,
             teachers=teachers if contender.reads_teachers else [],
             classes=range(task.y.max() + 1),
             method=contender.method,
             model=task.student,
-            steps=budget.steps,
-            splits={r: lambda seed, r=r: splits[r, seed] for r in contender.regimes},
+            steps=None if task.kind == STRONG else budget.steps,
+            splits={r: lambda seed, r=r: splits[r, seed] for r in regimes},
             seeds=budget.seeds,
             devices=devices,
         )
-    x, y = task.x[task.pool :], task.y[task.pool :]
-    scores = [np.mean(result.student(row).predict(x) == y) for row in result.table.index]
+    x = task.x[task.pool :]
+    scores = [_scores(task, result.student(row).predict_proba(x)) for row in result.table.index]
     runs = result.table[["split", "seed"]].rename(columns={"split": "regime"})
-    return runs.assign(accuracy=scores)
+    return runs.join(pd.DataFrame(scores, runs.index))
 
 
 def _linear(task: Task, budget: Budget) -> pd.DataFrame:
     """Logistic regression on the labels: what a user would try before any student."""
-    x, y, scores = task.x[task.pool :], task.y[task.pool :], []
-    for regime in REGIMES[1:]:
+    x, scores = _numbers(task), []
+    for regime in REGIMES[task.kind][1:]:
         for seed in budget.seeds[: 1 if regime == ALL else None]:
             rows, given = labels(task, regime, seed)
-            predicted = given[0]
+            probs = np.zeros((len(x) - task.pool, task.y.max() + 1))
+            probs[:, given[0]] = 1
             if len(set(given)) > 1:
                 model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=300))
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", UserWarning)
-                    predicted = model.fit(task.x[rows], given).predict(x)
-            scores.append((LINEAR, regime, seed, np.mean(predicted == y)))
-    return pd.DataFrame(scores, columns=["method", "regime", "seed", "accuracy"])
+                    model.fit(x[rows], given)
+                probs[:, model.classes_] = model.predict_proba(x[task.pool :])
+            scores.append({"method": LINEAR, "regime": regime, "seed": seed} | _scores(task, probs))
+    return pd.DataFrame(scores)
+
+
+def _trees(task: Task) -> pd.DataFrame:
+    """Boosted trees fitted to the teachers' mean: each row once a class, weighted by its share."""
+    x, mean = _numbers(task), normalised(teachers_mean(task)[: task.pool])
+    rows, classes = np.nonzero(mean > 0.01)
+    trees = HistGradientBoostingClassifier(l2_regularization=1, early_stopping=False)
+    trees.fit(x[rows], classes, mean[rows, classes])
+    probs = np.zeros((len(x) - task.pool, mean.shape[1]))
+    probs[:, trees.classes_] = trees.predict_proba(x[task.pool :])
+    return pd.DataFrame([{"method": TREES, "regime": NONE, "seed": 0} | _scores(task, probs)])

@@ -4,15 +4,19 @@ import pandas as pd
 
 from experiments.field.contenders import REGIMES, TEACHERS
 
+_CELL = ["part", "kind", "task", "regime"]
+
 
 def summarise(runs: pd.DataFrame) -> pd.DataFrame:
-    cells = runs.groupby(["part", "task", "regime", "method"], sort=False)["accuracy"]
-    return cells.agg(mean="mean", sd="std", seeds="count").reset_index()
+    cells = runs.groupby([*_CELL, "method"], sort=False)
+    summary = cells["accuracy"].agg(mean="mean", sd="std", seeds="count")
+    return summary.assign(log_loss=cells["log_loss"].mean()).reset_index()
 
 
 def leads(summary: pd.DataFrame) -> pd.DataFrame:
     """For each cell, in percent: `auto`, the `best` baseline and its name, and the `lead`."""
-    wide = summary.pivot_table("mean", ["part", "task", "regime"], "method", sort=False)
+    wide = summary.pivot_table("mean", _CELL, "method", sort=False)
+    wide = wide.reindex(columns=wide.columns.union(["auto"], sort=False)).dropna(subset="auto")
     baselines = 100 * wide.drop(columns=["auto", TEACHERS])  # the teachers are no small student
     table = pd.DataFrame(
         {"auto": 100 * wide["auto"], "best": baselines.max(axis=1), "by": baselines.idxmax(axis=1)}
@@ -23,4 +27,5 @@ def leads(summary: pd.DataFrame) -> pd.DataFrame:
 def by_regime(table: pd.DataFrame, text: pd.Series) -> pd.DataFrame:
     """`text`, which has an entry for each row of `leads`, with a row a task."""
     wide = table.assign(text=text).pivot(index="task", columns="regime", values="text")
-    return wide.reindex(table["task"].unique(), columns=list(REGIMES)).rename_axis(columns=None)
+    regimes = list(REGIMES[table["kind"].iloc[0]])
+    return wide.reindex(table["task"].unique(), columns=regimes).rename_axis(columns=None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, clone
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
@@ -18,24 +19,37 @@ from sklearn.tree import DecisionTreeClassifier
 from experiments import datasets
 from experiments.datasets import Rows
 from experiments.datasets.cache import cached
+from experiments.datasets.tables import load_keel, load_r_table
 from kdjax.models import LSTM, MLP, Model
 
 #: Probabilities for each row, NaN where the teacher abstains, and the class of each column.
 Said = tuple[np.ndarray, np.ndarray]
 
+#: The kinds of task. Each has its own regimes of labels.
+VARIED, DISJOINT, STRONG = "varied teachers", "disjoint teachers", "a strong teacher"
+
 _POOL = 2000
 _FOREST = ExtraTreesClassifier(60, random_state=0)
 _LINEAR = make_pipeline(StandardScaler(), LogisticRegression(max_iter=300))
+_BOLD = make_pipeline(StandardScaler(), LogisticRegression(C=30, max_iter=300))
+_MILD = ExtraTreesClassifier(60, min_samples_leaf=8, random_state=0)
+_SMALL_LSTM = LSTM(hidden=16)
 
 
 class Task(NamedTuple):
-    """The student trains on the first `pool` rows, and is tested on the rest."""
+    """The student trains on the first `pool` rows, and is tested on the rest.
 
-    x: np.ndarray
+    `shares` is what a user might know of the classes' shares, as `class_prior=` takes it.
+    """
+
+    x: np.ndarray | pd.DataFrame
     y: np.ndarray
     pool: int
     teachers: list[Said]
-    student: Model = MLP()
+    student: Model | str = MLP()
+    kind: str = VARIED
+    is_table: bool = False
+    shares: str | tuple[float, ...] | None = None
 
 
 def _deal(data: Rows, pool: int = _POOL, test: int = _POOL) -> tuple[Rows, Rows]:
@@ -75,10 +89,70 @@ def _rules(votes: np.ndarray, classes: int) -> list[Said]:
 
 
 def _specialists(
-    data: Rows, model: BaseEstimator, class_sets: Sequence[Iterable[int] | None], test: int = _POOL
+    data: Rows,
+    model: BaseEstimator,
+    class_sets: Sequence[Iterable[int] | None],
+    test: int = _POOL,
+    *,
+    is_table: bool = False,
 ) -> Task:
     own, private = _deal(data, test=test)
-    return Task(*own, _POOL, [_trained(model, private, own.x, known) for known in class_sets])
+    teachers = [_trained(model, private, own.x, known) for known in class_sets]
+    return Task(*own, _POOL, teachers, is_table=is_table)
+
+
+def _disjoint(
+    data: Rows,
+    *experts: tuple[BaseEstimator, Iterable[int] | None],
+    sizes: tuple[int, int] = (_POOL, _POOL),
+    **more: Any,
+) -> Task:
+    """Each expert is a model and its classes. None stands for all that the others lack."""
+    own, private = _deal(data, *sizes)
+    named = [known for _, classes in experts for known in classes or ()]
+    rest = np.setdiff1d(data.y, named)
+    teachers = [_trained(model, private, own.x, classes or rest) for model, classes in experts]
+    shares = np.bincount(private.y) / len(private.y)
+    known = "uniform" if shares.max() < 1.5 * shares.min() else tuple(shares.tolist())
+    return Task(*own, sizes[0], teachers, kind=DISJOINT, shares=known, **more)
+
+
+def _skewed(data: Rows) -> Rows:
+    """The classes, in a random order, keep from all of their rows down to a tenth."""
+    rng = np.random.default_rng(0)
+    kept = rng.permutation(np.geomspace(1, 0.1, data.y.max() + 1))
+    rows = rng.random(len(data.y)) < kept[data.y]
+    return Rows(data.x[rows], data.y[rows])
+
+
+def _strong(x: pd.DataFrame, y: np.ndarray) -> Task:
+    """Boosted trees that learned the student's own rows, which are the first three quarters."""
+    pool = 3 * len(y) // 4
+
+    def compute() -> dict[str, np.ndarray]:
+        trees = HistGradientBoostingClassifier(random_state=0).fit(x[:pool], y[:pool])
+        return {"probs": trees.predict_proba(x)}
+
+    probs = cached("field-teacher", [x.to_csv().encode(), y.tobytes()], compute)["probs"]
+    return Task(x, y, pool, [(probs, np.unique(y))], "auto", STRONG, is_table=True)
+
+
+def _strong_on_keel(name: str) -> Task:
+    (x, y), _ = _deal(load_keel(name), 10**6)
+    return _strong(pd.DataFrame(x).add_prefix("x"), y)
+
+
+def _fashion(rows: int = 12_000) -> Rows:
+    x, y = datasets.load_fashion_mnist()[0]
+    return Rows(x[:rows].reshape(-1, 784) / np.float32(255), y[:rows])
+
+
+def _office_thumbnails() -> Rows:
+    """Amazon's distinct product photographs, at 16 by 16 pixels."""
+    images, names, groups = datasets.load_office31("amazon")
+    distinct = np.unique(groups, return_index=True)[1]
+    small = [images[row].reshape(16, 16, 16, 16, 3).mean((1, 3)).ravel() for row in distinct]
+    return Rows(np.float32(small) / 255, np.unique(names[distinct], return_inverse=True)[1])
 
 
 def _mnist() -> Rows:
@@ -92,16 +166,17 @@ def _series(name: str) -> Rows:
 
 
 def letter_forest() -> Task:
-    return _specialists(datasets.load_letter(), _FOREST, [None])
+    return _specialists(datasets.load_letter(), _FOREST, [None], is_table=True)
 
 
 def letter_partial() -> Task:
-    return _specialists(datasets.load_letter(), _FOREST, [range(11), range(8, 19), range(16, 26)])
+    class_sets = [range(11), range(8, 19), range(16, 26)]
+    return _specialists(datasets.load_letter(), _FOREST, class_sets, is_table=True)
 
 
 def adult_boosted() -> Task:
     boosted = HistGradientBoostingClassifier(random_state=0)
-    return _specialists(datasets.load_adult(), boosted, [None])
+    return _specialists(datasets.load_adult(), boosted, [None], is_table=True)
 
 
 def mnist_partial() -> Task:
@@ -122,7 +197,7 @@ def pedestrian_bad_member() -> Task:
         _trained(model, private, own.x, rows=slice(150 * k, 150 * (k + 1)))
         for k, model in enumerate(models)
     )
-    return Task(*own, 1500, [*good, (probs, np.roll(classes, 1))], LSTM(hidden=16))
+    return Task(*own, 1500, [*good, (probs, np.roll(classes, 1))], _SMALL_LSTM)
 
 
 def text_rules(name: Any) -> Task:
@@ -157,7 +232,7 @@ def devices_copied_member() -> Task:
         _trained(model, private, own.x, rows=slice(1000 * k, 1000 * (k + 1)))
         for k, model in enumerate(models)
     )
-    return Task(*own, _POOL, [*good, weak, weak, weak], LSTM(hidden=16))
+    return Task(*own, _POOL, [*good, weak, weak, weak], _SMALL_LSTM)
 
 
 def cancer_rules() -> Task:
@@ -166,25 +241,42 @@ def cancer_rules() -> Task:
     low, high = np.quantile(private.x[:, :10], [0.25, 0.75], axis=0)
     # A large measurement suggests a malignant tumour, which is class 0.
     votes = [np.where(own.x[:, :10] > high, 0, -1), np.where(own.x[:, :10] < low, 1, -1)]
-    return Task(*own, 270, _rules(np.hstack(votes), 2))
+    return Task(*own, 270, _rules(np.hstack(votes), 2), is_table=True)
 
 
-def digits_hard_committee() -> Task:
-    """Three models of 60 images each that only name a class, and a fourth that guesses."""
-    own, private = _deal(Rows(*load_digits(return_X_y=True)), 900, 700)
+def hard_committee(data: Rows, *, is_table: bool = False) -> Task:
+    """Three models of 60 rows each that only name a class, and a fourth that guesses."""
+    own, private = _deal(data, 900, 700)
     models = [DecisionTreeClassifier(random_state=0), GaussianNB(), KNeighborsClassifier(3)]
     teachers = [
         _hard(_trained(model, private, own.x, rows=slice(60 * k, 60 * (k + 1))))
         for k, model in enumerate(models)
     ]
-    guesses = np.random.default_rng(0).integers(10, size=(len(own.y), 1))
-    return Task(*own, 900, teachers + _rules(guesses, 10))
+    classes = data.y.max() + 1
+    guesses = np.random.default_rng(0).integers(classes, size=(len(own.y), 1))
+    return Task(*own, 900, teachers + _rules(guesses, classes), is_table=is_table)
 
 
 def trec_partial() -> Task:
     """Two linear models, each of four of the six kinds of question."""
     questions = datasets.load_ruled_text("trec")[0]
     return _specialists(questions, _LINEAR, [range(4), range(2, 6)], test=1000)
+
+
+def spam_rules() -> Task:
+    """A rule for each of the twelve counts that best tell 300 other messages apart, if not 0."""
+    own, private = _deal(load_keel("spambase"))
+    present, spam = private.x[:300] > 0, private.y[:300] == 1
+    lean = present[spam].mean(0) - present[~spam].mean(0)
+    best = np.argsort(-abs(lean), kind="stable")[:12]
+    votes = np.where(own.x[:, best] > 0, lean[best] > 0, -1)
+    return Task(*own, _POOL, _rules(votes, 2), is_table=True)
+
+
+def pen_strokes(data: Rows, *experts: tuple[BaseEstimator, Iterable[int] | None]) -> Task:
+    """Handwritten digits, which the student reads as eight points along the pen's path."""
+    task = _disjoint(data, *experts, sizes=(1500, 1000), student=_SMALL_LSTM)
+    return task._replace(x=task.x.reshape(-1, 8, 2))
 
 
 #: `auto` was developed on these.
@@ -198,14 +290,69 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "YouTube, rules": functools.partial(text_rules, "youtube"),
     "TREC, rules": functools.partial(text_rules, "trec"),
     "AG News, zero-shot models": news_zero_shot,
-    "Office-31, Amazon to webcam": functools.partial(office, "amazon", "webcam"),
-}
-
-#: Chosen before any result, and run only once the method is fixed. Do not develop on them.
-SET_ASIDE: dict[str, Callable[[], Task]] = {
     "Breast cancer, rules": cancer_rules,
-    "Digits, hard labels and a guesser": digits_hard_committee,
+    "Digits, hard labels and a guesser": lambda: hard_committee(
+        Rows(*load_digits(return_X_y=True))
+    ),
     "Devices, a copied member": devices_copied_member,
     "TREC, partial linear models": trec_partial,
+    "Office-31, Amazon to webcam": functools.partial(office, "amazon", "webcam"),
     "Office-31, webcam to Amazon": functools.partial(office, "webcam", "amazon"),
+    "MNIST, 1 and 4 against the rest": lambda: _disjoint(
+        _mnist(), (_FOREST, [1, 4]), (_FOREST, None)
+    ),
+    "Fashion, halves": lambda: _disjoint(_fashion(), (_FOREST, range(5)), (_FOREST, None)),
+    "Fashion, skewed, 3 bold against 7": lambda: _disjoint(
+        _skewed(_fashion(24_000)), (_BOLD, [0, 3, 7]), (_FOREST, None)
+    ),
+    "Letter, 5, 9 and 12": lambda: _disjoint(
+        datasets.load_letter(),
+        (_FOREST, range(5)),
+        (_FOREST, range(5, 14)),
+        (_FOREST, None),
+        is_table=True,
+    ),
+    "Letter, skewed, 8 mild against 18": lambda: _disjoint(
+        _skewed(datasets.load_letter()), (_MILD, range(8)), (_FOREST, None), is_table=True
+    ),
+    "Pedestrians, 3 bold against 7": lambda: _disjoint(
+        _series("PED"), (_BOLD, range(3)), (_FOREST, None), sizes=(1500, 1000), student=_SMALL_LSTM
+    ),
+    "Devices, skewed, 2 against 5": lambda: _disjoint(
+        _series("ELEC"), (_FOREST, range(2)), (_FOREST, None), student=_SMALL_LSTM
+    ),
+    "Diamonds, strong trees": lambda: _strong(*load_r_table("diamonds")),
+    "Churn, strong trees": lambda: _strong(*load_r_table("churn")),
+}
+
+#: Chosen before any result, and run only on the method that ships. Do not develop on their data.
+SET_ASIDE: dict[str, Callable[[], Task]] = {
+    "Segments, hard labels and a guesser": lambda: hard_committee(
+        load_keel("segment"), is_table=True
+    ),
+    "Spam, rules": spam_rules,
+    "Textures, partial forests": lambda: _specialists(
+        load_keel("texture"), _FOREST, [range(5), range(3, 9), range(7, 11)], is_table=True
+    ),
+    "Products, 8 against 23": lambda: _disjoint(
+        _office_thumbnails(), (_FOREST, range(8)), (_FOREST, None), sizes=(900, 700)
+    ),
+    "Textures, 2, 4 and 5 bold": lambda: _disjoint(
+        load_keel("texture"),
+        (_FOREST, range(2)),
+        (_FOREST, range(2, 6)),
+        (_BOLD, None),
+        is_table=True,
+    ),
+    "Satellite, skewed, 2 against 4": lambda: _disjoint(
+        load_keel("satimage"), (_FOREST, [0, 3]), (_FOREST, None), is_table=True
+    ),
+    "Pen strokes, 3 against 7": lambda: pen_strokes(
+        load_keel("penbased"), (_FOREST, range(3)), (_FOREST, None)
+    ),
+    "Pen strokes, skewed, 5 mild against 5": lambda: pen_strokes(
+        _skewed(load_keel("penbased")), (_MILD, range(5)), (_FOREST, None)
+    ),
+    "Telescope, strong trees": lambda: _strong_on_keel("magic"),
+    "Satellite, strong trees": lambda: _strong_on_keel("satimage"),
 }
