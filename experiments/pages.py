@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,14 @@ def save(figure: Figure, docs: Path, name: str, description: str) -> str:
     return f"![{description}](figures/{name}.png)"
 
 
-def read(results: Path, paper: str) -> pd.DataFrame:
-    """Our rows with the paper's figure beside each, and both as `text`, in percent."""
-    table = pd.read_csv(results).merge(records.published(paper), how="left", on=records.KEYS)
+def read(results: Path, paper: str, stand_ins: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Our rows with the paper's figure beside each, and both as `text`, in percent.
+
+    A data set in `stand_ins` gets the figures of the one that it stands in for.
+    """
+    table = pd.read_csv(results)
+    keys = table[records.KEYS].replace({"dataset": stand_ins or {}})
+    table["published"] = keys.merge(records.published(paper), how="left")["published"]
     return table.assign(text=[describe(row) for row in table.itertuples()])
 
 

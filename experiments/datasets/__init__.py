@@ -1,5 +1,6 @@
 """Loaders for the public data sets of the experiments. See docs/datasets.md."""
 
+from experiments.datasets.hapt import Windows, load_hapt
 from experiments.datasets.lookup import cache_dir
 from experiments.datasets.mimic import load_mimic
 from experiments.datasets.mnist import load_fashion_mnist, load_mnist
@@ -23,10 +24,12 @@ __all__ = [
     "Office31",
     "Rows",
     "Stays",
+    "Windows",
     "cache_dir",
     "load_adult",
     "load_ag_news",
     "load_fashion_mnist",
+    "load_hapt",
     "load_letter",
     "load_mimic",
     "load_mnist",

@@ -9,7 +9,6 @@ import pandas as pd
 import kdjax
 from experiments import options as command_line
 from experiments import records
-from experiments.datasets import SERIES, load_series
 from experiments.ska import causes, contenders, design, results
 
 METHODS = ("teachers", *contenders.CONTENDERS, "labels alone")
@@ -37,7 +36,7 @@ def main() -> None:
     parser = command_line.parser(
         __doc__, full="the authors' students and epochs: needs a GPU", methods=METHODS
     )
-    parser.add_argument("--datasets", nargs="+", choices=SERIES, default=SERIES)
+    parser.add_argument("--datasets", nargs="+", choices=design.DATASETS, default=design.DATASETS)
     warnings.filterwarnings("ignore", "Some teachers are disjoint")  # the paper means them to be
     with command_line.running(parser) as options:
         budget = design.authors_budget if options.full else design.default_budget
@@ -48,7 +47,7 @@ def main() -> None:
             if options.quick:
                 cells = [cell for cell in cells if cell.teachers in design.QUICK_TEACHERS[dataset]]
             try:
-                load_series(dataset)
+                design.load(dataset)
             except kdjax.InputError as error:
                 print(f"{dataset} is not run: {error}", file=sys.stderr)
                 continue

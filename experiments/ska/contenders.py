@@ -1,16 +1,14 @@
 """Every row of the tables, and the scores behind it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from experiments import cells
-from experiments.datasets import Rows, load_series
 from experiments.references import AllLabels, PerfectTrust, labels_alone
 from experiments.ska import protocol, teachers
-from experiments.ska.design import RATIOS, Budget, Cell
+from experiments.ska.design import RATIOS, Budget, Cell, load
 from experiments.ska.white_box import CFL, KD, SupKD
 from kdjax import methods
 
@@ -60,7 +58,7 @@ def scores(
     spans = cell.teachers if contender.reads_teachers else ()
     alike = [c for c in design if c.dataset == cell.dataset and spans in ((), c.teachers)]
     ratios = sorted({c.ratio for c in alike}) if contender.reads_labels else [RATIOS[0]]
-    data = _test_file(cell.dataset)
+    data = load(cell.dataset)[1]
     grid = _grid(contender, budget)
 
     def compute() -> pd.DataFrame:
@@ -87,9 +85,9 @@ def scores(
 
 def teacher_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
     """Each teacher's own accuracy on each seed's test rows."""
-    data = _test_file(cell.dataset)
+    data = load(cell.dataset)[1]
     trained = teachers.train(cell.dataset, cell.teachers, budget.teacher_steps)
-    tests = {seed: protocol.parts(data.y, cell.ratio, seed).test for seed in budget.seeds}
+    tests = {seed: protocol.parts(data, cell.ratio, seed).test for seed in budget.seeds}
     return pd.DataFrame(
         {"method": f"Teacher {k}", "seed": seed, "accuracy": protocol.accuracy(teacher, data, rows)}
         for k, teacher in enumerate(trained, 1)
@@ -98,11 +96,12 @@ def teacher_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
 
 
 def labels_alone_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
-    x, y = _test_file(cell.dataset)
+    data = load(cell.dataset)[1]
 
     def score(seed: int) -> float:
-        cut = protocol.parts(y, cell.ratio, seed)
-        return (labels_alone(x, y, cut.pool, cut.labelled, seed) == y)[cut.test].mean()
+        cut = protocol.parts(data, cell.ratio, seed)
+        predicted = labels_alone(data.x, data.y, cut.pool, cut.labelled, seed)
+        return (predicted == data.y)[cut.test].mean()
 
     table = cells.cell(
         f"labels alone on {cell.dataset} at {cell.ratio:.0%}",
@@ -123,8 +122,3 @@ def _grid(contender: Contender, budget: Budget) -> dict[str, tuple[Any, ...]]:
     if not contender.tuned:
         return {"learning_rate": (*(round(r / 10, 6) for r in budget.rates), *budget.rates)}
     return {"learning_rate": budget.rates, **contender.tuned}
-
-
-@functools.cache
-def _test_file(dataset: str) -> Rows:
-    return load_series(dataset)[1]

@@ -1,12 +1,24 @@
 """Which cells the paper has, and how much training each gets."""
 
+import functools
 from typing import Any, NamedTuple
 
+from experiments.datasets import SERIES, Rows, Windows, load_hapt, load_series
 from kdjax.models import LSTM
 
 Span = tuple[int, int]  # a teacher's first and last class
 
 RATIOS = (0.02, 0.04, 0.06, 0.08)
+
+#: HAPT is the recordings behind HAR's features. It has HAR's cells, under its own name.
+STAND_INS = {"HAPT": "HAR"}
+DATASETS = (*SERIES, *STAND_INS)
+
+
+@functools.cache
+def load(dataset: str) -> tuple[Rows | Windows, Rows | Windows]:
+    """The teachers' rows, and those that students train and are scored on."""
+    return load_hapt() if dataset == "HAPT" else load_series(dataset)
 
 
 class Cell(NamedTuple):
@@ -30,7 +42,7 @@ _OVERCONFIDENT = {"SYN": "1-2 3-6", "PED": "1-3 4-10", "HAR": "1-2 3-6", "ELEC":
 _MANY = ("1-4 4-7 7-10", "1-3 3-5 6-8 8-10", "1-2 3-4 5-6 7-8 9-10")
 _SHARING = {0: "1-3 4-6", 2: "1-4 3-6", 4: "1-5 2-6", 6: "1-6 1-6"}
 
-CELLS = (
+_PUBLISHED = (
     *(
         Cell(1, name, f"labels={ratio:.0%}", _spans(spans), ratio)
         for name, spans in _OVERLAPPING.items()
@@ -43,6 +55,15 @@ CELLS = (
     *(Cell("figure 4", "SYN", f"shared={n}", _spans(spans)) for n, spans in _SHARING.items()),
     *(Cell("figure 5", "SYN", f"classes={n}", ((1, 3), (7 - n, 6))) for n in (3, 4, 5, 6)),
 )
+CELLS = (
+    *_PUBLISHED,
+    *(
+        cell._replace(dataset=stand_in)
+        for stand_in, original in STAND_INS.items()
+        for cell in _PUBLISHED
+        if cell.dataset == original
+    ),
+)
 
 #: One set of teachers for each table, which between them cover the figures and three data sets.
 QUICK_TEACHERS = {
@@ -50,6 +71,7 @@ QUICK_TEACHERS = {
     "PED": (_spans(_MANY[0]),),
     "ELEC": (_spans(_OVERCONFIDENT["ELEC"]),),
     "HAR": (_spans(_EXCLUSIVE["HAR"]),),
+    "HAPT": (_spans(_EXCLUSIVE["HAR"]),),
 }
 
 
@@ -86,6 +108,6 @@ def authors_budget(dataset: str) -> Budget:
         "PED": (3, 0.001, 16, 3000, 200),
         "HAR": (2, 0.001, 32, 1000, 200),
         "ELEC": (2, 0.001, 64, 2000, 400),
-    }[dataset]
+    }[STAND_INS.get(dataset, dataset)]
     model = LSTM(hidden=8, layers=layers)
     return Budget(model, batch_size, {"epochs": epochs}, (rate,), trust_epochs=trust_epochs)

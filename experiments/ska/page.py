@@ -6,13 +6,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments import pages
+from experiments.ska.design import STAND_INS
 
 BASELINES = ["SupLSTM", "SelfTrain", "KD", "CFL", "UHC", "SupKD", "SupUHC"]
 _OURS = ["auto", "auto, no teachers", "labels alone", "perfect trust", "all labels"]
 
 
+def read(results: Path) -> pd.DataFrame:
+    """Our rows beside the paper's figures, with each stand-in marked and named as one."""
+    rows = pages.read(results, "ska", STAND_INS)
+    names = {name: f"{original} stand-in" for name, original in STAND_INS.items()}
+    return rows.assign(stand_in=rows["dataset"].isin(names)).replace({"dataset": names})
+
+
 def write(results: Path, docs: Path, name: str) -> None:
-    rows = pages.read(results / f"{name}.csv", "ska")
+    rows = read(results / f"{name}.csv")
     rows["cell"] = rows["dataset"] + " " + rows["setting"]
     rows = rows.sort_values("table", kind="stable")
     paper = rows[~rows["method"].isin([*_OURS, "TC (hard)"])]

@@ -7,9 +7,12 @@ import numpy as np
 import pandas as pd
 
 import kdjax
-from experiments.datasets import Rows
-from experiments.sampling import few_labels, split_off
+from experiments.datasets import Rows, Windows
+from experiments.sampling import Cut, few_labels, split_off
 from experiments.ska.design import Budget
+
+_VALIDATION = 0.1
+_TEST = 0.2
 
 
 class Parts(NamedTuple):
@@ -25,20 +28,38 @@ class Parts(NamedTuple):
         return np.concatenate([self.train, self.validation])
 
 
-def parts(y: np.ndarray, ratio: float, seed: int) -> Parts:
-    # All seeds share the validation rows, so no row that chose a setting is ever a test row.
-    rest, validation = split_off(np.arange(len(y)), y, round(0.1 * len(y)), seed=0)
-    train, test = split_off(rest, y, round(0.2 * len(y)), seed)
-    labels = round(ratio * (len(train) + len(validation)))
-    return Parts(train, validation, test, few_labels(train, y, labels, seed))
+def parts(data: Rows | Windows, ratio: float, seed: int) -> Parts:
+    """All seeds share the validation rows, so no row that chose a setting is ever a test row."""
+    cut = _by_person(data.people, seed) if isinstance(data, Windows) else _by_row(data.y, seed)
+    labels = round(ratio * (len(cut.train) + len(cut.validation)))
+    return Parts(*cut, few_labels(cut.train, data.y, labels, seed))
 
 
-def accuracy(classifier: Any, data: Rows, rows: np.ndarray) -> float:
+def _by_row(y: np.ndarray, seed: int) -> Cut:
+    rest, validation = split_off(np.arange(len(y)), y, round(_VALIDATION * len(y)), seed=0)
+    train, test = split_off(rest, y, round(_TEST * len(y)), seed)
+    return Cut(train, validation, test)
+
+
+def _by_person(people: np.ndarray, seed: int) -> Cut:
+    everyone = np.random.default_rng(0).permutation(np.unique(people))
+    validation, rest = np.split(everyone, [round(_VALIDATION * len(everyone))])
+    # People are few, so they take turns to be tested.
+    tested = round(_TEST * len(everyone))
+    test, train = np.split(np.roll(rest, -seed * tested), [tested])
+    return Cut(*(np.flatnonzero(np.isin(people, part)) for part in (train, validation, test)))
+
+
+def accuracy(classifier: Any, data: Rows | Windows, rows: np.ndarray) -> float:
     return float(np.mean(classifier.predict(data.x[rows]) == data.y[rows]))
 
 
 def evaluate(
-    data: Rows, ratios: Sequence[float], budget: Budget, grid: Mapping[str, Any], **options: Any
+    data: Rows | Windows,
+    ratios: Sequence[float],
+    budget: Budget,
+    grid: Mapping[str, Any],
+    **options: Any,
 ) -> pd.DataFrame:
     """A method's test accuracy for each label ratio and seed, with the settings it chose."""
     options |= {"model": budget.model, "batch_size": budget.batch_size, **budget.length}
@@ -46,7 +67,7 @@ def evaluate(
 
     def pooled(ratio: float) -> Any:
         def split(seed: int) -> kdjax.Split:
-            cut = parts(data.y, ratio, seed)
+            cut = parts(data, ratio, seed)
             return kdjax.Split(cut.pool, cut.labelled)
 
         return split
@@ -58,17 +79,21 @@ def evaluate(
             data.x, data.y, splits=splits, seeds=budget.seeds, **dict(setting), **options
         )
         for run in result.table.itertuples():
-            score = accuracy(result.student(run), data, parts(data.y, run.split, run.seed).test)
+            score = accuracy(result.student(run), data, parts(data, run.split, run.seed).test)
             scores.append((run.split, run.seed, score, " ".join(f"{k}={v}" for k, v in setting)))
     return pd.DataFrame(scores, columns=["ratio", "seed", "accuracy", "chosen"])
 
 
 def _choose(
-    data: Rows, ratios: Sequence[float], seed: int, grid: Mapping[str, Any], options: dict[str, Any]
+    data: Rows | Windows,
+    ratios: Sequence[float],
+    seed: int,
+    grid: Mapping[str, Any],
+    options: dict[str, Any],
 ) -> dict[float, tuple[tuple[str, Any], ...]]:
     if all(len(values) == 1 for values in grid.values()):
         return dict.fromkeys(ratios, tuple((name, values[0]) for name, values in grid.items()))
-    cuts = {ratio: parts(data.y, ratio, seed) for ratio in ratios}
+    cuts = {ratio: parts(data, ratio, seed) for ratio in ratios}
     splits: Any = {
         ratio: kdjax.Split(c.train, c.labelled, c.validation) for ratio, c in cuts.items()
     }

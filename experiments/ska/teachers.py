@@ -6,8 +6,7 @@ from typing import Any
 
 import kdjax
 from experiments import cells
-from experiments.datasets import load_series
-from experiments.ska.design import Span
+from experiments.ska.design import Span, load
 
 _TRAINING: dict[str, Any] = {
     "model": kdjax.models.LSTM(hidden=16),
@@ -24,7 +23,7 @@ def train(dataset: str, spans: Sequence[Span], steps: int) -> list[kdjax.Student
 @functools.cache
 def _teacher(dataset: str, span: Span, seed: int, steps: int) -> kdjax.Student:
     def fit() -> kdjax.Student:
-        (x, y), _ = load_series(dataset)
+        x, y, *_ = load(dataset)[0]
         own = (span[0] <= y) & (y <= span[1])
         return kdjax.fit(x[own], y[own], method="supervised", steps=steps, seed=seed, **_TRAINING)
 

@@ -10,8 +10,9 @@ from sklearn.preprocessing import normalize
 
 import kdjax
 from experiments import cells, mmnist, records, sampling, tc_authors
+from experiments.datasets import Rows, Windows
 from experiments.dkdhtl import office31
-from experiments.ska import design, protocol, white_box
+from experiments.ska import design, page, protocol, white_box
 from kdjax.models import CNN, MLP
 
 
@@ -53,12 +54,23 @@ def test_the_mnist_teachers_pmap_gradient_is_one_devices():
 
 def test_no_row_that_chooses_a_setting_is_ever_a_test_row():
     y = np.arange(300) % 6
-    cuts = [protocol.parts(y, 0.02, seed) for seed in range(3)]
+    cuts = [protocol.parts(Rows(y, y), 0.02, seed) for seed in range(3)]
     for cut in cuts:
         assert (len(cut.train), len(cut.validation), len(cut.test)) == (210, 30, 60)
         assert not set(cut.test) & {*cut.train, *cuts[0].validation}
         assert set(cut.labelled) <= set(cut.train) and sorted(y[cut.labelled]) == list(range(6))
     assert set(cuts[0].test) != set(cuts[1].test)
+
+
+def test_nobody_is_on_two_sides_of_a_cut_of_windows():
+    y, people = np.arange(900) % 6, np.arange(900) // 100
+    cuts = [protocol.parts(Windows(y, y, people), 0.02, seed) for seed in range(3)]
+    for cut in cuts:
+        sides = [set(people[rows]) for rows in (cut.train, cut.validation, cut.test)]
+        assert list(map(len, sides)) == [6, 1, 2] and len(set.union(*sides)) == 9
+        assert sides[1] == set(people[cuts[0].validation])
+        assert set(cut.labelled) <= set(cut.train) and len(cut.labelled) == 14
+    assert len({person for cut in cuts for person in people[cut.test]}) == 6
 
 
 def test_few_labels_follow_the_classes_shares():
@@ -75,7 +87,20 @@ def test_copies_stay_on_one_side_of_a_cut():
 def test_the_design_has_every_published_cell():
     published = records.published("ska")[["table", "dataset", "setting"]]
     ours = {cell[:3] for cell in design.CELLS if isinstance(cell.table, int)}
-    assert ours == set(published.itertuples(index=False, name=None))
+    theirs = set(published.itertuples(index=False, name=None))
+    stand_ins = {(table, "HAPT", setting) for table, name, setting in theirs if name == "HAR"}
+    assert ours == theirs | stand_ins
+
+
+def test_a_stand_in_has_rows_of_its_own_beside_the_published_figures(tmp_path):
+    cell = {"table": 3, "setting": "overconfident", "method": "TC", "metric": "accuracy", "sd": 0}
+    for dataset, mean in ("HAR", 0.1), ("HAPT", 0.2):
+        table = pd.DataFrame([cell | {"dataset": dataset, "mean": mean}])
+        records.update(table, tmp_path / "ska.csv", ["dataset", "method"])
+    assert page.read(tmp_path / "ska.csv")[["dataset", "text", "stand_in"]].values.tolist() == [
+        ["HAR", "10.0 ± 0.0 (75)", False],
+        ["HAR stand-in", "20.0 ± 0.0 (75)", True],
+    ]
 
 
 def test_a_finished_cell_is_not_computed_again(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from experiments.datasets import mnist, physionet, series
+from experiments.datasets import hapt, mnist, physionet, series
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,7 @@ def publisher(tmp_path, monkeypatch, local, _own_cache_and_no_downloads):
     monkeypatch.setattr(physionet, "PHYSIONET_URL", url)
     monkeypatch.setattr(series, "UCR_URL", url)
     monkeypatch.setattr(series, "HAR_URL", f"{url}/har.zip")
+    monkeypatch.setattr(hapt, "HAPT_URL", f"{url}/hapt.zip")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("KDJAX_OFFLINE")
     yield SimpleNamespace(url=url, folder=folder, requests=requests)
