@@ -209,7 +209,7 @@ class Account:
 
     @property
     def _room(self) -> float:
-        return math.inf if self._cap is None else self._cap - self.sent
+        return math.inf if self._cap is None else max(0, self._cap - self.sent)
 
     def _charge(self, rows: int) -> int:
         """Counts up to `rows` as sent, before they are. It returns how many the cap allows."""

@@ -105,6 +105,11 @@ class Queries:
             if account.name in names:
                 account.sent += rows
 
+    def catch_up(self, other: "Queries") -> None:
+        """Counts what `other` has sent, which asks the same teachers about other rows."""
+        for ours, theirs in zip(self._accounts, other._accounts, strict=True):
+            ours.sent = max(ours.sent, theirs.sent)
+
     def open(self, classes: Classes, hosts: Hosts, ledger: Ledger | None) -> None:
         """Carries on from the counts and answers in `ledger`, and writes new ones to it."""
         self._classes, self._hosts = classes, hosts
