@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
-from kdjax import evaluation
-from kdjax.errors import InputError
-from kdjax.export import checks, folder, stablehlo, tensors
-from kdjax.export.description import Description
+from kdjax import deploying, evaluation
+from kdjax.errors import InputError, option, warn
+from kdjax.export import checks, folder, int8, stablehlo, tensors
+from kdjax.export.description import DEFER, Description
 from kdjax.export.reading import read
 from kdjax.models.base import Variables
-from kdjax.models.catalogue import MODELS, ModelLike
+from kdjax.models.catalogue import ModelLike
 from kdjax.models.ensemble import Ensemble
 from kdjax.models.trained import Trained
 from kdjax.problem.classes import ClassName
@@ -44,11 +44,16 @@ class Student:
         input_shape: A row's shape. Its first size is None if sequences may have any length.
         feature_names: If it was trained on a DataFrame, the columns that it reads, by name.
         fill: "interpolate" if it closes gaps (NaN) in sequences, and otherwise None.
-        model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student.
+        model: The Flax module. `model.apply(variables, scaling(x)).logits` is the whole student,
+            but for its `calibration`.
         variables: Its parameters and batch statistics, as NumPy arrays.
         scaling: Takes rows to the model's input. Where it standardises numbers, it has their
             `mean` and `deviation` and, if the data had outliers, their `limit`. An ensemble's has
             such a scaling for each of its `members`.
+        calibration: None, or the `temperature` and `biases` that `calibrated` found. Called, it
+            takes the model's logits to the student's.
+        deferral: None, or what `deferring` found: the `threshold`, the share of rows `kept`, and
+            the `bound` on agreement, with the `agreement`, `confidence` and `rows` behind them.
     """
 
     input_shape: tuple[int | None, ...] = _of_encoder("input_shape")
@@ -133,6 +138,66 @@ class Student:
         """
         return evaluation.evaluate(self._logits, self.classes, x, y, teachers)
 
+    def calibrated(self, x: RawRows, y: Labels) -> Self:
+        """A new student, whose probabilities suit rows like these.
+
+        Its logits are divided by a temperature, and get a bias for each class if the rows support
+        that. Biases can change its picks, so calibrate before `deferring`, and on other rows.
+
+        Args:
+            x: Rows that it did not train on, with the classes in the shares that it will meet.
+            y: A class name for each row, or None or NaN to leave a row out.
+        """
+        fitted = deploying.calibration(self._description(), self.variables, x, y)
+        return self._of(self._without_promise()._replace(calibration=fitted), self.variables)
+
+    def deferring(
+        self,
+        x: RawRows,
+        y: Labels | None = None,
+        teachers: Teachers = (),
+        *,
+        agreement: float = 0.98,
+        confidence: float = 0.95,
+    ) -> Self:
+        """A new student, which `defers` as few rows as it can while it keeps a promise.
+
+        If the teacher answers those, and the student the rest, then the two together agree with
+        the teacher on at least the share `agreement` of rows like `x`.
+
+        Args:
+            x: A random sample of the rows that it will meet. It must not have trained on them.
+            y: Labels to agree with, in place of teachers.
+            teachers: Each is asked about each row, once. Several must know the same classes, and
+                the promise then holds for each.
+            agreement: The rate to promise.
+            confidence: The chance, over draws of `x`, that the promise holds.
+        """
+        described = self._description()
+        rule = deploying.deferral(described, self.variables, x, y, teachers, agreement, confidence)
+        return self._of(described._replace(deferral=rule), self.variables)
+
+    def defers(self, x: RawRows) -> np.ndarray:
+        """True for each row that should go to the teacher."""
+        if self.deferral is None:
+            raise InputError(
+                "This student has no rule for deferring. Get one that has from "
+                f"{option('student.deferring(x, teachers=[...])', '`kdjax defer`')}."
+            )
+        return np.asarray(self.deferral(self._logits(x))) if count_rows(x) else np.empty(0, bool)
+
+    def rounded(self) -> Self:
+        """A new student, with its weights rounded to 8 bits as `weights="int8"` exports them."""
+        return self._of(self._without_promise(), int8.rounded(self.variables))
+
+    def _without_promise(self) -> Description:
+        if self.deferral is not None:
+            warn(
+                "The promise was measured on the student as it was, so the new one has no rule "
+                "for deferring. Make deferring the last step."
+            )
+        return self._description()._replace(deferral=None)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder. A student already there is replaced whole or not at all.
 
@@ -141,29 +206,49 @@ class Student:
         if jax.process_index() == 0:
             folder.write(Path(path), self._description(), self.variables)
 
-    def export(self, path: str | os.PathLike[str], format: str) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str,
+        *,
+        weights: str = "float32",
+        description: str | None = None,
+    ) -> None:
         """Writes one file that runs without kdjax, with the input scaling and the class names.
 
         The file takes the place of `path` only once it has been run, and has given the student's
-        probabilities to within 1e-4.
+        probabilities to within 1e-4. If the student defers, the file has an output "defer" too.
 
         Args:
             path: The file to write.
-            format: "safetensors", which `load` also reads; "stablehlo"; or, for the built-in
-                models but the ResNet, "onnx".
+            format: "safetensors", which `load` also reads; "stablehlo"; or "onnx".
+            weights: "int8" makes an ONNX file about a quarter of the size. It holds the `rounded`
+                student, whose probabilities must be within 0.05 of this one's on the trial rows.
+            description: "short" leaves in an ONNX file's description only what a caller needs.
+                It is "full" by default, and "short" with int8 weights.
         """
         writer, described = _writer(format), self._description()
+        options = {"weights": weights, "description": description}
+        if (weights, description) == ("float32", None):
+            options = {}
+        elif format != "onnx":
+            raise InputError(f"{option('weights=')} and {option('description=')} are for ONNX.")
         rows, inputs = described.encoder.trial_rows()
         with checks.draft_of(Path(path)) as draft, warnings.catch_warnings():
-            writer.write(draft, described, self.variables)
+            writer.write(draft, described, self.variables, **options)
             warnings.simplefilter("ignore", UserWarning)  # The trial rows have unseen values.
             if writer is tensors:
-                own = described.members[0].model
-                module = None if type(own) in MODELS.values() else own
-                exported = load(draft, module).predict_proba(rows)
+                loaded = load(draft, None if described.is_built_in else described.members[0].model)
+                exported = {"probabilities": loaded.predict_proba(rows)}
+                if loaded.deferral is not None:
+                    exported[DEFER] = loaded.defers(rows)
             else:
                 exported = writer.run(draft, described, rows, inputs)
-            checks.check_same(exported, self.predict_proba(rows))
+                exported = exported if isinstance(exported, dict) else {"probabilities": exported}
+            written = (
+                int8.checked(described, self.variables) if weights == "int8" else self.variables
+            )
+            checks.check_same(exported, described.logits(written, rows), self.deferral)
 
     def _logits(self, x: RawRows) -> np.ndarray:
         return self._description().logits(self.variables, x)

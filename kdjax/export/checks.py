@@ -3,16 +3,18 @@
 import contextlib
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
 from kdjax import storage
 from kdjax.errors import InputError
 from kdjax.export import tensors
-from kdjax.export.description import FORMAT
+from kdjax.export.description import DEFER, FORMAT
+from kdjax.models.deferral import Deferral
 
 _TOLERANCE = 1e-4
 # An ONNX file opens with its IR version and the name of its producer.
@@ -51,10 +53,20 @@ def _is_export(path: Path) -> bool:
         return True
 
 
-def check_same(exported: np.ndarray, expected: np.ndarray) -> None:
-    difference = np.abs(exported - expected).max()
+def check_same(
+    exported: Mapping[str, np.ndarray], logits: np.ndarray, deferral: Deferral | None
+) -> None:
+    """Refuses outputs that are not those of a student with these `logits`."""
+    difference = np.abs(exported["probabilities"] - softmax(logits, axis=1)).max()
     if not difference <= _TOLERANCE:
         raise InputError(
             f"The export's probabilities differ from the student's by {difference:.2g}, where "
             f"{_TOLERANCE:g} is allowed, so nothing was written. Try another format."
+        )
+    if deferral is None:
+        return
+    if ((exported.get(DEFER) != deferral(logits)) & ~deferral.is_close(logits)).any():
+        raise InputError(
+            "The export defers other rows than the student, so nothing was written. Try another "
+            "format."
         )

@@ -16,16 +16,16 @@ from kdjax.models.calibration import Calibration
 from kdjax.models.catalogue import MODELS, as_model
 from kdjax.models.deferral import Deferral
 from kdjax.models.ensemble import Ensemble, Scalings
-from kdjax.models.trained import Trained
+from kdjax.models.trained import Trained, padded_steps
 from kdjax.problem import scaling as scalings
 from kdjax.problem.classes import ClassName
+from kdjax.problem.columns import Category
 from kdjax.problem.encoder import Encoder, RawTableScaling
-from kdjax.problem.rows import RawRows
+from kdjax.problem.rows import RawRows, Rows
 from kdjax.problem.scaling import Scaling
 
 FORMAT = "kdjax-student"
-VERSION = 3
-_WITHOUT_TABLE = 2  # Nothing else has changed since, so earlier releases can open such a student.
+VERSION = 4
 KEY = "description"  # what an export calls it
 DEFER = "defer"  # an export's output that says which rows to defer
 
@@ -87,10 +87,34 @@ class Description(NamedTuple):
         joined = self.of_ensemble([member.with_raw_scaling(own) for own in each])
         return self._replace(encoder=joined.encoder, scalings=joined.scalings)
 
-    def logits(self, variables: Variables, x: RawRows) -> np.ndarray:
+    @property
+    def version(self) -> int:
+        """The oldest whose readers would not misread it. They ignore fields that they lack."""
+        if self.calibration is not None or self.deferral is not None:
+            return 4
+        categories = (column for column in self.encoder.columns if isinstance(column, Category))
+        return 3 if any(column.has_gap_as_category for column in categories) else 2
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self.members[0].model) in MODELS.values()
+
+    def read(self, x: RawRows) -> Rows:
         rows = self.encoder.read(x)
         self.encoder.check_shape(rows, any_length=self.model.reads_lengths)
-        logits = Trained(self.model, variables, self.scaling).logits(*rows)  # type: ignore[arg-type]
+        return rows
+
+    def logits(self, variables: Variables, x: RawRows) -> np.ndarray:
+        return self.logits_of_read(variables, self.read(x))
+
+    def logits_of_read(self, variables: Variables, rows: Rows) -> np.ndarray:
+        trained = Trained(self.model, variables, self.scaling)  # type: ignore[arg-type]
+        shape = rows.values.shape
+        # The user's own module may have a longest length, or count the padding.
+        if shape[1] != self.encoder.read_shape[0] and self.is_built_in:
+            logits = trained.logits(rows.values, rows.filled_lengths(), padded_steps(shape))
+        else:
+            logits = trained.logits(*rows)
         if len(lost := np.flatnonzero(~np.isfinite(logits.max(1)))):
             raise InputError(
                 f"The student has no finite answer for {len(lost):,} of the rows, first for row "
@@ -116,15 +140,14 @@ def dumps(student: Description, **more: Any) -> str:
 def _to_json(student: Description) -> dict[str, Any]:
     members = {"scalings": list(map(scalings.to_json, student.scalings))}
     added = {"calibration": student.calibration, "deferral": student.deferral}
-    added = {name: part._asdict() for name, part in added.items() if part is not None}
     return {
         "format": FORMAT,
-        "version": VERSION if added or student.encoder.columns else _WITHOUT_TABLE,
+        "version": student.version,
         "model": _describe(student.model),
         "classes": student.classes,
         **student.encoder.to_json(),
         **(members if student.scalings else {}),
-        **added,
+        **{name: part._asdict() for name, part in added.items() if part is not None},
     }
 
 
@@ -140,7 +163,7 @@ def _describe(model: Model) -> dict[str, Any]:
 
 def from_json(document: Any, module: Any, source: Path) -> Description:
     try:
-        # Version 2 added fields, and version 3 lets "NA" be a category. Neither needs a migration.
+        # Each version only added to the last, so none needs a migration.
         if document["format"] != FORMAT or document["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"{source} is {document['format']} version {document['version']}, and this kdjax "

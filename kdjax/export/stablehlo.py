@@ -22,26 +22,29 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
     # The format has no place for metadata, so the description is a constant output.
     text = np.frombuffer(description.dumps(student).encode(), np.uint8)
 
-    def probabilities(x: Array, lengths: Array | None = None) -> Array:
+    def answers(x: Array, lengths: Array | None = None) -> dict[str, Array]:
         x = _interpolate(x, lengths) if encoder.fills_gaps else x
         if lengths is not None:
             x = jnp.where(_live(x, lengths), x, 0)
         with jax.default_matmul_precision("highest"):
             weights = jax.tree.map(jnp.asarray, variables)
             logits = model.apply(weights, student.scaling(x), lengths).logits  # type: ignore[union-attr]
-        probs = jax.nn.softmax(logits.astype(np.float32))
+        logits = logits.astype(np.float32)
+        if student.calibration is not None:
+            logits = student.calibration(logits)
         # An export cannot raise, so a row that the student would refuse gives NaN.
         valid = (~jnp.isinf(x) if encoder.takes_gaps else jnp.isfinite(x)).all(range(1, x.ndim))
         if lengths is not None:
             valid &= (lengths > 0) & (lengths <= x.shape[1])
-        return jnp.where(valid[:, None], probs, np.nan)
+        outputs = {"probabilities": jnp.where(valid[:, None], jax.nn.softmax(logits), np.nan)}
+        if student.deferral is not None:
+            outputs[description.DEFER] = ~valid | student.deferral(logits)
+        return outputs
 
     def predict(*inputs: Array) -> dict[str, Any]:
         padded = [jnp.pad(x, [(0, 1)] + [(0, 0)] * (x.ndim - 1)) for x in inputs]
-        return {
-            "probabilities": probabilities(*padded)[: inputs[0].shape[0]],
-            description.KEY: text,
-        }
+        outputs = {name: each[: inputs[0].shape[0]] for name, each in answers(*padded).items()}
+        return outputs | {description.KEY: text}
 
     # A symbolic size is 1 or more. To take no rows too, the file adds one of its own.
     rows, steps = jax.export.symbolic_shape("padded - 1, steps")
@@ -63,10 +66,10 @@ def write(path: Path, student: description.Description, variables: Any) -> None:
 
 def run(
     path: Path, student: description.Description, x: RawRows, inputs: dict[str, np.ndarray]
-) -> np.ndarray:
+) -> dict[str, np.ndarray]:
     inputs = student.encoder.traced_inputs(x, inputs)
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
-    return np.asarray(exported.call(*inputs.values())["probabilities"])
+    return jax.device_get(exported.call(*inputs.values()))
 
 
 def _live(x: Array, lengths: Array) -> Array:

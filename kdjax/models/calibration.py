@@ -20,7 +20,7 @@ class Calibration(NamedTuple):
     rows_checksum: int | None = None
 
     def __call__(self, logits: chex.Array) -> chex.Array:
-        return logits / np.float32(self.temperature) + np.array(self.biases, np.float32)
+        return logits / np.float32(self.temperature) + np.array([self.biases], np.float32)
 
 
 def fit_calibration(logits: np.ndarray, labels: np.ndarray) -> Calibration:

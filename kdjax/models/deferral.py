@@ -46,6 +46,10 @@ class Deferral(NamedTuple):
         """Whether to defer each row."""
         return ~(margins(logits) > np.float32(self.threshold))
 
+    def is_close(self, logits: np.ndarray) -> np.ndarray:
+        """Whether each row is so near the threshold that rounding may put it on either side."""
+        return np.isclose(margins(logits), self.threshold, _SLACK / 2, _SLACK / 2)
+
 
 def margins(logits: chex.Array) -> chex.Array:
     """Unlike the highest probability, they are not rounded to ties where a student is very sure."""

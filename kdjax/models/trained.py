@@ -19,6 +19,7 @@ _CPU_VALUES_A_CALL = 2**18
 _CPU_ROWS_A_CALL = 1024
 _MOST_ROWS_A_CALL = 4096
 _BYTES_A_VALUE = 2**12  # of an accelerator's memory: room for hundreds of features for each input
+_FEWEST_STEPS = 32
 
 
 class Trained(NamedTuple):
@@ -33,30 +34,52 @@ class Trained(NamedTuple):
         """Logits and features of unscaled rows, on the host."""
         return jax.tree.map(lambda *parts: np.concatenate(parts), *self._batches(x, lengths))
 
-    def logits(self, x: Indexable, lengths: np.ndarray | None = None) -> np.ndarray:
-        """The logits alone, which may take far less memory."""
-        return np.concatenate([outputs.logits for outputs in self._batches(x, lengths)])
+    def logits(
+        self, x: Indexable, lengths: np.ndarray | None = None, steps: int | None = None
+    ) -> np.ndarray:
+        """The logits alone, which may take far less memory. Sequences are padded to `steps`."""
+        return np.concatenate([outputs.logits for outputs in self._batches(x, lengths, steps)])
 
-    def _batches(self, x: Indexable, lengths: np.ndarray | None) -> Iterator[Outputs]:
-        variables = jax.device_put(self.variables)
-        size = rows_a_call(x.shape, jax.local_devices()[0])
+    def _batches(
+        self, x: Indexable, lengths: np.ndarray | None, steps: int | None = None
+    ) -> Iterator[Outputs]:
+        shape = (len(x), steps or x.shape[1], *x.shape[2:])
+        size = rows_a_call(shape, jax.local_devices()[0])
+        # A single call moves the weights itself, which is quicker.
+        variables = jax.device_put(self.variables) if len(x) > size else self.variables
         started: deque[tuple[Outputs, int]] = deque()
         for start in range(0, len(x), size):
             # Every call has one shape, so the last is filled up with repeats.
             index = np.minimum(np.arange(start, start + size), len(x) - 1)
-            batch = (x[index], None if lengths is None else lengths[index])
+            batch = (_padded(x[index], shape[1]), None if lengths is None else lengths[index])
             started.append((_predict(self.model, variables, self.scaling, *batch), len(x) - start))
             if len(started) > 1:  # The device works on one call while the host reads the last.
                 yield _first_rows(*started.popleft())
         yield from itertools.starmap(_first_rows, started)
 
 
+def _padded(x: np.ndarray, steps: int) -> np.ndarray:
+    extra = steps - x.shape[1]
+    return np.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) if extra else x
+
+
 def _first_rows(outputs: Outputs, count: int) -> Outputs:
     return jax.tree.map(lambda x: np.asarray(x)[:count], outputs)
 
 
+def padded_steps(shape: tuple[int, ...]) -> int:
+    """A power of two, so that series of many lengths share few compilations.
+
+    Much data would spend longer on that padding than on compiling, and gets at most a quarter more.
+    """
+    unit = 1 << (max(shape[1], _FEWEST_STEPS) - 1).bit_length()
+    if math.prod(shape) > _CPU_VALUES_A_CALL:
+        unit //= 8
+    return math.ceil(shape[1] / unit) * unit
+
+
 def rows_a_call(shape: tuple[int, ...], device: jax.Device) -> int:
-    """A power of two, so that inputs of many lengths share few compilations."""
+    """A power of two, so that many counts of rows share few compilations."""
     if device.platform == "cpu":
         rows, values = _CPU_ROWS_A_CALL, _CPU_VALUES_A_CALL
     else:

@@ -1,4 +1,4 @@
-"""Students of versions 2 and 3, as users have stored them. These files never change."""
+"""Students of versions 2 to 4, as users have stored them. These files never change."""
 
 import json
 from pathlib import Path
@@ -30,6 +30,7 @@ class Bag(nn.Module):
         "v2-origin.safetensors",  # Unix seconds, and a limit on outliers
         "v2-tokens.safetensors",
         "v3-table.safetensors",  # "NA" as a category, and times with a zone
+        "v4-deferring.safetensors",  # a temperature, biases and a threshold
     ],
 )
 def test_a_stored_student_answers_as_it_did(name):
@@ -38,6 +39,8 @@ def test_a_stored_student_answers_as_it_did(name):
     loaded = kdjax.load(STORED / name, Bag() if "tokens" in name else None)
     np.testing.assert_allclose(loaded.predict_proba(x), expected["probs"], atol=1e-5)
     assert loaded.predict(x).tolist() == expected["classes"]
+    if "defers" in expected:
+        assert loaded.defers(x).tolist() == expected["defers"]
 
 
 def test_an_id_beyond_the_embedding_is_named():
@@ -48,7 +51,15 @@ def test_an_id_beyond_the_embedding_is_named():
         loaded.predict(ids)
 
 
-@pytest.mark.parametrize(("name", "version"), [("v2-conv1d", 2), ("v2-table", 3)])
-def test_only_a_table_is_saved_in_a_version_that_earlier_releases_refuse(tmp_path, name, version):
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("v2-conv1d", 2),
+        ("v2-table", 2),
+        ("v3-table.safetensors", 3),
+        ("v4-deferring.safetensors", 4),
+    ],
+)
+def test_a_student_is_saved_in_the_oldest_version_that_holds_it(tmp_path, name, version):
     kdjax.load(STORED / name).save(tmp_path / name)
     assert json.loads((tmp_path / name / "student.json").read_bytes())["version"] == version

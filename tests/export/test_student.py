@@ -109,7 +109,7 @@ def test_a_save_that_is_cut_short_leaves_the_old_student(student, tmp_path, monk
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "Upgrade kdjax"),
+        ({"version": 5}, "Upgrade kdjax"),
         ({"model": {"kind": "os.system", "settings": {}}}, "damaged"),
         ({"model": {"kind": "mlp", "settings": {"hidden": 9}}}, "do not fit"),
         ({"weights": "../elsewhere"}, "names no folder"),
