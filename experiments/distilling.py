@@ -122,7 +122,7 @@ def _recipe(task: Task, flags: str) -> tuple[object, ...]:
     return len(task.train), task.teacher.name, method, models_version()
 
 
-def _in_onnx(model: bytes, x: pd.DataFrame) -> Callable[[], np.ndarray]:
+def in_onnx(model: bytes, x: pd.DataFrame) -> Callable[[], np.ndarray]:
     """Predicts `x` in ONNX Runtime, from its columns as arrays."""
     session = onnxruntime.InferenceSession(model)
     is_text = {value.name: "string" in value.type for value in session.get_inputs()}
@@ -157,7 +157,7 @@ def _score_student(task: Task, flags: str, seed: int) -> pd.DataFrame:
     row = _scores(task, student.predict_proba(task.test)) | {
         "weights": count_weights(student),
         "bytes": len(model),
-        "onnx_difference": abs(_in_onnx(model, hard)() - student.predict_proba(hard)).max(),
+        "onnx_difference": abs(in_onnx(model, hard)() - student.predict_proba(hard)).max(),
     }
     return pd.DataFrame([row])
 
@@ -181,7 +181,7 @@ def _speed(task: Task) -> pd.DataFrame:
 
     def rates(predict: Callable[[pd.DataFrame], np.ndarray], onnx: bytes) -> dict[str, float]:
         python = rate(partial(predict, task.test))
-        return {"python": python, "onnx": rate(_in_onnx(onnx, task.test)) if onnx else np.nan}
+        return {"python": python, "onnx": rate(in_onnx(onnx, task.test)) if onnx else np.nan}
 
     teacher = task.teacher
     rows = {teacher.name: rates(teacher.predict_proba, teacher.stored if teacher.weights else b"")}
