@@ -1,8 +1,8 @@
 """Regenerates the Teacher Coordinator paper's tables and figures, and docs/results/ska.md."""
 
-import argparse
 import sys
 import warnings
+from collections.abc import Collection
 
 import pandas as pd
 
@@ -15,19 +15,19 @@ METHODS = ("teachers", *contenders.CONTENDERS, "labels alone")
 
 
 def measure(
-    cells: list[design.Cell], budget: design.Budget, options: argparse.Namespace
+    cells: list[design.Cell], methods: Collection[str], budget: design.Budget, devices: int | None
 ) -> pd.DataFrame:
     """A row for each cell, method and seed."""
     tables = []
     for cell in cells:
         keys = {"table": cell.table, "dataset": cell.dataset, "setting": cell.setting}
-        for name in (name for name in METHODS if name in options.methods):
+        for name in (name for name in METHODS if name in methods):
             if name == "teachers":
                 tables.append(contenders.teacher_scores(cell, budget).assign(**keys))
             elif name == "labels alone":
                 tables.append(contenders.labels_alone_scores(cell, budget).assign(**keys))
             elif name != "TC (hard)" or cell.table == 2:
-                scores = contenders.scores(name, cell, cells, budget, options.devices)
+                scores = contenders.scores(name, cell, cells, budget, devices)
                 tables.append(scores.assign(method=name, **keys))
     return pd.concat(tables)
 
@@ -44,14 +44,18 @@ def main() -> None:
         runs, whole = [], set(options.methods) == set(METHODS)
         for dataset in options.datasets:
             cells = [cell for cell in design.CELLS if cell.dataset == dataset]
+            methods = set(options.methods)
             if options.quick:
-                cells = [cell for cell in cells if cell.teachers in design.QUICK_TEACHERS[dataset]]
+                cells = [cell for cell in cells if cell.teachers == design.QUICK_TEACHERS[dataset]]
+            if options.quick and runs and "TC" in methods:
+                # Each method compiles anew for each data set, so only the first set has them all.
+                methods &= {"teachers", "TC"}
             try:
                 design.load(dataset)
             except kdjax.InputError as error:
                 print(f"{dataset} is not run: {error}", file=sys.stderr)
                 continue
-            runs.append(measure(cells, budget(dataset), options))
+            runs.append(measure(cells, methods, budget(dataset), options.devices))
             if dataset in ("SYN", "PED") and whole and not (options.quick or options.full):
                 path = options.results / "ska_causes.csv"
                 records.update(causes.measure(dataset, options.devices), path, ["dataset"])

@@ -65,13 +65,13 @@ CELLS = (
     ),
 )
 
-#: One set of teachers for each table, which between them cover the figures and three data sets.
+#: One set of teachers for each data set, which between them cover every table and figure.
 QUICK_TEACHERS = {
-    "SYN": (_spans(_OVERLAPPING["SYN"]), _spans(_EXCLUSIVE["SYN"])),
-    "PED": (_spans(_MANY[0]),),
-    "ELEC": (_spans(_OVERCONFIDENT["ELEC"]),),
-    "HAR": (_spans(_EXCLUSIVE["HAR"]),),
-    "HAPT": (_spans(_EXCLUSIVE["HAR"]),),
+    "SYN": _spans(_EXCLUSIVE["SYN"]),
+    "PED": _spans(_MANY[0]),
+    "ELEC": _spans(_OVERCONFIDENT["ELEC"]),
+    "HAR": _spans(_EXCLUSIVE["HAR"]),
+    "HAPT": _spans(_OVERLAPPING["HAR"]),
 }
 
 
@@ -99,7 +99,9 @@ def default_budget(dataset: str) -> Budget:
 
 
 def quick_budget(dataset: str) -> Budget:
-    return Budget(LSTM(hidden=4), 8, {"steps": 10}, (0.03,), seeds=(0, 1), teacher_steps=10)
+    return Budget(
+        LSTM(hidden=4), 8, {"steps": 10}, (0.03,), seeds=(0, 1), teacher_steps=10, trust_epochs=1
+    )
 
 
 def authors_budget(dataset: str) -> Budget:

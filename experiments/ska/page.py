@@ -24,8 +24,7 @@ def write(results: Path, docs: Path, name: str) -> None:
     rows["cell"] = rows["dataset"] + " " + rows["setting"]
     rows = rows.sort_values("table", kind="stable")
     paper = rows[~rows["method"].isin([*_OURS, "TC (hard)"])]
-    ours, theirs = (pages.wide(rows, ["table", "cell"], "method", v) for v in ("mean", "published"))
-    ours, theirs = distinct(ours), distinct(theirs)
+    ours, theirs = _by_cell(rows[~rows["stand_in"]])
     figures = pd.read_csv(results / f"{name}_figures.csv")
     times = pd.read_csv(results / f"{name}_time.csv")
     tables = {f"table_{number}": _table(paper[paper["table"] == number]) for number in range(1, 5)}
@@ -42,6 +41,7 @@ def write(results: Path, docs: Path, name: str) -> None:
         causes=_causes(results / "ska_causes.csv"),
         authors=pages.accuracy(results / "tc_authors.csv"),
         claims=_claims(ours, theirs),
+        stand_in_claims=_claims(*_by_cell(rows[rows["stand_in"]])),
         gaps=_gaps(paper),
         hard=_table(rows[rows["method"].str.startswith("TC") & (rows["table"] == 2)]),
         figure_4=_figure(figures, docs, name, 4, "classes that the two teachers share"),
@@ -55,6 +55,17 @@ def write(results: Path, docs: Path, name: str) -> None:
 def distinct(cells: pd.DataFrame) -> pd.DataFrame:
     """Without Table 2's overlapping cells, which are Table 1's at 2%."""
     return cells[~cells.index.get_level_values("cell").str.endswith("overlapping")]
+
+
+def _by_cell(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Our means and the paper's, with a row for each distinct cell and a column for each method."""
+    ours, theirs = (
+        distinct(pages.wide(rows, ["table", "cell"], "method", values)).reindex(
+            columns=["TC", *BASELINES]
+        )
+        for values in ("mean", "published")
+    )
+    return ours, theirs
 
 
 def _table(rows: pd.DataFrame) -> str:
@@ -88,6 +99,7 @@ def _claims(ours: pd.DataFrame, theirs: pd.DataFrame) -> str:
     for who, table in {"ours": ours, "paper": theirs}.items():
         lead = 100 * (table["TC"] - table[BASELINES].max(axis=1)).droplevel("table")
         leads = {kind: lead[lead.index.str.contains(word)] for kind, word in kinds.items()}
+        leads = {kind: x for kind, x in leads.items() if len(x)}
         columns[f"cells that TC leads, {who}"] = {
             k: f"{(x > 0).sum()} of {len(x)}" for k, x in leads.items()
         }
