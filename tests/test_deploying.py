@@ -148,7 +148,7 @@ def test_rows_with_no_answer_are_left_out_and_unknown_labels_are_wrong():
     x = rows(5)
     saved = pd.DataFrame(wavy(x), columns=CLASSES).mask(np.c_[[np.arange(ROWS) >= 600] * 3].T)
     with pytest.warns(UserWarning, match="400 of the rows have no answer"):
-        student = echo().deferring(x, teachers=[kdjax.Teacher.from_probs(saved)])
+        student = echo().deferring(x, teachers=[kdjax.Teacher.from_probs(saved, missing="skip")])
     assert student.deferral == echo().deferring(x[:600], teachers=[wavy]).deferral
     with pytest.warns(UserWarning, match="no class 'z'.*count as wrong"):
         assert echo().deferring(x, ["z"] * ROWS).deferral.kept < 0.02
