@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -34,6 +34,8 @@ from kdjax.problem.splits import (
 )
 
 Labels: TypeAlias = npt.ArrayLike | Sequence[ClassName | None] | pd.Series
+#: Each teacher's classes, by its name.
+Taught: TypeAlias = Mapping[str, Sequence[ClassName]]
 
 _VALIDATION = "The validation data"
 _FEW_LABELS = 20
@@ -44,6 +46,20 @@ class Invented(NamedTuple):
 
     rows: Rows
     of_split: Sequence[np.ndarray]
+
+
+class Earlier(Protocol):
+    """A student whose classes and encoder a data set keeps."""
+
+    def classes(
+        self, taught: Taught, labelled: Sequence[ClassName], listed: Sequence[ClassName] | None
+    ) -> Sequence[ClassName]: ...
+
+    def encoder(
+        self, x: RawRows, train: np.ndarray, used: np.ndarray, validation: RawRows | None
+    ) -> Encoder: ...
+
+    def row_shape(self, rows: Rows) -> tuple[int | None, ...]: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -179,7 +195,7 @@ def read_dataset(
     x: RawRows,
     y: Labels | None = None,
     *,
-    taught: Mapping[str, Sequence[ClassName]] | None = None,
+    taught: Taught | None = None,
     classes: Iterable[ClassName] | None = None,
     validation: tuple[RawRows, Labels | None] | None = None,
     splits: Splits | None = None,
@@ -189,8 +205,9 @@ def read_dataset(
     scale: bool | None = None,
     sample_weight: npt.ArrayLike | None = None,
     by_labels: bool = True,
+    start: Earlier | None = None,
 ) -> Dataset:
-    """Checks the arguments of `sweep`. `taught` holds each teacher's classes, by its name.
+    """Checks the arguments of `sweep`.
 
     If the model is known to be `sequential`, validation rows may have another length. Unless runs
     are judged `by_labels`, validation rows need none.
@@ -212,21 +229,27 @@ def read_dataset(
     y = y[used].astype(object)
     y[~shown] = None
 
-    known = _classes(taught or {}, distinct(y), classes)
+    known = _classes(taught or {}, distinct(y), classes, start)
     if classes is None:
         _warn_if_regression(y, taught or {})
     train = np.unique(np.concatenate([split.train for split in given]))
     held_x = validation and by_name(validation[0], feature_names(x), _VALIDATION)
-    encoder = Encoder.of(x, train, used, held_x, fill=fill, scale=scale, sequential=sequential)
+    if start is None:
+        encoder = Encoder.of(x, train, used, held_x, fill=fill, scale=scale, sequential=sequential)
+    else:
+        encoder = start.encoder(x, train, used, held_x)
     labels, rows = known.encode(y, "y"), encoder.read(x, "x", used)
     shape: tuple[int | None, ...] = rows.values.shape[1:]
     ragged, held = rows.lengths is not None, None
     if validation is not None:
-        held_x, held = read_held_out(validation, encoder, _VALIDATION, by_labels=by_labels)
+        held_x, held = read_held_out(
+            validation, encoder, _VALIDATION, by_labels=by_labels, columns=feature_names(x)
+        )
         found = held[0].values.shape[1:]
         ragged |= held[0].lengths is not None or (sequential and found[0] != shape[0])
         if found[1:] != shape[1:] or (found[0] != shape[0] and not ragged):
             raise InputError(f"The validation data has rows of shape {found}, and x of {shape}.")
+    shape = shape if start is None else start.row_shape(rows)
     if ragged:
         shape = (None, *shape[1:])
     given, weights = _renumbered(given, used), None if weights is None else weights[used]
@@ -270,18 +293,20 @@ def _without_weightless(split: Split, weights: np.ndarray) -> Split:
 
 
 def _classes(
-    taught: Mapping[str, Sequence[ClassName]],
+    taught: Taught,
     labelled: Sequence[ClassName],
-    listed: Iterable[ClassName] | None,
+    given: Iterable[ClassName] | None,
+    start: Earlier | None,
 ) -> Classes:
     names = [name for own in taught.values() for name in own]
-    classes = Classes(names, labelled, None if listed is None else class_names(listed))
+    listed = None if given is None else class_names(given)
+    classes = Classes(names, labelled, start.classes(taught, labelled, listed) if start else listed)
     for teacher, own in taught.items():
         classes.indices(own, f"Teacher {teacher!r}")
     return classes
 
 
-def _warn_if_regression(y: np.ndarray, taught: Mapping[str, Sequence[ClassName]]) -> None:
+def _warn_if_regression(y: np.ndarray, taught: Taught) -> None:
     known = {str(name) for names in taught.values() for name in names}
     own = [name for name in distinct(y) if isinstance(name, int) and str(name) not in known]
     count = np.count_nonzero(~pd.isna(y))
@@ -294,10 +319,18 @@ def _warn_if_regression(y: np.ndarray, taught: Mapping[str, Sequence[ClassName]]
 
 
 def read_held_out(
-    pair: tuple[RawRows, Labels | None], encoder: Encoder, name: str, *, by_labels: bool = True
+    pair: tuple[RawRows, Labels | None],
+    encoder: Encoder,
+    name: str,
+    *,
+    by_labels: bool = True,
+    columns: tuple[str, ...] | None = None,
 ) -> tuple[RawRows, tuple[Rows, np.ndarray]]:
-    """The validation or test rows that count: as given, and as numbers with their labels."""
-    x = by_name(pair[0], encoder.feature_names, name)
+    """The validation or test rows that count: as given, and as numbers with their labels.
+
+    As given, they have the `columns` that the teachers take, which are by default the encoder's.
+    """
+    x = by_name(pair[0], columns or encoder.feature_names, name)
     y = _labels_for(x, pair[1], name.replace("data", "y"), name)
     if not len(counted := np.flatnonzero(~pd.isna(y) | (not by_labels))):
         raise InputError(f"{name} has no labelled row.")

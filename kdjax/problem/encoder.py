@@ -17,7 +17,15 @@ from kdjax.problem.rows import (
     holds_integers,
     select,
 )
-from kdjax.problem.scaling import IDENTITY, Integers, Scaling, TableScaling, cells, sample
+from kdjax.problem.scaling import (
+    IDENTITY,
+    Integers,
+    Scaling,
+    Standardisation,
+    TableScaling,
+    cells,
+    sample,
+)
 
 _COARSE = 2**-13  # Over this share of its size, float32 gives a feature a thousand values.
 _ROUNDING = 2**-38  # Under this share, its differences are taken for float64's rounding.
@@ -53,6 +61,7 @@ class Encoder(NamedTuple):
         origin: What it subtracts in float64, where float32 would lose a feature's differences.
         table: The columns, if the rows are a table of more than finite numbers.
         scales: False if `fit` is to leave the rows unchanged.
+        is_kept: Whether it is an earlier student's, and so is not fitted again.
     """
 
     input_shape: tuple[int | None, ...]
@@ -62,6 +71,7 @@ class Encoder(NamedTuple):
     scaling: Scaling = IDENTITY
     table: Table | None = None
     scales: bool = True
+    is_kept: bool = False
 
     @classmethod
     def of(
@@ -198,7 +208,7 @@ class Encoder(NamedTuple):
 
     def fit_origin(self, x: RawRows, index: np.ndarray, rows: Rows, *, per_feature: bool) -> Self:
         """With an origin, if `rows`, which were read from `x[index]`, lost too much."""
-        if self.table is not None or self.origin is not None or not self.scales:
+        if self.table is not None or self.origin is not None or not self.scales or self.is_kept:
             return self
         width = rows.values.shape[-1] if per_feature else 1
         some = sample(rows, np.arange(len(index)))
@@ -227,6 +237,8 @@ class Encoder(NamedTuple):
         bins: int = 0,
     ) -> Self:
         """With a scaling that suits the rows `index`. With `bins`, it ranks the numbers."""
+        if self.is_kept:
+            return self
         scaling = self.scaling
         if table := self.table:
             scaling = scalings.fit_table_scaling(rows.values[index], table.gaps, table.sizes, bins)
@@ -235,6 +247,13 @@ class Encoder(NamedTuple):
         elif self.scales:
             scaling = scalings.fit_scaling(rows, index, per_feature=per_feature, robust=robust)
         return self._replace(scaling=scaling)
+
+    def kept(self) -> Self:
+        """As it stands, for more training. A saved one does not record whether it `scales`."""
+        is_identity = isinstance(self.scaling, Standardisation) and all(
+            map(np.array_equal, self.scaling, IDENTITY)
+        )
+        return self._replace(scales=not (self.integers or is_identity), is_kept=True)
 
     def with_floats(self) -> Self:
         """For a model that computes with its input, and has no use for integers."""

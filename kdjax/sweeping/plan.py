@@ -22,6 +22,7 @@ from kdjax.problem.rows import count_rows, warn_if_channels_first
 from kdjax.problem.splits import Split, Validation
 from kdjax.sweeping.grid import Setting, check_size
 from kdjax.sweeping.selection import Selection, by_agreement
+from kdjax.sweeping.start import Start
 from kdjax.sweeping.transforms import Augment, Checked
 from kdjax.teachers.account import Question
 from kdjax.teachers.answers import Answers
@@ -66,6 +67,7 @@ class Plan:
     options: Options
     augment: Checked | None
     budget: Budget | None
+    start: Start | None
 
     @property
     def grouped(self) -> bool:
@@ -199,6 +201,7 @@ def make_plan(
     settings: Sequence[Setting],
     augment: Checked | None,
     budget: Budget | None,
+    start: Start | None = None,
 ) -> Plan:
     """Refuses whatever does not go together, and holds out rows if a setting must be chosen."""
     metric = selection.metric(dataset, len(settings))
@@ -214,6 +217,9 @@ def make_plan(
     for setting in settings:
         check_suits(setting.method, teachers=teachers, labels=fewest_labels)
         _check_model(setting, dataset, teachers)
+    if start is not None:
+        start.check_models((setting.model for setting in settings), dataset)
+        options = options._replace(initial_variables=start.variables_for(dataset), updates=True)
 
     if metric.asks_teachers and not queries.teachers:
         raise InputError(f"{by_agreement()} is with the teachers, and there are none.")
@@ -222,9 +228,9 @@ def make_plan(
     dataset = selection.held_out(dataset, len(settings))
     selection.check(dataset, len(settings))
 
-    plan = Plan(dataset, selection, queries, settings, options, augment, budget)
+    plan = Plan(dataset, selection, queries, settings, options, augment, budget, start)
     is_table = isinstance(dataset.x, pd.DataFrame) or dataset.encoder.columns
-    if callable(augment) and (dataset.encoder.ragged or is_table):
+    if callable(augment) and (dataset.all_rows.lengths is not None or is_table):
         raise InputError("augment needs x to be an array.")
     if callable(augment) and plan.asks:
         queries.check_live("augmented rows. The transforms of kdjax.augment keep its answers")
