@@ -1,8 +1,11 @@
 """Scores a student against labels and teachers."""
 
+import numbers
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
@@ -11,12 +14,58 @@ from kdjax.errors import InputError, warn
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, distinct, some
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
-from kdjax.problem.splits import Validation
 from kdjax.teachers.queries import Queries, Teachers
-from kdjax.training.metrics import METRICS, agreements
+from kdjax.training.metrics import METRICS, Verdicts, agreements, log_odds
+from kdjax.training.options import whole_number
 
 CONFIDENCE_BINS = 15
-_BY_PICKS = ("accuracy", "balanced_accuracy", "macro_f1")
+MOST_RESAMPLES, MOST_SUBGROUPS = 10**6, 1000
+
+#: Scores some of the rows, which are given by their numbers.
+Measure = Callable[[np.ndarray], dict[str, float]]
+
+
+class Bootstrap(NamedTuple):
+    """Percentile intervals, from drawing the rows again with replacement."""
+
+    confidence: float
+    resamples: int
+    seed: int
+
+    @classmethod
+    def of(cls, confidence: float | None, resamples: int, seed: int) -> Self | None:
+        if confidence is None:
+            return None
+        check_confidence(confidence)
+        whole_number("seed", seed, least=0)
+        if not 0 < (whole_number("resamples", resamples, least=2) or 0) <= MOST_RESAMPLES:
+            raise InputError(f"resamples must be from 2 to {MOST_RESAMPLES:,}, not {resamples}.")
+        return cls(confidence, resamples, seed)
+
+    def intervals(self, measure: Measure, rows: np.ndarray) -> dict[str, tuple[float, float]]:
+        """NaN for a score that some resample leaves undefined."""
+        from scipy import stats
+
+        names = list(measure(rows))
+        if len(rows) < 2:
+            return dict.fromkeys(names, (np.nan, np.nan))
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            low, high = stats.bootstrap(
+                (rows,),
+                lambda drawn: list(measure(drawn).values()),
+                n_resamples=self.resamples,
+                batch=1,
+                vectorized=False,
+                confidence_level=self.confidence,
+                method="percentile",
+                random_state=np.random.default_rng(self.seed),
+            ).confidence_interval
+        return dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True))
+
+
+def check_confidence(confidence: object) -> None:
+    if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
+        raise InputError(f"confidence must be between 0 and 1, such as 0.95, not {confidence!r}.")
 
 
 def evaluate(
@@ -25,11 +74,13 @@ def evaluate(
     x: RawRows,
     y: Labels | None,
     teachers: Teachers,
+    by: Labels | None = None,
+    bootstrap: Bootstrap | None = None,
 ) -> dict[str, Any]:
     """`Student.evaluate`, for a student that will `predict` logits over its `own` classes."""
-    if not (rows := count_rows(x)):
+    if not (count := count_rows(x)):
         raise InputError("x has no rows.")
-    names, queries = as_labels(y, rows), Queries(teachers, x)
+    names, queries = as_labels(y, count), Queries(teachers, x)
     check_index(index_of(y), x, "y")
     if not (labelled := distinct(names)) and not queries.teachers:
         raise InputError("There is nothing to score the student by. Give labels or teachers.")
@@ -41,37 +92,107 @@ def evaluate(
                 f"Teacher {teacher!r} has the class {unknown[0]!r}, which is not among the "
                 f"student's classes {list(own)}. Correct it."
             )
+    subgroups = {} if by is None else _subgroups(by, x)
 
     logits = predict(x).astype(np.float64)
-    scores = _by_labels(logits, names, own, classes.unknown(labelled)) if labelled else {}
+    judges: list[_ByLabels | _ByTeachers] = []
+    if labelled:
+        judges.append(_ByLabels(logits, names, own, classes.unknown(labelled)))
     if queries.teachers:
-        answers = queries.about(x, classes)
-        agreed, answered = agreements(logits, answers)
-        shares = agreed / np.where(answered, answered, np.nan)
-        scores["agreement"] = float(agreed.sum() / (answered.sum() or np.nan))
-        scores["teacher_agreement"] = dict(zip(queries.teachers, shares.tolist(), strict=True))
-    return scores
+        judges.append(_ByTeachers(logits, queries, x, classes))
+
+    def scores(rows: np.ndarray) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        intervals = {}
+        for judge in judges:
+            counted = rows[judge.counts[rows]]
+            found |= judge.measure(counted) | judge.details(counted)
+            if bootstrap:
+                intervals |= bootstrap.intervals(judge.measure, counted)
+        return found | {"intervals": intervals} if bootstrap else found
+
+    whole = scores(np.arange(count))
+    if subgroups:
+        whole["subgroups"] = {
+            name: {"rows": len(rows)} | scores(rows) for name, rows in subgroups.items()
+        }
+    return whole
 
 
-def _by_labels(
-    logits: np.ndarray, names: np.ndarray, own: Sequence[ClassName], unseen: Sequence[ClassName]
-) -> dict[str, Any]:
-    """The `unseen` classes follow the student's `own`, and it never picks them."""
-    classes, rows = (*own, *unseen), np.arange(len(names))
-    labels = Classes((), distinct(names), classes).encode(names, "y")
-    known = np.where(labels < len(own), labels, UNLABELLED)
-    if unseen:
-        warn(
-            f"The student has no class {some(unseen)}, only {some(own)}. So "
-            f"{(labels != known).sum():,} of the rows count as wrong, and are left out of log_loss."
+def _subgroups(by: Labels, x: RawRows) -> dict[object, np.ndarray]:
+    """The rows of each name, in the names' order, and then under None those that have none."""
+    check_index(index_of(by), x, "by")
+    try:
+        codes, names = pd.factorize(as_labels(by, count_rows(x), "by"), sort=True)
+    except (InputError, TypeError):
+        raise InputError("by must give each row of x the name of its subgroup.") from None
+    if len(names) > MOST_SUBGROUPS:
+        raise InputError(
+            f"by has {len(names):,} subgroups, over the limit of {MOST_SUBGROUPS:,}. If it "
+            "measures an amount, cut it into a few ranges."
         )
-    padded = np.pad(logits, [(0, 0), (0, len(unseen))], constant_values=np.finfo(np.float32).min)
-    scores = {name: METRICS[name](padded[None], Validation(rows, labels))[0] for name in _BY_PICKS}
-    scores["log_loss"] = METRICS["log_loss"](logits[None], Validation(rows, known))[0]
-    scores["calibration_error"] = calibration_error(logits[labels >= 0], labels[labels >= 0])
-    recall = mean_by_class(logits.argmax(1) == labels, labels, len(classes))
-    numbers = {name: float(score) for name, score in scores.items()}
-    return numbers | {"recall": dict(zip(classes, recall.tolist(), strict=True))}
+    named = {name: np.flatnonzero(codes == code) for code, name in enumerate(pd.Index(names))}
+    return named | {None: np.flatnonzero(codes < 0)} if (codes < 0).any() else named
+
+
+class _ByLabels:
+    """The `unseen` classes follow the student's `own`, and it never picks them."""
+
+    def __init__(
+        self,
+        logits: np.ndarray,
+        names: np.ndarray,
+        own: Sequence[ClassName],
+        unseen: Sequence[ClassName],
+    ):
+        self._classes = (*own, *unseen)
+        labels = Classes((), distinct(names), self._classes).encode(names, "y")
+        self.counts = labels >= 0
+        self._known = np.where(labels < len(own), labels, UNLABELLED)
+        if unseen:
+            warn(
+                f"The student has no class {some(unseen)}, only {some(own)}. So "
+                f"{(labels != self._known).sum():,} of the rows count as wrong, and are left out "
+                "of log_loss."
+            )
+        ranks = np.pad(log_odds(logits), [(0, 0), (0, len(unseen))], constant_values=-np.inf)
+        verdicts = Verdicts.of(logits, self._known, None)
+        self._verdicts = verdicts._replace(labels=labels, logits=None, ranks=ranks)
+        self._confidence = softmax(logits, axis=1).max(1)
+
+    def measure(self, rows: np.ndarray) -> dict[str, float]:
+        taken = jax.tree.map(lambda column: column[rows], self._verdicts)
+
+        def score(name: str, verdicts: Verdicts = taken) -> float:
+            return METRICS[name].score(verdicts, len(self._classes))
+
+        return {
+            **{name: score(name) for name in ("accuracy", "balanced_accuracy", "macro_f1")},
+            "log_loss": score("log_loss", taken._replace(labels=self._known[rows])),
+            "calibration_error": _mean_gap(self._confidence[rows], taken.picks == taken.labels),
+            **{name: score(name) for name in ("auroc", "auprc")},
+        }
+
+    def details(self, rows: np.ndarray) -> dict[str, dict[Any, float]]:
+        labels, picks = np.asarray(self._verdicts.labels[rows]), self._verdicts.picks[rows]
+        recall = mean_by_class(labels == picks, labels, len(self._classes))
+        return {"recall": dict(zip(self._classes, recall.tolist(), strict=True))}
+
+
+class _ByTeachers:
+    def __init__(self, logits: np.ndarray, queries: Queries, x: RawRows, classes: Classes):
+        self._names, self._logits = list(queries.teachers), logits
+        self._answers = queries.about(x, classes)
+        self.counts = np.asarray(self._answers.answered.any(1))
+
+    def measure(self, rows: np.ndarray) -> dict[str, float]:
+        agreed, answered = agreements(self._logits[rows], self._answers.take(rows))
+        return {"agreement": float(agreed.sum() / (answered.sum() or np.nan))}
+
+    def details(self, rows: np.ndarray) -> dict[str, dict[Any, float]]:
+        agreed, answered = agreements(self._logits[rows], self._answers.take(rows))
+        shares = agreed / np.where(answered, answered, np.nan)
+        return {"teacher_agreement": dict(zip(self._names, shares.tolist(), strict=True))}
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
@@ -83,8 +204,12 @@ def reliability(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:
 
 
 def calibration_error(logits: np.ndarray, labels: np.ndarray) -> float:
-    bins = reliability(logits, labels)
-    return float(np.average(abs(bins["accuracy"] - bins["confidence"]), weights=bins["rows"]))
+    return _mean_gap(softmax(logits, axis=1).max(1), logits.argmax(1) == labels)
+
+
+def _mean_gap(confidence: np.ndarray, right: np.ndarray) -> float:
+    bins = np.ceil(np.nan_to_num(confidence) * CONFIDENCE_BINS).astype(int)
+    return float(abs(np.bincount(bins, right - confidence)).sum() / (len(bins) or np.nan))
 
 
 def mean_by_class(values: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

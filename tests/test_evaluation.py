@@ -37,6 +37,8 @@ def test_labels_against_scikit_learn(scored):
         "macro_f1": metrics.f1_score(y, picks, average="macro"),
         "log_loss": metrics.log_loss(y, probs, labels=NAMES),
         "calibration_error": abs(gaps).sum() / len(y),
+        "auroc": metrics.roc_auc_score(y[:, None] == NAMES[None, :3], probs[:, :3]),
+        "auprc": metrics.average_precision_score(y[:, None] == NAMES[None, :3], probs[:, :3]),
     }
     assert scores == pytest.approx(expected, abs=1e-5)
     assert 0.3 < scores["accuracy"] < 0.9

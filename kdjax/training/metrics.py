@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 import jax
@@ -18,6 +18,8 @@ from kdjax.teachers.answers import Answers
 ScoreFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], float]
 #: A name, a function with or without its direction, or a scorer of scikit-learn's.
 MetricLike: TypeAlias = str | Callable[..., float] | tuple[ScoreFunction, Literal["min", "max"]]
+#: Several metrics, by their own names or by the user's.
+ScoresLike: TypeAlias = Iterable[MetricLike] | Mapping[str, MetricLike]
 #: A total and a count. The host divides them, in float64.
 Fraction: TypeAlias = tuple[Numeric, Numeric]
 
@@ -41,6 +43,7 @@ class Verdicts(NamedTuple):
         agreed: With how many teachers the run agrees.
         answered: How many teachers answered.
         logits: Kept only for a metric that reads them.
+        ranks: What orders the rows for each class, if it is not to be computed from the logits.
     """
 
     labels: Array
@@ -49,6 +52,7 @@ class Verdicts(NamedTuple):
     agreed: Array | None
     answered: Array | None
     logits: Array | None
+    ranks: Array | None = None
 
     @classmethod
     def of(cls, logits: Array, labels: Array, teachers: Answers | None) -> Self:
@@ -62,6 +66,12 @@ class Verdicts(NamedTuple):
             answered=None if teachers is None else teachers.answered.sum(1),
             logits=logits,
         )
+
+    @classmethod
+    def of_probs(cls, probs: np.ndarray, labels: np.ndarray) -> Self:
+        """A teacher's. Its zeros stay zeros, and its ties stay ties."""
+        with np.errstate(divide="ignore"):
+            return cls.of(np.log(probs, dtype=float), labels, None)._replace(ranks=probs)
 
 
 class Metric(NamedTuple):
@@ -98,19 +108,20 @@ class Metric(NamedTuple):
 
     def __call__(self, logits: np.ndarray, held: Validation) -> np.ndarray:
         """Scores `[runs, rows, classes]` on the host, over the rows that have what it needs."""
-        return np.array([self._score(np.float64(run), held) for run in logits])
+        teachers = held.teachers if isinstance(held, Asked) else None
+        runs = (Verdicts.of(np.asarray(run, float), held.labels, teachers) for run in logits)
+        return np.array([self.score(run, logits.shape[2]) for run in runs])
 
-    def _score(self, logits: Array, held: Validation) -> float:
+    def score(self, rows: Verdicts, classes: int) -> float:
+        """Of one run's verdicts, on the host."""
         if self.fraction is not None:
-            teachers = held.teachers if isinstance(held, Asked) else None
-            total, count = self.fraction(
-                Verdicts.of(logits, held.labels, teachers), logits.shape[1]
-            )
+            total, count = self.fraction(rows, classes)
             return float(total) / (float(count) or np.nan)
-        assert self.function is not None
-        if not (labelled := held.labels >= 0).any():
+        assert self.function is not None and rows.logits is not None
+        labels, logits = np.asarray(rows.labels), np.asarray(rows.logits)
+        if not (labelled := labels >= 0).any():
             return np.nan
-        return float(self.function(held.labels[labelled], np.exp(_log_softmax(logits[labelled]))))
+        return float(self.function(labels[labelled], np.exp(_log_softmax(logits[labelled]))))
 
 
 def agreements(scores: np.ndarray, teachers: Answers) -> tuple[np.ndarray, np.ndarray]:
@@ -175,49 +186,65 @@ def _macro_f1(rows: Verdicts, classes: int) -> Fraction:
 
 
 def _ranking(
-    credit: Callable[[Array, Array, Array], Array], rows: Verdicts, classes: int
+    credit: Callable[[Array, Array, Array, Array], Array], rows: Verdicts, classes: int
 ) -> Fraction:
     """The mean `credit` of a class's rows, against the rest, averaged over the classes with rows.
 
     Of two classes, the second is the positive one.
     """
-    assert rows.logits is not None
+    ranks = rows.ranks
+    if ranks is None:
+        assert rows.logits is not None
+        ranks = log_odds(rows.logits)
 
     def mean_credit(scores: Array, label: Array) -> Array:
         positive = rows.labels == label
         negative = (rows.labels >= 0) & ~positive
-        return credit(scores, positive, negative).mean(where=positive)
+        if isinstance(scores, np.ndarray):
+            with np.errstate(invalid="ignore"):
+                return credit(scores[positive], scores, positive, negative).mean()
+        return credit(scores, scores, positive, negative).mean(where=positive)
 
     ranked = np.arange(1 if classes == 2 else 0, classes)
-    means = jax.vmap(mean_credit)(_log_odds(rows.logits).T[ranked], ranked)
-    return jnp.nansum(means), jnp.isfinite(means).sum()
+    if isinstance(ranks, np.ndarray):
+        present = np.intersect1d(ranked, rows.labels)
+        means = np.array([mean_credit(ranks[:, label], label) for label in present])
+    else:
+        means = jax.vmap(mean_credit)(ranks.T[ranked], ranked)
+    xp = means.__array_namespace__()
+    return xp.nansum(means), xp.isfinite(means).sum()
 
 
-def _log_odds(logits: Array) -> Array:
-    """In the order of the probabilities, which float32 would round to ties near 1."""
-    top = jax.nn.one_hot(logits.argmax(1), logits.shape[1], dtype=bool)
-    runners_up = jax.nn.logsumexp(logits, 1, where=~top, keepdims=True)
-    log_probs = jax.nn.log_softmax(logits)
-    return jnp.where(top, logits - runners_up, log_probs - jnp.log1p(-jnp.exp(log_probs)))
+def log_odds(logits: Array) -> Array:
+    """In the order of the probabilities, which would be rounded to ties near 1."""
+    xp = logits.__array_namespace__()
+    top = xp.arange(logits.shape[1])[None] == logits.argmax(1)[:, None]
+    log_probs = _log_softmax(logits)
+    others = xp.where(top, -xp.inf, log_probs)
+    second = others.max(1, keepdims=True)
+    all_others = second + xp.log(xp.exp(others - second).sum(1, keepdims=True))
+    return log_probs - xp.where(top, all_others, xp.log1p(-xp.exp(others)))
 
 
 def _sorted(scores: Array, where: Array) -> Array:
+    if isinstance(scores, np.ndarray):
+        return np.sort(scores[where])
     return jnp.sort(jnp.where(where, scores, jnp.inf), stable=False)
 
 
-def _share_outranked(scores: Array, positive: Array, negative: Array) -> Array:
-    """Of the negative rows. A tie counts for half."""
+def _share_outranked(at: Array, scores: Array, positive: Array, negative: Array) -> Array:
+    """Of the negative rows, by each score `at`. A tie counts for half."""
     negatives = _sorted(scores, negative)
-    below = jnp.searchsorted(negatives, scores, "left")
-    up_to = jnp.searchsorted(negatives, scores, "right")
+    below = negatives.searchsorted(at, "left")
+    up_to = negatives.searchsorted(at, "right")
     return (below + up_to) / (2 * negative.sum())
 
 
-def _precision(scores: Array, positive: Array, negative: Array) -> Array:
-    """With each row's own score as the threshold."""
-    true = positive.sum() - jnp.searchsorted(_sorted(scores, positive), scores)
-    false = negative.sum() - jnp.searchsorted(_sorted(scores, negative), scores)
-    return true / jnp.maximum(true + false, 1)
+def _precision(at: Array, scores: Array, positive: Array, negative: Array) -> Array:
+    """With each score `at` as the threshold."""
+    true = positive.sum() - _sorted(scores, positive).searchsorted(at)
+    false = negative.sum() - _sorted(scores, negative).searchsorted(at)
+    return true / (true + false).clip(1)
 
 
 METRICS = {
@@ -247,6 +274,15 @@ def as_metric(metric: MetricLike) -> Metric:
             sign = -1 if _name(metric).endswith(("loss", "error")) else +1
             return _users_own(metric, _name(metric), sign, source=metric)
     raise _unknown(metric)
+
+
+def as_metrics(scores: ScoresLike) -> list[Metric]:
+    if isinstance(scores, Mapping):
+        return [as_metric(one)._replace(name=str(name)) for name, one in scores.items()]
+    match scores:
+        case [_, "min" | "max"] | str():
+            return [as_metric(scores)]  # type: ignore[arg-type]
+    return list(map(as_metric, scores if isinstance(scores, Iterable) else [scores]))
 
 
 def _named(given: str) -> Metric:
@@ -299,11 +335,13 @@ def _scorer(scoring: object, name: str) -> Metric:
     return _users_own(score, name, +1, source=repr(scorer))
 
 
-def check_defined(metric: Metric, held: Validation | None, classes: int) -> None:
+def check_defined(
+    metric: Metric, held: Validation | None, classes: int, *, chooses: bool = True
+) -> None:
     """Refuses a metric that would fail on these rows, at the first check or after the last."""
     if held is None:
         return
-    if metric.name in ("auroc", "auprc") and len(set(held.labels) - {-1}) < 2:
+    if metric.fraction and metric.reads_logits and len(set(held.labels) - {-1}) < 2:
         raise InputError(f"{metric.name} needs held-out rows of two or more classes.")
     if metric.function is None:
         return
@@ -316,7 +354,7 @@ def check_defined(metric: Metric, held: Validation | None, classes: int) -> None
             "A metric must take class indices [rows] and probabilities [rows, classes], and "
             f"return a number. On a trial, {metric.name} raised: {error}"
         ) from error
-    if random > right and callable(metric.source):
+    if chooses and random > right and callable(metric.source):
         taken, other = ("maximised", "min") if metric.sign > 0 else ("minimised", "max")
         warn(
             f"The metric is {taken}, and so it prefers random guesses to right answers. To turn "

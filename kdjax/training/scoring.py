@@ -54,10 +54,10 @@ class Scoring(NamedTuple):
     def of(
         cls, model: Model, layout: Layout, metrics: Sequence[Metric], shape: tuple[int, ...]
     ) -> Self:
-        """For held-out rows of this `shape`. A metric of the user's comes last."""
+        """For held-out rows of this `shape`. The first metric must be one of ours."""
         count, classes = shape[0], _classes(model)
         keeps_logits = any(metric.reads_logits for metric in metrics)
-        returns_logits = metrics[-1].function is not None
+        returns_logits = any(metric.function for metric in metrics)
         room = min(layout.scored_values, _MOST_RETURNED if returns_logits else layout.scored_values)
         most = min(rows_a_call(shape, layout.device), layout.scored_rows, max(1, room // classes))
         block = min(most, layouts.rounded_up(layouts.even_part(count, most)))
@@ -188,19 +188,22 @@ class Scorer:
         wanted: np.ndarray,
     ) -> np.ndarray:
         scores = np.full((len(splits), len(self._metrics)), np.nan)
+        is_ours = np.array([metric.fraction is not None for metric in self._metrics])
         for places, totals in calls:
             total, count = np.moveaxis(np.asarray(totals.fractions, np.float64), -1, 0)
             chosen = wanted[places] & ~np.isnan(count[:, 0])
             wanted[places] = False  # The last call may overlap the one before.
             shares = total / np.where(count > 0, count, np.nan)
-            scores[places[chosen], : shares.shape[1]] = shares[chosen]
+            scores[np.ix_(places[chosen], is_ours)] = shares[chosen]
             if totals.logits is None:
                 continue
             for place, logits in zip(
                 places[chosen], np.asarray(totals.logits)[chosen], strict=True
             ):
                 held = splits[place]
-                scores[place, -1] = self._metrics[-1](logits[None, : len(held.rows)], held)[0]
+                for column in np.flatnonzero(~is_ours):
+                    metric = self._metrics[column]
+                    scores[place, column] = metric(logits[None, : len(held.rows)], held)[0]
         return scores
 
 

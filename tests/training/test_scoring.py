@@ -60,7 +60,11 @@ def test_every_metric_is_scikit_learns(classes, divided, monkeypatch):
     kernels = rng.normal(size=(5, 3, classes))
     kernels[3, 0, 0] = np.nan
 
-    metrics = [*METRICS.values(), as_metric(brier)]
+    metrics = [
+        *METRICS.values(),
+        as_metric(brier),
+        as_metric(lambda y, p: -REFERENCES["log_loss"](y, p)),
+    ]
     students = list(map(linear, kernels))
     scores = scoring.score_trained(students, Rows(x), held, metrics, jax.devices()[:1])
 
@@ -70,7 +74,7 @@ def test_every_metric_is_scikit_learns(classes, divided, monkeypatch):
         expected = [score(labels[shown], probs[shown]) for score in REFERENCES.values()]
         expected.append(votes[np.arange(150), probs[:, :2].argmax(1)].sum() / votes.sum())
         expected.append(brier(labels[shown], probs[shown]))
-        np.testing.assert_allclose(scores[run], expected, rtol=2e-6)
+        np.testing.assert_allclose(scores[run], [*expected, -expected[1]], rtol=2e-6)
         assert scores[run, 0] == expected[0]
 
 
