@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -31,6 +31,7 @@ class SweepResult:
             whose weights it kept, its last `train_loss`, the kept weights' `val_accuracy` and
             other scores, and whether it `diverged`. With `prune=` it says whether it was `pruned`,
             and with `patience=` whether it `stopped` early. `test=` adds the `test_*` scores.
+            Last comes the student's number of `parameters`.
         queries: How many rows each teacher was sent, by its name. It is 0 for saved answers.
     """
 
@@ -51,8 +52,43 @@ class SweepResult:
         `test_accuracy_mean` and `test_accuracy_std`, the number of `runs`, and how many of them
         `diverged`, were `pruned` or `stopped`. A diverged run has no scores, and a pruned one has
         those that it had reached. The index is the first run's, so `student` takes a row.
+
+        With `test_teachers=`, each teacher's own scores follow, in a row under its name.
         """
-        return self._record.summary()
+        return self._record.summary(with_teachers=True)
+
+    def compare(
+        self,
+        baseline: Mapping[str, object],
+        *,
+        score: str | None = None,
+        best_per: str | Sequence[str] | None = None,
+        by_split: bool = False,
+        confidence: float = 0.95,
+    ) -> pd.DataFrame:
+        """Each setting against a baseline, by a t-test on the runs of the same seed and split.
+
+        Runs that diverged or were pruned are left out. `kdjax.report.to_latex` typesets the result.
+
+        Args:
+            baseline: Values of the grid, such as `{"method": "supervised"}`. Of several settings
+                that have them, the best on validation. Or `{"teacher": name}`.
+            score: Such as "auroc", on the test rows if there are any, or a column such as
+                "val_auroc". By default the metric that chose.
+            best_per: Axes such as "method". Only the best setting on validation for each of
+                their values is compared.
+            by_split: Gives each split its own rows, as suits splits that are unlike conditions.
+            confidence: Of each interval on its own.
+
+        Returns:
+            A row a setting, indexed as in `summary`: its values; the score's mean and deviation;
+            the mean `difference`, setting minus baseline, which is negative for a better loss; that
+            mean's interval, from `low` to `high`; the two-sided `p`, corrected for the number of
+            comparisons by Holm's method; `p_uncorrected`; and the number of `pairs`.
+        """
+        from kdjax.report.comparison import compare  # scipy.stats is slow to import.
+
+        return compare(self._record, baseline, score, best_per, by_split, confidence)
 
     @property
     def best(self) -> Student:
@@ -113,6 +149,8 @@ class SweepResult:
         if isinstance(row, pd.Series):
             row = row.name
         row = row[0] if isinstance(row, tuple) else row  # `itertuples` puts the index first
+        if isinstance(row, str):
+            raise InputError(f"{row!r} is no run. A teacher's row has no student.")
         return range(len(self._record.table))[operator.index(row)]
 
     def _parts(self, row: Row) -> Parts:

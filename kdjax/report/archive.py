@@ -41,10 +41,10 @@ Kept = Mapping[int, tuple[dict[str, Any], dict[str, np.ndarray]]]
 
 
 def write(path: Path, record: Record) -> None:
-    table = record.table
+    table, history = record.table, record.history()
     numeric = [name for name in table if table[name].dtype.kind in "biuf"]
     arrays = {f"table/{name}": table[name].to_numpy() for name in numeric}
-    arrays |= {f"history/{name}": column.to_numpy() for name, column in record.history().items()}
+    arrays |= {f"history/{name}": column.to_numpy() for name, column in history.items()}
     arrays["settings"] = record.settings
 
     # Runs of one setting and split differ only in their weights.
@@ -60,9 +60,10 @@ def write(path: Path, record: Record) -> None:
         "metric": record.metric,
         "sign": record.sign,
         "queries": record.queries,
+        "teachers": None if record.teachers is None else record.teachers.to_dict("split"),
         "points": [{name: _encoded(v) for name, v in point.items()} for point in record.points],
         "table": {n: None if n in numeric else list(map(_encoded, table[n])) for n in table},
-        "history": ["run", *record.outcomes[0].history],
+        "history": list(history),
         "students": entries,
         "runs": kept,
     }
@@ -155,6 +156,7 @@ def _from_safetensors(path: Path, module: ModelLike | None) -> Record:
         history=curves.copy,
         student=partial(_kept_student, path.parent, module, kept),
         queries=contents["queries"],
+        teachers=pd.DataFrame(**contents["teachers"]) if contents.get("teachers") else None,
     )
 
 

@@ -26,7 +26,7 @@ def check_folder(path: str | os.PathLike[str]) -> None:
     """Refuses a folder that cannot be written, or in which a sweep would harm other files."""
     path = storage.local_path(path)
     storage.check_writable(path, f"save a sweep in {path}")
-    files = list(filter(os.path.lexists, (path / name for name in (RUNS, SETTINGS, PAGE, ARCHIVE))))
+    files = list(filter(os.path.lexists, (path / name for name in (SETTINGS, RUNS, PAGE, ARCHIVE))))
     foreign = [file for file in files if not _is_ours(file)]
     if (path / STUDENT).is_symlink():
         foreign.append(path / STUDENT)

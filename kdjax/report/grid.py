@@ -1,18 +1,24 @@
-"""The report's table of every setting's score."""
+"""The report's tables of the settings' scores."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from kdjax.report.markup import Html, join, shaded, table, tag
+from kdjax.report.samples import numeric_axes
 from kdjax.sweeping.record import Record
 
 _MOST_ROWS, _MOST_COLUMNS = 200, 25
+_MOST_LISTED = 25
 _FATES = ("diverged", "pruned")
 
 
 def section(record: Record) -> Html:
     """The grid as a shaded table: its longest axis across, and all the others down."""
     axes = record.axes
+    if _is_sampled(record):
+        return _listing(record, "Grid", [record.score])
     # Splits get cells of their own, which leaves the spread within a cell to the seeds.
     if record.splits.any():
         axes = axes.assign(split=[str(run.split) for run in record.plan.runs])
@@ -59,6 +65,54 @@ def section(record: Record) -> Html:
     return join([tag("h2", "Grid"), tag("p", note), table(head, body)])
 
 
+def scores_section(record: Record) -> Html:
+    """Every test score, or else every validation score, with the teachers' own."""
+    tests = [name for name in record.scores if name.startswith("test_")]
+    held = [name for name in record.scores if name.startswith("val_") and record.validated]
+    if not (tests or held):
+        return Html()
+    return _listing(record, "Test scores" if tests else "Validation scores", tests or held)
+
+
+def _is_sampled(record: Record) -> bool:
+    """Whether a table with a column for each value of an axis would be one row, or mostly gaps."""
+    if numeric_axes(record).empty:
+        return False
+    counts = record.axes.nunique()
+    rows = len(_places(record.axes.drop(columns=counts.idxmax()))[1])
+    return rows == 1 or rows * counts.max() > 2 * len(record.points)
+
+
+def _listing(record: Record, title: str, scores: Sequence[str]) -> Html:
+    """A row for each of the best settings and, beside test scores, for each teacher."""
+    summary, count = record.summary(by_split=False, with_teachers=True), len(record.points)
+    axes = list(dict.fromkeys(["method", *record.axes]))
+    shown = record.ranking()[:_MOST_LISTED]
+    best = None if record.best is None else record.settings[record.best]
+
+    def cells(place: int) -> list[Html]:
+        row, made = summary.iloc[place], []
+        for name in scores:
+            mean, spread = row[f"{name}_mean"], row[f"{name}_std"]
+            notes = _notes(spread, {fate: row[fate] for fate in _FATES if fate in record.fates})
+            text = "–" if np.isnan(mean) else _number(mean)
+            made.append(tag("td", text, *notes, class_="best" if place == best else None))
+        return made
+
+    body = [[*(tag("th", v) for v in record.labels.loc[n, axes]), *cells(n)] for n in shown]
+    note = "The mean and standard deviation over seeds and splits."
+    note += f" Best first, by {record.metric}." if record.validated else ""
+    note += "" if best is None else " The saved student's setting is outlined."
+    if len(shown) < count:
+        note += f" Shown are {len(shown)} of {count:,} settings."
+    if record.teachers is not None and scores[0] in record.teachers:
+        names = enumerate(summary["method"].iloc[count:], count)
+        body += [[tag("th", name, colspan=len(axes)), *cells(n)] for n, name in names]
+        note += " A teacher is wrong on every row of a class that it does not know."
+    head = [*(tag("th", axis, class_="name") for axis in axes), *(tag("th", s) for s in scores)]
+    return join([tag("h2", title), tag("p", note), table([head], body)])
+
+
 def _places(axes: pd.DataFrame) -> tuple[np.ndarray, list[tuple[str, ...]]]:
     """Each run's place among the distinct combinations of `axes`, and those combinations."""
     places: dict[tuple[str, ...], int] = {}
@@ -74,12 +128,16 @@ def _leading(merit: pd.Series, level: int, most: int) -> list[int]:
 def _grid_cell(cell: dict[str, float] | None, *, best: bool) -> Html:
     if cell is None:
         return tag("td", "not run", class_="blank")
-    ended = [tag("small", f"{cell[fate]} {fate}") for fate in _FATES if cell.get(fate)]
+    notes = _notes(cell["spread"], cell)
     if np.isnan(cell["mean"]):
-        return tag("td", *ended or "–", class_="blank")
-    spread = "" if np.isnan(cell["spread"]) else tag("small", f"± {_number(cell['spread'])}")
-    mean = _number(cell["mean"])
-    return shaded(cell["share"], mean, spread, *ended, class_="best" if best else None)
+        return tag("td", *notes or "–", class_="blank")
+    return shaded(cell["share"], _number(cell["mean"]), *notes, class_="best" if best else None)
+
+
+def _notes(spread: float, counts: Mapping[str, float]) -> list[Html]:
+    notes = [] if np.isnan(spread) else [f"± {_number(spread)}"]
+    notes += [f"{counts[fate]} {fate}" for fate in _FATES if counts.get(fate)]
+    return [tag("small", note) for note in notes]
 
 
 def _number(value: float) -> str:

@@ -1,17 +1,20 @@
-"""Elements, tables and line charts as HTML, in which users' text stays text."""
+"""Elements, tables and charts as HTML, in which users' text stays text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from html import escape
+from typing import NamedTuple, Self
 
 import numpy as np
 
 #: Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+GREY = "#9aa3ad"
 
 _PALE, _DEEP = np.array([247, 251, 255]), np.array([74, 152, 214])  # dark text reads on both
 # A chart's size, and the edges of its plot.
 _WIDTH, _HEIGHT = 480, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 456, 12, 236
+_MOST_DECADES = 6  # that have a tick
 
 
 class Html(str):
@@ -54,38 +57,88 @@ def share_cell(value: float) -> Html:
     return tag("td", "–", class_="blank") if np.isnan(value) else shaded(value, f"{value:.2f}")
 
 
+def legend(colours: Collection[tuple[str, str]]) -> Html:
+    """Names with their colours, if there are several."""
+    entries = (tag("li", tag("span", style=f"background:{c}"), name) for name, c in colours)
+    return tag("ul", *entries, class_="legend") if len(colours) > 1 else Html()
+
+
 def chart(lines: Sequence[tuple[str, np.ndarray]], title: str, along: str, least: float) -> Html:
     """Lines, each a colour and its `[points, 2]`. The axis `along` reaches `least` or more."""
     finite = ((colour, points[np.isfinite(points[:, 1])]) for colour, points in lines)
     if not (curves := [(colour, points) for colour, points in finite if len(points)]):
         return tag("p", f"No run has a finite {title}.")
     places, values = np.concatenate([points for _, points in curves]).T
-    across, up = _ticks(0, max(places.max(), least)), _ticks(values.min(), values.max())
-
-    def place(at: float, value: float) -> tuple[float, float]:
-        x = np.interp(at, across[[0, -1]], [_LEFT, _RIGHT])
-        return round(x, 1), round(np.interp(value, up[[0, -1]], [_BOTTOM, _TOP]), 1)
-
-    parts = [tag("text", along, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6)]
-    for tick in across:
-        parts.append(tag("text", f"{tick:,.10g}", x=place(tick, 0)[0], y=_BOTTOM + 18))
-    for value in up:
-        y = place(0, value)[1]
-        parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
-        parts.append(tag("text", f"{value:.5g}", x=_LEFT - 8, y=y, dy=4, class_="value"))
+    plot = _Plot(_Axis.linear(0, max(places.max(), least)), _Axis.linear(min(values), max(values)))
+    marks = []
     for colour, points in reversed(curves):  # the best on top
-        path = [place(*point) for point in points]
-        parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in path), stroke=colour))
+        path = [plot.place(*point) for point in points]
+        marks.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in path), stroke=colour))
         # A single point has no line.
-        parts.append(tag("circle", cx=path[-1][0], cy=path[-1][1], r=2.5, fill=colour))
-    svg = tag("svg", tag("title", title), *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
-    return tag("figure", tag("figcaption", title), svg)
+        marks.append(tag("circle", cx=path[-1][0], cy=path[-1][1], r=2.5, fill=colour))
+    return plot.figure(title, along, marks)
 
 
-def _ticks(low: float, high: float) -> np.ndarray:
-    """A few round numbers that enclose a range."""
-    least = max(high - low, 1e-3 * abs(high), 1e-6) / 5
-    gaps = 10 ** np.floor(np.log10(least)) * np.array([1, 2, 5, 10])
-    gap = gaps[np.argmax(gaps >= least)]
-    first = np.floor(low / gap)
-    return gap * np.arange(first, max(np.ceil(high / gap), first + 1) + 1)
+def scatter(dots: Sequence[tuple[str, np.ndarray, bool]], title: str, along: str) -> Html:
+    """Dots, each with a colour, a point, and whether it is ringed. The last is on top."""
+    if not (dots := [dot for dot in dots if np.isfinite(dot[1]).all()]):
+        return tag("p", f"No setting of {along} has a finite {title}.")
+    places, values = np.array([point for _, point, _ in dots]).T
+    plot, marks = _Plot(_Axis.suited(places), _Axis.linear(min(values), max(values))), []
+    for colour, point, is_ringed in dots:
+        x, y = plot.place(*point)
+        marks.append(tag("circle", cx=x, cy=y, r=3, fill=colour, opacity=0.7))
+        marks += [tag("circle", cx=x, cy=y, r=7, class_="ring")] if is_ringed else []
+    along += " (log scale)" if plot.across.is_log else ""
+    return plot.figure(title, along, marks)
+
+
+class _Axis(NamedTuple):
+    ticks: np.ndarray
+    is_log: bool = False
+
+    @classmethod
+    def linear(cls, low: float, high: float) -> Self:
+        """With a few round numbers that enclose the range."""
+        least = max(high - low, 1e-3 * abs(high), 1e-12) / 5
+        gaps = 10 ** np.floor(np.log10(least)) * np.array([1, 2, 5, 10])
+        gap = gaps[np.argmax(gaps >= least)]
+        first = np.floor(low / gap)
+        return cls(gap * np.arange(first, max(np.ceil(high / gap), first + 1) + 1))
+
+    @classmethod
+    def suited(cls, values: np.ndarray) -> Self:
+        """Logarithmic if they span a decade, and their median is then nearer the middle."""
+        low, median, high = np.quantile(np.unique(values), [0, 0.5, 1])
+        if low <= 0 or high < 10 * low:
+            return cls.linear(low, high)
+        shares = (median - low) / (high - low), np.log(median / low) / np.log(high / low)
+        if abs(shares[0] - 0.5) <= abs(shares[1] - 0.5):
+            return cls.linear(low, high)
+        first, last = np.floor(np.log10(low)), np.ceil(np.log10(high))
+        step = np.ceil((last - first) / _MOST_DECADES)
+        return cls(10 ** np.arange(first, last + step, step), is_log=True)
+
+    def place(self, value: float, start: int, end: int) -> float:
+        scale = np.log if self.is_log else np.asarray
+        return round(float(np.interp(scale(value), scale(self.ticks[[0, -1]]), [start, end])), 1)
+
+
+class _Plot(NamedTuple):
+    across: _Axis
+    up: _Axis
+
+    def place(self, at: float, value: float) -> tuple[float, float]:
+        return self.across.place(at, _LEFT, _RIGHT), self.up.place(value, _BOTTOM, _TOP)
+
+    def figure(self, title: str, along: str, marks: Iterable[Html]) -> Html:
+        parts = [tag("title", title), tag("text", along, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6)]
+        for tick in self.across.ticks:
+            x = self.across.place(tick, _LEFT, _RIGHT)
+            parts.append(tag("text", f"{tick:,.10g}", x=x, y=_BOTTOM + 18))
+        for tick in self.up.ticks:
+            y = self.up.place(tick, _BOTTOM, _TOP)
+            parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
+            parts.append(tag("text", f"{tick:.5g}", x=_LEFT - 8, y=y, dy=4, class_="value"))
+        svg = tag("svg", *parts, *marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
+        return tag("figure", tag("figcaption", title), svg)

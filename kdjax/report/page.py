@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from importlib import resources
 
-import jax
 import numpy as np
 import pandas as pd
 
 from kdjax.evaluation import calibration_error, reliability
 from kdjax.methods.auto.report import Report
-from kdjax.report import grid, settings
-from kdjax.report.markup import COLOURS, Html, chart, join, share_cell, table, tag
+from kdjax.report import grid, samples, settings
+from kdjax.report.markup import COLOURS, GREY, Html, chart, join, legend, share_cell, table, tag
 from kdjax.report.scores import Scored
-from kdjax.sweeping.record import Record
+from kdjax.sweeping.record import Record, parameters
 
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -33,8 +32,10 @@ def render(record: Record) -> str:
     training = Scored.training(record)
     parts = [part for part in (Scored.test(record), Scored.validation(record), training) if part]
     sections = (
+        grid.scores_section(record),
         _learning_curves(record),
         grid.section(record),
+        samples.section(record),
         _sizes(record),
         _agreement(parts),
         _calibration(parts),
@@ -62,10 +63,8 @@ def _summary(record: Record) -> Html:
         facts["No student"] = str(record.fault)
     else:
         label, run = plan.label(record.run), record.table.iloc[record.best]
-        names = (name for name, value in label.items() if value is not None)
-        facts["Saved student"] = ", ".join(
-            f"{name} = {record.table[name][record.best]}" for name in names
-        )
+        label |= dict(record.labels.iloc[record.settings[record.best]])
+        facts["Saved student"] = ", ".join(f"{n} = {v}" for n, v in label.items() if v != "")
         facts["Its size"] = f"{_parameters(record, record.best):,} parameters"
         tests = [name for name in record.scores if name.startswith("test_")]
         facts |= {f"Its {name}": f"{run[name]:.4f}" for name in (record.score, *tests)}
@@ -75,25 +74,31 @@ def _summary(record: Record) -> Html:
 
 def _learning_curves(record: Record) -> Html:
     plan, setting = record.plan, record.settings
-    shown, lines, legend = record.ranking()[: len(COLOURS)], [], []
+    shown, lines, key = record.ranking()[: len(COLOURS)], [], []
     for number, colour in zip(shown, COLOURS, strict=False):
         rows = np.flatnonzero(setting == number)[:_RUNS_A_SETTING]
         method = plan.settings[number].method
         lines += [(method, colour, pd.DataFrame(record.outcomes[row].history)) for row in rows]
         values = record.axes.iloc[rows[0]].items()
         name = ", ".join(f"{axis} = {value}" for axis, value in values if value)
-        legend.append(tag("li", tag("span", style=f"background:{colour}"), name))
+        key.append((name, colour))
 
     def curves(column: str, title: str, method: object = None) -> Html:
         own = (
             (colour, history) for other, colour, history in lines if method in (None, repr(other))
         )
-        points = [(colour, history[["step", column]].to_numpy(float)) for colour, history in own]
+        points = [
+            (c, history.reindex(columns=["step", column]).to_numpy(float)) for c, history in own
+        ]
         return chart(points, title, "step", 5)
 
     methods = {repr(method): method.name for method, _, _ in lines}
     charts = [curves(record.score, record.score)] if record.validated else []
-    charts += [curves("train_loss", f"train_loss of {name}", key) for key, name in methods.items()]
+    for text, name in methods.items():
+        own = pd.concat(history for method, _, history in lines if repr(method) == text)
+        terms = own.filter(regex="^train_").dropna(axis="columns", how="all")
+        for column in dict.fromkeys(["train_loss", *terms]):
+            charts.append(curves(column, f"{column} of {name}", text))
     note = "A line a run."
     if len(methods) > 1:
         note += " Each method, and each setting of one, has a loss of its own, and its own chart."
@@ -103,8 +108,7 @@ def _learning_curves(record: Record) -> Html:
         note += (
             f", from the {which} {len(shown)} settings." if len(shown) < len(plan.settings) else "."
         )
-    key = tag("ul", *legend, class_="legend") if len(plan.settings) > 1 else ""
-    return _section("Learning curves", note, key, tag("div", *charts, class_="charts"))
+    return _section("Learning curves", note, legend(key), tag("div", *charts, class_="charts"))
 
 
 def _sizes(record: Record) -> Html:
@@ -129,8 +133,7 @@ def _sizes(record: Record) -> Html:
 
 
 def _parameters(record: Record, row: int) -> int:
-    _, variables = record.student(row)
-    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+    return parameters(record.outcomes[row].trained.variables)
 
 
 def _agreement(parts: Sequence[Scored]) -> Html:
@@ -159,7 +162,7 @@ def _calibration(parts: Sequence[Scored]) -> Html:
         f"On {len(labels):,} {rows.name}, {_CAVEATS[rows.name]}, the expected calibration error is "
         f"{calibration_error(logits, labels):.3f}. Under the grey line, the student is too sure."
     )
-    lines = [(COLOURS[0], points), ("#9aa3ad", np.array([[0.0, 0], [1, 1]]))]
+    lines = [(COLOURS[0], points), (GREY, np.array([[0.0, 0], [1, 1]]))]
     figure = chart(lines, "accuracy", "confidence", 1)
     return _section("Calibration", note, tag("div", figure, class_="charts"))
 

@@ -46,7 +46,8 @@ class Scored(NamedTuple):
             return None
         plan, student = record.plan, record.outcomes[record.best].trained
         labels, rows = record.test.labelled(plan).labels, record.test.rows(plan)
-        return cls("test rows", labels, len(plan.classes), student.logits(*rows))
+        logits, answers = student.logits(*rows), record.test.answers
+        return cls("test rows", labels, len(plan.classes), logits, answers, plan.teacher_names)
 
     @classmethod
     def _of(cls, name: str, index: np.ndarray, labels: np.ndarray, record: Record) -> Self:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -13,10 +15,12 @@ from kdjax.export.description import Description
 from kdjax.models.base import Variables
 from kdjax.sweeping.plan import Study
 from kdjax.sweeping.selection import too_few
-from kdjax.sweeping.testing import TestRows
+from kdjax.sweeping.testing import TestRows, validation_scores
+from kdjax.training.metrics import Metric
 from kdjax.training.runs import Outcome, Run
 
 FATES = ("diverged", "pruned", "stopped")
+_LEAST_DIGITS = 4
 
 #: What a student is made of.
 Parts = tuple[Description, Variables]
@@ -35,6 +39,7 @@ class Record:
         history: Gives the learning curves.
         student: Gives a run's student. Its arrays are shared, or on disk and read-only.
         queries: The rows that each teacher was sent, if that is known.
+        teachers: Each teacher's own test scores, by its name, if they were asked for.
         outcomes: Each run's. A reopened sweep has none, and no `test` or `plan`.
     """
 
@@ -46,17 +51,27 @@ class Record:
     history: Callable[[], pd.DataFrame]
     student: Callable[[int], Parts]
     queries: dict[str, int] | None = None
+    teachers: pd.DataFrame | None = None
     outcomes: Sequence[Outcome] = ()
     test: TestRows | None = None
     _plan: Study | None = None
 
     @classmethod
-    def of(cls, plan: Study, outcomes: Sequence[Outcome], test: TestRows | None = None) -> Self:
-        """A sweep that has just finished. This scores its runs on the `test` rows."""
+    def of(
+        cls,
+        plan: Study,
+        outcomes: Sequence[Outcome],
+        test: TestRows | None = None,
+        scores: Sequence[Metric] = (),
+    ) -> Self:
+        """A sweep that has just finished. This takes its further `scores`, and those on `test`."""
         table = pd.DataFrame(map(functools.partial(_row, plan), plan.runs, outcomes))
+        more = validation_scores(plan, outcomes, scores)
+        more |= test.scores(plan, outcomes, scores) if test else {}
+        more["parameters"] = np.array([parameters(one.trained.variables) for one in outcomes])
         points = {run.setting: _cells(plan.point(run)) for run in plan.runs}
         return cls(
-            table=table.assign(**test.scores(plan, outcomes) if test else {}),
+            table=table.assign(**{n: column for n, column in more.items() if n not in table}),
             points=list(points.values()),
             settings=np.array([run.setting for run in plan.runs]),
             metric=plan.options.metric.column,
@@ -64,6 +79,7 @@ class Record:
             history=functools.partial(_history, outcomes),
             student=functools.partial(_student, plan.runs, outcomes),
             queries=plan.queries.sent,
+            teachers=test.teachers_scores(plan, scores) if test else None,
             outcomes=outcomes,
             test=test,
             _plan=plan,
@@ -99,12 +115,25 @@ class Record:
         """The column of `table` that stands for a run."""
         return self.metric if self.validated else "train_loss"
 
-    @property
+    @functools.cached_property
+    def labels(self) -> pd.DataFrame:
+        """Each setting's values, as short text."""
+        return pd.DataFrame({name: short(p[name] for p in self.points) for name in self.points[0]})
+
+    @functools.cached_property
     def axes(self) -> pd.DataFrame:
-        """Each run's value, as text, on every axis of the grid that has several."""
-        points = [{n: "" if v is None else str(v) for n, v in p.items()} for p in self.points]
-        axes = pd.DataFrame(points).iloc[self.settings].reset_index(drop=True)
+        """Each run's `labels` on every axis of the grid that has several."""
+        axes = self.labels.iloc[self.settings].reset_index(drop=True)
         return axes.loc[:, axes.nunique() > 1]
+
+    def matching(self, values: Mapping[str, object]) -> set[int]:
+        """The settings that have these values, or show as them."""
+        wanted = _cells(dict(values)).items()
+        return {
+            number
+            for number, point in enumerate(self.points)
+            if all(_is_same(point[name], value) for name, value in wanted)
+        }
 
     @property
     def splits(self) -> np.ndarray:
@@ -113,29 +142,46 @@ class Record:
             return np.zeros(len(self.table), int)
         return pd.factorize(self.table["split"], use_na_sentinel=False)[0]
 
-    def summary(self, *, by_split: bool = True) -> pd.DataFrame:
-        """A row a setting and split, indexed by its first run."""
-        table, splits = self.table, self.splits if by_split else np.zeros_like(self.settings)
-        firsts = table.index.to_series().groupby([self.settings, splits]).transform("first")
+    def first_runs(self, *, by_split: bool) -> pd.Series:
+        """For each run, the first of its setting, or of its setting and split."""
+        splits = self.splits if by_split else np.zeros_like(self.settings)
+        return self.table.index.to_series().groupby([self.settings, splits]).transform("first")
+
+    def summary(self, *, by_split: bool = True, with_teachers: bool = False) -> pd.DataFrame:
+        """A row a setting and split, indexed by its first run, and then any for the `teachers`."""
+        table, firsts = self.table, self.first_runs(by_split=by_split)
         scores = table[self.scores].astype(float).mask(table["diverged"], axis="index")
         moments = scores.groupby(firsts).agg(["mean", "std"])
         moments.columns = moments.columns.map("_".join)
         rows = moments.index
-        parts = [
-            pd.DataFrame([self.points[setting] for setting in self.settings[rows]], rows),
-            table.loc[rows, ["split"] if splits.any() else []],
-            moments,
+        sizes = table.columns.intersection(["parameters"]).difference(list(self.points[0]))
+        counts = [
             firsts.groupby(firsts).size().rename("runs"),
             table[self.fates].groupby(firsts).sum(),
         ]
-        return pd.concat(parts, axis="columns")
+        parts = [
+            pd.DataFrame([self.points[setting] for setting in self.settings[rows]], rows),
+            table.loc[rows, ["split"] if by_split and self.splits.any() else []],
+            moments,
+            table.loc[rows, sizes],
+            *counts,
+        ]
+        summary = pd.concat(parts, axis="columns")
+        if self.teachers is None or not with_teachers:
+            return summary
+        names = [n if n.startswith("teacher") else f"teacher {n}" for n in self.teachers.index]
+        teachers = self.teachers.add_suffix("_mean").assign(method=names)
+        teachers[["runs", *self.fates]] = 0
+        # Whole numbers stay whole beside the teachers' gaps.
+        gapped = summary.select_dtypes("integer").columns.difference(teachers.columns)
+        return pd.concat([summary.astype(dict.fromkeys(gapped, "Int64")), teachers])
 
     def ranking(self) -> np.ndarray:
         """The settings, best first. Those with a pruned or diverged run come after the others."""
         runs = self.table.groupby(self.settings)
-        short = runs[[name for name in self.fates if name != "stopped"]].any().any(axis="columns")
+        cut = runs[[name for name in self.fates if name != "stopped"]].any().any(axis="columns")
         merit = (self.sign * runs[self.metric].mean()).fillna(-np.inf)
-        return np.lexsort((-merit, short, runs["diverged"].all()))
+        return np.lexsort((-merit, cut, runs["diverged"].all()))
 
     def best_runs(self) -> list[int]:
         """The runs of the best setting, but for those that diverged."""
@@ -164,11 +210,41 @@ class Record:
         return None if self.fault else self.best_runs()[0]
 
 
+def parameters(variables: Variables) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables.get("params")))
+
+
+def short(values: Iterable[object]) -> list[str]:
+    """As text, with floats rounded as far as keeps them apart.
+
+    >>> short([0.123456789, 2.0, 8, None, "mlp"]), short([0.999911, 0.999922])
+    (['0.1235', '2.0', '8', '', 'mlp'], ['0.99991', '0.99992'])
+    """
+    values = [None if pd.isna(value) is True else value for value in values]
+    floats = {value for value in values if isinstance(value, float)}
+    for digits in range(_LEAST_DIGITS, 18):
+        rounded = {value: float(f"{value:.{digits}g}") for value in floats}
+        if len(set(rounded.values())) == len(floats):
+            break
+    shown = (rounded[value] if isinstance(value, float) else value for value in values)
+    return ["" if value is None else str(value) for value in shown]
+
+
+def _is_same(cell: object, value: object) -> bool:
+    if isinstance(cell, numbers.Real) and isinstance(value, numbers.Real):
+        return cell == value
+    return str(cell) in (str(value), getattr(value, "__name__", None))
+
+
 def _history(outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """A run has NaN for the terms of other methods' losses."""
     curves = [outcome.history for outcome in outcomes]
-    runs = np.repeat(np.arange(len(curves)), [len(curve["step"]) for curve in curves])
-    columns = {name: np.concatenate([curve[name] for curve in curves]) for name in curves[0]}
-    return pd.DataFrame({"run": runs, **columns})
+    lengths = [len(curve["step"]) for curve in curves]
+    columns = {"run": np.repeat(np.arange(len(curves)), lengths)}
+    for name in dict.fromkeys(name for curve in curves for name in curve):
+        parts = (curve.get(name, np.full(len(curve["step"]), np.nan)) for curve in curves)
+        columns[name] = np.concatenate(list(parts))
+    return pd.DataFrame(columns)
 
 
 def _student(runs: Sequence[Run], outcomes: Sequence[Outcome], row: int) -> Parts:
@@ -179,8 +255,8 @@ def _student(runs: Sequence[Run], outcomes: Sequence[Outcome], row: int) -> Part
 def _row(plan: Study, run: Run, outcome: Outcome) -> dict[str, object]:
     options, history, kept = plan.options, outcome.history, outcome.best_check
     scores = (metric.column for metric in options.metric.reported)
-    short = history["step"][-1] < outcome.planned_steps
-    stopped = short and not (outcome.pruned or outcome.diverged)
+    is_short = history["step"][-1] < outcome.planned_steps
+    stopped = is_short and not (outcome.pruned or outcome.diverged)
     return {
         **_cells(plan.label(run)),
         "steps": history["step"][-1],

@@ -1,60 +1,271 @@
-"""The test rows of a sweep, which score its runs at the end and choose nothing."""
+"""The scores that are taken once a sweep has trained, and that choose nothing."""
 
+import hashlib
 import warnings
+import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
-from kdjax.errors import InputError
+from kdjax.checkpoint.journal import Journal
+from kdjax.errors import InputError, option, warn
+from kdjax.problem.classes import as_labels
 from kdjax.problem.dataset import Labels, read_held_out
-from kdjax.problem.rows import RawRows, Rows
+from kdjax.problem.rows import RawRows, Rows, by_name, count_rows
 from kdjax.problem.splits import Validation
-from kdjax.sweeping.plan import Plan
-from kdjax.training.metrics import check_defined
+from kdjax.sweeping.plan import Plan, Study
+from kdjax.teachers.account import Question
+from kdjax.teachers.answers import Answers
+from kdjax.teachers.queries import Queries, Teachers
+from kdjax.teachers.teacher import Teacher
+from kdjax.training.metrics import (
+    METRICS,
+    Asked,
+    Metric,
+    ScoresLike,
+    Verdicts,
+    as_metrics,
+    check_defined,
+)
+from kdjax.training.options import whole_number
 from kdjax.training.runs import Outcome
 from kdjax.training.scoring import score_trained
 
 _NAME = "The test data"
 
+Pair = tuple[RawRows, Labels]
+
 
 class TestRows(NamedTuple):
-    """The labelled ones, as the user gave them, and their class names."""
+    """The labelled ones, as the user gave them, and their class names.
+
+    Attributes:
+        question: The same rows, among all that were given.
+        queries: Asks the teachers about them, if the user wants that.
+        cap: The most rows that a teacher is sent, for training and testing together.
+        answers: What they said, once `asked`.
+    """
 
     x: RawRows
     y: np.ndarray
+    question: Question
+    queries: Queries | None = None
+    cap: int | None = None
+    answers: Answers | None = None
 
     @classmethod
-    def checked(cls, test: tuple[RawRows, Labels] | None, plan: Plan) -> Self | None:
+    def checked(
+        cls,
+        test: Pair | None,
+        plan: Plan,
+        teachers: bool | Teachers | None = None,
+        cap: int | None = None,
+        progress: bool | None = None,
+    ) -> Self | None:
         """Refuses now whatever would fail once the sweep has trained."""
-        if test is None:
+        if test is None and not teachers:
             return None
-        if not isinstance(test, tuple | list) or len(test) != 2:
-            raise InputError("test must be a pair, (x, y).")
-        encoder = plan.dataset.encoder
+        encoder, test = plan.dataset.encoder, _pair(test)
         x, (rows, y) = read_held_out(test, encoder, _NAME)
         try:
             any_length = all(setting.model.reads_lengths for setting in plan.settings)
             encoder.check_shape(rows, any_length=any_length)
         except InputError as error:
             raise InputError(f"{_NAME} does not fit. {error}") from None
+        given = by_name(test[0], encoder.feature_names, _NAME)
+        checked = cls(x, y, Question(given, _labelled(test), np.arange(len(y))))
+        if teachers:
+            checked = checked._for_teachers(teachers, plan, cap, progress)
         if plan.classes:
-            check_defined(plan.options.metric, cls(x, y).labelled(plan), len(plan.classes))
-        return cls(x, y)
+            check_defined(plan.options.metric, checked.labelled(plan), len(plan.classes))
+        return checked
+
+    def _for_teachers(
+        self, teachers: bool | Teachers, plan: Plan, cap: int | None, progress: bool | None
+    ) -> Self:
+        x, classes = self.question.x, plan.dataset.classes
+        cap = cap if _sends_rows(teachers) else None
+        queries = Queries(_stand_ins(teachers, plan), x, cap=cap, progress=progress)
+        for name, taught in queries.taught.items():
+            classes.indices(taught, f"Teacher {name!r}")
+        queries.check_size(len(self.y), classes)
+
+        # None of this is in a checkpoint's identity, so the ledger files the answers under it.
+        digest = hashlib.sha256(queries.digests(self.question).tobytes())
+        digest.update(repr(queries.taught).encode())
+        if saved := [one for one in queries.teachers.values() if one.saved is not None]:
+            digest.update(Queries(saved, x).about(x, classes).probs.tobytes())
+        part, numbers = f"test {digest.hexdigest()}", self.question.places
+        question = self.question._replace(part=part, numbers=numbers)
+        return self._replace(question=question, queries=queries, cap=cap)
+
+    def asked(self, plan: Plan, journal: Journal) -> Self:
+        """With the teachers' answers, if wanted. It follows the questions for training."""
+        queries, question = self.queries, self.question
+        if queries is None:
+            return self
+        queries.open(plan.dataset.classes, journal.hosts, journal.ledger)
+        queries.catch_up(plan.queries)
+        if self.cap and journal.ledger:
+            ours = zlib.crc32(str(question.part).encode())
+            if journal.ledger.note("test rows", lambda: np.array([ours]))[0] != ours:
+                raise journal.refusal("its queries were spent on other test rows or teachers")
+        elif not len(plan.wanted_rows) and (change := queries.change_since_ledger(question)):
+            raise journal.refusal(change)
+        queries.ask(question)
+        answers = queries.close(len(self.y))
+        plan.queries.catch_up(queries)
+        return self._replace(answers=answers)
 
     def labelled(self, plan: Plan) -> Validation:
-        return Validation(np.arange(len(self.y)), plan.dataset.classes.encode(self.y, "The test y"))
+        rows, labels = np.arange(len(self.y)), plan.dataset.classes.encode(self.y, "The test y")
+        if self.answers is None:
+            return Validation(rows, labels)
+        return Asked(rows, labels, self.answers)
 
     def rows(self, plan: Plan) -> Rows:
         with warnings.catch_warnings(action="ignore"):  # `checked` has given them.
             return plan.dataset.encoder.read(self.x, _NAME)
 
-    def scores(self, plan: Plan, outcomes: Sequence[Outcome]) -> dict[str, np.ndarray]:
-        """The columns `test_*`. None is agreement, as no teacher is asked about test rows."""
-        rows, held = self.rows(plan), self.labelled(plan)
-        metrics = [metric for metric in plan.options.metric.reported if not metric.asks_teachers]
-        sound = [run for run, outcome in enumerate(outcomes) if not outcome.diverged]
-        students = [outcomes[run].trained for run in sound]
-        scores = np.full((len(outcomes), len(metrics)), np.nan)
-        scores[sound] = score_trained(students, rows, held, metrics, plan.options.devices)
-        return {f"test_{metric.name}": scores[:, column] for column, metric in enumerate(metrics)}
+    def scores(
+        self, plan: Plan, outcomes: Sequence[Outcome], more: Sequence[Metric]
+    ) -> dict[str, np.ndarray]:
+        """The columns `test_*`. Agreement is one only if the teachers were asked."""
+        metrics = [*plan.options.metric.reported, *more]
+        metrics = [metric for metric in metrics if self.queries or not metric.asks_teachers]
+        held = [self.labelled(plan)] * len(outcomes)
+        scores = _scores(plan, outcomes, self.rows(plan), held, metrics)
+        return {f"test_{name}": column for name, column in scores.items()}
+
+    def teachers_scores(self, plan: Plan, more: Sequence[Metric]) -> pd.DataFrame | None:
+        """A row a teacher. It gives no probability to a class that it does not know."""
+        if self.answers is None:
+            return None
+        metrics = [one for one in (*plan.options.metric.reported, *more) if not one.asks_teachers]
+        labels, classes, lines = self.labelled(plan).labels, len(plan.classes), []
+        for name, own, columns in zip(
+            plan.teacher_names, self.answers.own(), self.answers.columns, strict=True
+        ):
+            if not (answered := own.any(1)).all():
+                warn(
+                    f"Teacher {name!r} is scored on the {answered.sum():,} test rows that it "
+                    f"answered, and the students on all {len(labels):,}."
+                )
+            probs = np.zeros((answered.sum(), classes))
+            probs[:, list(columns)] = own[answered]
+            verdicts = Verdicts.of_probs(probs, labels[answered])
+            lines.append({f"test_{one.name}": one.score(verdicts, classes) for one in metrics})
+        return pd.DataFrame(lines, list(plan.teacher_names))
+
+
+def left_for_training(
+    queries: int | None, test: Pair | None, teachers: bool | Teachers | None
+) -> int | None:
+    """Of the budget, once the test rows are set aside for the `teachers` that will see them."""
+    if not _sends_rows(teachers) or (cap := whole_number("queries", queries, least=1)) is None:
+        return queries
+    if (rows := len(_labelled(_pair(test)))) >= cap:
+        raise InputError(
+            f"{option('test_teachers=')} sends each teacher {rows:,} test rows, which leaves none "
+            f"of the {cap:,} queries for training. Raise {option('queries=')}, or test on fewer."
+        )
+    return cap - rows
+
+
+def checked_scores(scores: ScoresLike | None, plan: Plan, test: TestRows | None) -> list[Metric]:
+    """Those of the `scores` that the sweep does not report anyway."""
+    reported = {metric.name: metric for metric in plan.options.metric.reported}
+    more: dict[str, Metric] = {}
+    for metric in as_metrics(() if scores is None else scores):
+        if (other := (reported | more).get(metric.name)) is None:
+            more[metric.name] = metric
+        elif (other.fraction, other.source) != (metric.fraction, metric.source):
+            raise InputError(
+                f"Two metrics are called {metric.name!r}. Give each a name of its own, as in "
+                "scores={'brier': function}."
+            )
+    held = [plan.dataset.validation_of(split) for split in plan.dataset.splits]
+    if more and test is None and not any(held):
+        warn(f"{option('scores=')} is not used without validation or test rows.")
+    can_agree = plan.options.metric.asks_teachers or (test and test.queries)
+    for metric in more.values():
+        if metric.asks_teachers and not can_agree:
+            raise InputError(
+                "The score agreement needs the teachers' answers about held-out rows. Pass "
+                f"{option('test_teachers=True', '--test-teachers')}, or make it the metric."
+            )
+        if plan.classes:
+            for rows in (*held, test.labelled(plan) if test else None):
+                check_defined(metric, rows, len(plan.classes), chooses=False)
+    return list(more.values())
+
+
+def validation_scores(
+    study: Study, outcomes: Sequence[Outcome], more: Sequence[Metric]
+) -> dict[str, np.ndarray]:
+    """The columns `val_*` of these metrics, from the weights that were kept."""
+    more = [one for one in more if study.options.metric.asks_teachers or not one.asks_teachers]
+    if not more:
+        return {}
+    held, metrics = [run.validation for run in study.runs], [METRICS["accuracy"], *more]
+    scores = _scores(study, outcomes, study.dataset.all_rows, held, metrics)
+    return {metric.column: scores[metric.name] for metric in more}
+
+
+def _scores(
+    plan: Plan,
+    outcomes: Sequence[Outcome],
+    rows: Rows,
+    held: Sequence[Validation | None],
+    metrics: Sequence[Metric],
+) -> dict[str, np.ndarray]:
+    """Each run's on its own `held` rows. NaN if it has none, or diverged."""
+    runs_of = defaultdict(list)
+    for run, (outcome, own) in enumerate(zip(outcomes, held, strict=True)):
+        if own is not None and not outcome.diverged:
+            runs_of[own].append(run)
+    scores = np.full((len(outcomes), len(metrics)), np.nan)
+    for own, runs in runs_of.items():
+        students = [outcomes[run].trained for run in runs]
+        scores[runs] = score_trained(students, rows, own, metrics, plan.options.devices)
+    return {metric.name: column for metric, column in zip(metrics, scores.T, strict=True)}
+
+
+def _pair(test: Pair | None) -> Pair:
+    if test is None:
+        raise InputError(f"{option('test_teachers=')} needs {option('test=')}.")
+    if not isinstance(test, tuple | list) or len(test) != 2:
+        raise InputError("test must be a pair, (x, y).")
+    return test
+
+
+def _labelled(test: Pair) -> np.ndarray:
+    x, y = test
+    return np.flatnonzero(~pd.isna(as_labels(y, count_rows(x, _NAME), "The test y")))
+
+
+def _sends_rows(teachers: bool | Teachers | None) -> bool:
+    if isinstance(teachers, list | tuple):
+        return any(not isinstance(one, Teacher) or one.saved is None for one in teachers)
+    return bool(teachers)
+
+
+def _stand_ins(teachers: bool | Teachers, plan: Plan) -> Teachers:
+    own, argument = list(plan.queries.teachers.values()), option("test_teachers=")
+    if not own:
+        raise InputError(f"{argument} scores the teachers, and there are none.")
+    if teachers is True:
+        plan.queries.check_live(
+            f"the test rows. Give {argument} a list with a stand-in for each teacher: a live one, "
+            "or Teacher.from_probs of its answers about those rows"
+        )
+        return own
+    if not isinstance(teachers, list | tuple) or len(teachers) != len(own):
+        raise InputError(
+            f"{argument} must be True, or a list with a stand-in for each of the {len(own)} "
+            "teachers, in their order."
+        )
+    return teachers

@@ -65,6 +65,7 @@ def test_version_2():
     )
     assert (saved.best_row, saved.queries) == (expected["best_row"], expected["queries"])
     assert saved.history["step"].tolist() == expected["steps"]
+    assert saved.compare({"method": saved.table["method"][0]})["pairs"].tolist() == [2, 2]
     for name, student in {
         "best": saved.best,
         "ensemble": saved.ensemble(),

@@ -248,3 +248,26 @@ def test_a_save_that_is_cut_short_can_be_repeated(saved, tmp_path, monkeypatch, 
     with pytest.raises(KeyboardInterrupt):
         saved[0].save(folder)
     check_folder(folder)
+
+
+def test_sampled_settings_are_listed_and_plotted(blobs, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    rates, temperatures = 10 ** rng.uniform(-4, -1, 12), rng.uniform(1, 5, 12)
+    grid = [{"learning_rate": [r], "temperature": [t]} for r, t in np.c_[rates, temperatures]]
+    teacher = kdjax.Teacher.from_probs(np.eye(4)[blobs[1]])
+    options = SMALL | {"method": "hinton", "metric": "log_loss", "validation": blobs}
+    result = kdjax.sweep(*blobs, teachers=[teacher], grid=grid, **options)
+    monkeypatch.setattr("kdjax.report.grid._MOST_LISTED", 3)
+    result.save(tmp_path)
+    page, losses = sections(tmp_path), result.table["val_log_loss"].to_numpy()
+
+    _, *rows = cells(page["Grid"])
+    assert [row[-1] for row in rows] == [f"{loss:.3f}" for loss in np.sort(losses)[:3]]
+    assert float(rows[0][1]) == float(f"{rates[losses.argmin()]:.4g}")
+    plots = page["Score by setting"].iter("svg")
+    for plot, along in zip(plots, (np.log(rates), temperatures), strict=True):
+        *dots, ring = ([float(c.get("cx")), float(c.get("cy"))] for c in plot.iter("circle"))
+        (x, y), order = np.array(dots).T, np.argsort(-losses)
+        assert np.corrcoef(x, along[order])[0, 1] > 0.9999
+        assert np.corrcoef(-y, losses[order])[0, 1] > 0.9999
+        assert ring == dots[-1]

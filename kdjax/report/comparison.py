@@ -1,0 +1,155 @@
+"""Each setting's difference from a baseline, by Student's paired t-test."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from kdjax.errors import InputError, warn
+from kdjax.evaluation import check_confidence
+from kdjax.problem.classes import some
+from kdjax.sweeping.record import Record
+
+_PAIR = ["split", "seed"]
+
+
+def compare(
+    record: Record,
+    baseline: Mapping[str, object],
+    score: str | None,
+    best_per: str | Sequence[str] | None,
+    by_split: bool,
+    confidence: float,
+) -> pd.DataFrame:
+    """`SweepResult.compare`. Its rows are those of the summary, and have the same index."""
+    check_confidence(confidence)
+    column, base = _column(record, score), _baseline(record, baseline)
+    by_split = by_split and bool(record.splits.any())
+    runs = _runs(record, column, by_split)
+    runs["is_base"] = runs["setting"].isin([base])
+    if best_per is not None:
+        runs = runs[runs["is_base"] | runs["setting"].isin(_best_per(record, best_per))]
+    teachers = pd.Series(None if record.teachers is None else record.teachers.get(column))
+    if isinstance(base, str):
+        runs = runs.assign(base=teachers.get(base, np.nan))
+    else:
+        own = runs[runs["is_base"]].set_index(_PAIR)["score"]
+        runs = runs.join(own.rename("base"), on=_PAIR)
+    if runs["base"].isna().all():
+        raise InputError(
+            f"The baseline has no {column} to compare. Nor does a run that diverged or was pruned "
+            "count, so train the baseline to its end, without prune=."
+        )
+
+    runs["gain"] = runs["score"] - runs["base"]
+    gains = runs[~runs["is_base"]].pivot(index=_PAIR, columns="row", values="gain")
+    if (gains.count() == 1).any():
+        warn("One pair of runs gives a difference, but no interval and no p. Use more seeds.")
+    moments = runs.groupby("row")["score"].agg(["mean", "std"])
+    if len(teachers):
+        moments = pd.concat([moments, teachers.to_frame("mean")])
+    found = moments.add_prefix(f"{column}_").join(paired(gains, confidence))
+    base_rows = [base] if isinstance(base, str) else runs["row"][runs["is_base"]].unique()
+    found.loc[base_rows, "difference"] = 0.0
+    found["pairs"] = runs.groupby("row")["gain"].count().reindex(found.index, fill_value=0)
+
+    names = [*record.points[0], *(["split"] if by_split else [])]
+    values = record.summary(by_split=by_split, with_teachers=True).loc[found.index, names]
+    return pd.concat([values, found], axis="columns").rename_axis(None)
+
+
+def _runs(record: Record, column: str, by_split: bool) -> pd.DataFrame:
+    """Each run's `row` of the summary, and its `score` unless it was cut short."""
+    table = record.table
+    cut_short = table[[fate for fate in record.fates if fate != "stopped"]].any(axis="columns")
+    return pd.DataFrame(
+        {
+            "row": record.first_runs(by_split=by_split),
+            "setting": record.settings,
+            "split": record.splits,
+            "seed": table["seed"],
+            "score": table[column].mask(cut_short),
+        }
+    )
+
+
+def paired(gains: pd.DataFrame, confidence: float = 0.95) -> pd.DataFrame:
+    """Tests each column of differences, of which NaN is none, and gives it a row.
+
+    >>> paired(pd.DataFrame({"a": [1.0, 2, 3], "b": [0.0, 0, 0]})).round(3)
+       difference    low   high      p  p_uncorrected
+    a         2.0 -0.484  4.484  0.148          0.074
+    b         0.0  0.000  0.000  1.000          1.000
+    """
+    with np.errstate(invalid="ignore"):  # A teacher's log loss may be infinite.
+        mean, error, freedom = gains.mean(), gains.sem(), gains.count() - 1
+    margin = error * stats.t.isf((1 - confidence) / 2, freedom)
+    t = (mean / error).mask((mean == 0) & (error == 0), 0)
+    p = pd.Series(2 * stats.t.sf(t.abs(), freedom), gains.columns)
+    columns = {"difference": mean, "low": mean - margin, "high": mean + margin}
+    return pd.DataFrame(columns | {"p": _holm(p), "p_uncorrected": p})
+
+
+def _holm(p: pd.Series) -> pd.Series:
+    """Holm's (1979) step-down correction, which holds however the tests depend on each other."""
+    rising = p.dropna().sort_values()
+    return (rising * np.arange(len(rising), 0, -1)).cummax().clip(upper=1).reindex(p.index)
+
+
+def _column(record: Record, score: str | None) -> str:
+    name = record.metric.removeprefix("val_") if score is None else score
+    known = [c for c in record.scores if c != "train_loss" and record.table[c].notna().any()]
+    if not known:
+        raise InputError("No run has a score to compare. Give the sweep test= or validation=.")
+    # Without labels agreement chooses, and test rows may have no such score.
+    usual = ["test_accuracy"] if score is None else []
+    for column in (name, f"test_{name}", *usual, f"val_{name}"):
+        if column in known:
+            return column
+    raise InputError(f"The sweep has no score {name!r}, only {some(known, 20)}. See scores=.")
+
+
+def _baseline(record: Record, wanted: Mapping[str, object]) -> int | str:
+    """The best of the settings that match, or else the name of a teacher that does."""
+    if not isinstance(wanted, Mapping) or not wanted:
+        raise InputError("baseline must be a dict of settings, such as {'method': 'supervised'}.")
+    if "teacher" in wanted and "teacher" not in record.points[0]:
+        names = [] if record.teachers is None else list(record.teachers.index)
+        if len(wanted) > 1 or wanted["teacher"] not in names:
+            raise InputError(
+                f"A baseline may name one teacher that test_teachers= has scored: {names}."
+            )
+        return str(wanted["teacher"])
+    _check_axes(record, list(wanted))
+    matches = record.matching(wanted)
+    if not matches:
+        axes = (f"{name} has {some(list(record.labels[name].unique()))}" for name in wanted)
+        raise InputError(f"No setting matches {dict(wanted)}: {', and '.join(axes)}.")
+    return _best(record, [0 if n in matches else None for n in range(len(record.points))])[0]
+
+
+def _best_per(record: Record, names: str | Sequence[str]) -> list[int]:
+    names = [names] if isinstance(names, str) else list(names)
+    _check_axes(record, names)
+    return _best(record, list(map(tuple, record.labels[names].to_numpy())))
+
+
+def _best(record: Record, kinds: Sequence[Hashable]) -> list[int]:
+    """The best setting of each kind but None. Validation chooses, and never the test rows."""
+    best: dict[Hashable, int] = {}
+    for setting in record.ranking().tolist():
+        if (kind := kinds[setting]) is None:
+            continue
+        if kind in best and not record.validated:
+            raise InputError(
+                "Several settings match, and the sweep has no validation scores to choose by. "
+                "Name the baseline in full, and leave best_per= out."
+            )
+        best.setdefault(kind, setting)
+    return list(best.values())
+
+
+def _check_axes(record: Record, names: Sequence[str]) -> None:
+    if unknown := [name for name in names if name not in record.points[0]]:
+        raise InputError(f"The grid has no {unknown[0]!r}, only {list(record.points[0])}.")
