@@ -47,6 +47,7 @@ _DAYS = [
 _DATE_FORMATS = [
     day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 ] + ["%b %Y", "%B %Y", "%b-%Y", "%B-%Y"]
+_LARGEST = np.finfo(np.float32).max / 2
 _FEW_VALUES = 12
 _MANY_VALUES = 20
 _SENTENCE_WORDS = 5
@@ -131,6 +132,8 @@ def numbers_the_rows(name: str, cells: pd.Series) -> bool:
 
 def distinct(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """For each cell, its place in a list of the distinct values as text. A null has the last."""
+    if len(cells) == 1 and isinstance(only := cells.array[0], str | np.integer):
+        return np.zeros(1, int), [str(only), ""]  # For one row, factorising is most of the time.
     try:
         places, values = pd.factorize(cells)
     except TypeError:
@@ -153,15 +156,17 @@ def tidy(text: str) -> str:
 
 def as_numbers(cells: pd.Series, where: Where) -> np.ndarray:
     """In float64, with NaN for a missing value. A duration counts its seconds."""
-    if types.is_timedelta64_dtype(cells):
+    if cells.dtype.kind == "m":
         cells = cells.dt.total_seconds()
-    if types.is_numeric_dtype(cells) and not types.is_complex_dtype(cells):
+    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
+        numbers = cells.to_numpy(np.float64)  # For one row, pandas' checks cost ten times this.
+    elif types.is_numeric_dtype(cells) and not types.is_complex_dtype(cells):
         numbers = cells.to_numpy(np.float64, na_value=np.nan)
     else:
         places, text = _tidied(cells)
         remedy = "Write numbers as 1234.5, with no units or thousands marks"
         numbers = _checked(parse_numbers(text), places, text, where, f"a number. {remedy}")
-    if (huge := abs(numbers) > np.finfo(np.float32).max / 2).any():
+    if (huge := abs(numbers) > _LARGEST).any():
         raise InputError(
             f"{where(int(huge.argmax()))}: the value is infinite or too large. Put a number there, "
             "or leave it missing."
@@ -248,9 +253,12 @@ def parse_numbers(text: Iterable[str]) -> np.ndarray:
 def _seconds(dates: pd.Series | np.ndarray, format: str | None = None) -> np.ndarray:
     if isinstance(dates, np.ndarray):
         dates = np.array([text.removesuffix(" UTC").removesuffix(" GMT") for text in dates], object)
-    times = pd.to_datetime(pd.Series(dates), format=format, utc=True, errors="coerce")
-    naive = times.dt.tz_localize(None).to_numpy("datetime64[us]")
-    return (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    if not isinstance(dates.dtype, np.dtype) or dates.dtype.kind != "M":
+        times = pd.to_datetime(pd.Index(dates), format=format, utc=True, errors="coerce")
+        dates = pd.DatetimeIndex(times).to_numpy("datetime64[us]")
+    return (np.asarray(dates).astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(
+        1, "s"
+    )
 
 
 def _checked(

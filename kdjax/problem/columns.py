@@ -219,29 +219,31 @@ class Table(NamedTuple):
         """The rows `index` of `x`, by default all. It warns of what training never showed."""
         frame = self._frame(x, name)
         frame = frame if index is None else frame.iloc[index]
+        by_column = {str(column): cells for column, cells in frame.items()}
         features, unseen, missing, unzoned = [], {}, {}, {}
         for column in (*self.numbers, *self.categories):
-            cells = frame[column.name]
+            cells = by_column[column.name]
             values = column.read(cells, _where(name, column.name, index))
             features.append(values)
             gaps = np.isnan(values[:, 0])
             if isinstance(column, Category):
-                unseen[column.name] = cells[values[:, 0] == UNSEEN]
+                unseen[column.name] = values[:, 0] == UNSEEN
             elif not column.gaps:
-                missing[column.name] = cells[gaps]
+                missing[column.name] = gaps
             if isinstance(column, Date) and column.zoned is not None:
-                unzoned[column.name] = cells[~gaps & (reading.have_zones(cells) != column.zoned)]
-        _warn(name, unseen, "unseen categories", "each for an average of the known ones")
-        _warn(name, missing, "missing values where training had none", "each for the median")
+                unzoned[column.name] = ~gaps & (reading.have_zones(cells) != column.zoned)
+        _warn(name, by_column, unseen, "unseen categories", "each for an average of the known ones")
+        what = "missing values where training had none"
+        _warn(name, by_column, missing, what, "each for the median")
         what = "times that have no zone where training had one, or the reverse,"
-        _warn(name, unzoned, what, "a time with no zone for UTC")
+        _warn(name, by_column, unzoned, what, "a time with no zone for UTC")
         return np.hstack(features, dtype=np.float32)
 
     def _frame(self, x: RawRows, name: str) -> pd.DataFrame:
         names = tuple(column.name for column in self.columns)
         x = as_pandas(by_name(x, names, name))
         if isinstance(x, pd.DataFrame):
-            return x.set_axis(names, axis="columns")
+            return x
         rows = list(x) if isinstance(x, pd.Series) else x
         try:
             records = isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows[:1])
@@ -293,8 +295,14 @@ def _where(table: str, column: str, index: np.ndarray | None) -> Where:
     return lambda row: f"{table}, row {row if index is None else index[row]}, column {column!r}"
 
 
-def _warn(name: str, found: Mapping[str, pd.Series], what: str, stand_in: str) -> None:
-    found = {column: cells for column, cells in found.items() if len(cells)}
+def _warn(
+    name: str,
+    columns: Mapping[str, pd.Series],
+    masks: Mapping[str, np.ndarray],
+    what: str,
+    stand_in: str,
+) -> None:
+    found = {column: columns[column][mask] for column, mask in masks.items() if mask.any()}
     if not found:
         return
     places = [

@@ -84,7 +84,7 @@ def feature_names(x: RawRows) -> tuple[str, ...] | None:
         return tuple(frames.wrapped(x).columns)
     if not isinstance(x, pd.DataFrame):
         return None
-    names = tuple(map(str, x.columns))
+    names = tuple(map(str, x.columns.tolist()))
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise InputError(f"Two columns are named {twice!r}. Rename one.")
@@ -97,7 +97,7 @@ def by_name(x: RawRows, names: tuple[str, ...] | None, name: str = "x") -> RawRo
         return x
     if isinstance(x, pd.Series) and set(names) <= set(map(str, x.index)):  # `table.iloc[0]`
         x = x.to_frame().T.infer_objects()
-    if (own := feature_names(x)) is None:
+    if (own := feature_names(x)) is None or own == names:
         return x
     position = {column: index for index, column in enumerate(own)}
     if missing := [column for column in names if column not in position]:
