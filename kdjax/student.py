@@ -117,7 +117,15 @@ class Student:
         return np.asarray(self.classes)[self.predict_proba(x).argmax(1)]
 
     def evaluate(
-        self, x: RawRows, y: Labels | None = None, teachers: Teachers = ()
+        self,
+        x: RawRows,
+        y: Labels | None = None,
+        teachers: Teachers = (),
+        *,
+        by: Labels | None = None,
+        confidence: float | None = None,
+        resamples: int = 1000,
+        seed: int = 0,
     ) -> dict[str, Any]:
         """Scores the student on these rows. Each teacher is asked about each row, once.
 
@@ -126,17 +134,26 @@ class Student:
             y: A class name for each row. Rows with None or NaN count only for agreement. A class
                 that the student does not have counts as wrong, and is left out of the log loss.
             teachers: Any teachers of the student's classes, as `fit` takes them.
+            by: A subgroup's name for each row, such as its hospital.
+            confidence: Such as 0.95, for percentile bootstrap intervals over the rows.
+            resamples: How many the bootstrap draws.
+            seed: The bootstrap's.
 
         Returns:
-            With labels: "accuracy", "balanced_accuracy", "macro_f1", "log_loss", the expected
-            "calibration_error" over 15 equal bins of confidence (Guo et al., 2017), and the
-            "recall" of each class, which is NaN if it has no row.
+            With labels: "accuracy", "balanced_accuracy", "macro_f1", "auroc", "auprc",
+            "log_loss", the expected "calibration_error" over 15 equal bins of confidence (Guo et
+            al., 2017), and the "recall" of each class, which is NaN if it has no row.
 
             With teachers: "teacher_agreement", by name, is the share of the rows that a teacher
             answered on which the student, held to that teacher's classes, picks as it does.
             "agreement" is that share over all teachers' answers.
+
+            With `confidence`: "intervals" has `(low, high)` for each score that is one number.
+
+            With `by`: "subgroups" has all of this for each name, with its number of "rows".
         """
-        return evaluation.evaluate(self._logits, self.classes, x, y, teachers)
+        bootstrap = evaluation.Bootstrap.of(confidence, resamples, seed)
+        return evaluation.evaluate(self._logits, self.classes, x, y, teachers, by, bootstrap)
 
     def calibrated(self, x: RawRows, y: Labels) -> Self:
         """A new student, whose probabilities suit rows like these.

@@ -121,7 +121,7 @@ def fit_column(name: str, cells: pd.Series, where: Where) -> Column:
         kind = "category"  # It says nothing, so whatever comes later is merely unseen.
     if kind == "category":
         reading.check_categories(cells, where)
-        return Category(name, _codes(cells))
+        return Category(name, fit_codes(cells))
     if kind == "number":
         values = reading.as_numbers(cells, where)
         return Number(name, _median(values), bool(np.isnan(values).any()))
@@ -139,7 +139,7 @@ def _median(values: np.ndarray) -> float:
     return float(np.median(known)) if len(known) else 0.0
 
 
-def _codes(cells: pd.Series) -> dict[str, int]:
+def fit_codes(cells: pd.Series) -> dict[str, int]:
     """The commonest category is 0. The rarest share the last code, if there are too many."""
     places, text = reading.distinct(cells)
     # Among declared categories, "NA" may be North America.

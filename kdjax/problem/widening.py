@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from kdjax.problem.columns import UNSEEN, Category, Column, Number, Table, _codes
+from kdjax.problem.columns import UNSEEN, Category, Column, Number, Table, fit_codes
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.scaling import NumberScaling, Ranks, TableScaling
 
@@ -75,7 +75,7 @@ def _read(column: Column, cells: pd.Series, rows: np.ndarray) -> np.ndarray:
 
 def _with_categories(column: Category, cells: pd.Series, rows: np.ndarray) -> Category:
     unseen = cells[_read(column, cells, rows) == UNSEEN]
-    fresh = {text: column.size + code for text, code in _codes(unseen).items()}
+    fresh = {text: column.size + code for text, code in fit_codes(unseen).items()}
     return column._replace(codes={**column.codes, **fresh})
 
 
