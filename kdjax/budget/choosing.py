@@ -15,6 +15,7 @@ from kdjax.geometry.embedding import embed
 from kdjax.geometry.simplex import normalised
 from kdjax.geometry.structure import Structure
 from kdjax.sweeping.plan import Plan
+from kdjax.teachers.tally import Tally
 
 _ROUNDS = 8  # after the first
 _FIRST_SHARE = 0.2
@@ -28,9 +29,14 @@ def ask_in_rounds(plan: Plan, shares: Shares, decisions: Decisions) -> np.ndarra
     chooser, left = _Chooser(plan, shares), np.arange(len(shares.pool))
     mask = np.ones(len(plan.dataset.all_rows.values), bool)
     mask[shares.asked] = False
-    for number, size in enumerate(round_sizes(shares.chosen)):
-        part, pick = f"round {number}", functools.partial(chooser.pick, left, number, size)
-        picked = np.sort(decisions.for_good(part, pick, context=(len(left), size)))
+    for number, size in enumerate(sizes := round_sizes(shares.chosen)):
+        part, context = f"round {number}", (len(left), size)
+        if isinstance(plan.queries, Tally) and not decisions.is_made(part, context):
+            (candidates,) = plan.questions(shares.pool[left])
+            plan.queries.ask_some(candidates, sum(sizes[number:]), shares.repeats)
+            break
+        pick = functools.partial(chooser.pick, left, number, size)
+        picked = np.sort(decisions.for_good(part, pick, context))
         rows, left = shares.pool[left[picked]], np.delete(left, picked)
         for question in plan.questions(rows, part):
             plan.queries.ask(question, shares.repeats)

@@ -38,12 +38,19 @@ class Decisions:
         """As `once`, and alike in any call with these rows, caches, seed, budget and `context`."""
 
         def through_caches() -> np.ndarray:
-            topic = f"{self._topic} {name} {context}"
+            topic = self._topic_of(name, context)
             if (numbers := self.recalled(topic)) is None:
                 self.remember(topic, numbers := decide())
             return numbers
 
         return self.once(name, through_caches if self._plan.queries.caches else decide)
+
+    def is_made(self, name: str, context: object = None) -> bool:
+        """Whether `for_good` would find it noted."""
+        if self._journal.ledger and self._journal.ledger.noted(name) is not None:
+            return True
+        caches = self._plan.queries.caches
+        return bool(caches) and self.recalled(self._topic_of(name, context)) is not None
 
     def recalled(self, topic: str) -> np.ndarray | None:
         notes = (cache.noted(topic) for cache in self._plan.queries.caches)
@@ -75,6 +82,9 @@ class Decisions:
         return hashlib.sha256(
             b"".join([facts.encode(), *map(np.ndarray.tobytes, rows)])
         ).hexdigest()
+
+    def _topic_of(self, name: str, context: object) -> str:
+        return f"{self._topic} {name} {context}"
 
     def _noted(self, name: str, decide: Decide) -> np.ndarray:
         ledger = self._journal.ledger

@@ -22,11 +22,16 @@ def ask(plan: Plan, journal: Journal) -> tuple[Plan, Answers | None]:
     """The plan with its classes and any invented rows, and the answers that it needs."""
     plan, answers = plan.in_version(journal.version), None
     if len(plan.wanted_rows):
-        plan.queries.open(plan.dataset.classes, journal.hosts, journal.ledger)
-        dataset = _spend(plan, journal) if plan.budget else _ask_about_all(plan, journal)
+        dataset = put_questions(plan, journal)
         answers = plan.queries.close(len(dataset.all_rows.values))
         plan = dataclasses.replace(plan, dataset=dataset)
     return plan.with_classes(answers), answers
+
+
+def put_questions(plan: Plan, journal: Journal) -> Dataset:
+    """Leaves the answers with the plan's `queries`. The data set gains any invented rows."""
+    plan.queries.open(plan.dataset.classes, journal.hosts, journal.ledger)
+    return _spend(plan, journal) if plan.budget else _ask_about_all(plan, journal)
 
 
 def _ask_about_all(plan: Plan, journal: Journal) -> Dataset:

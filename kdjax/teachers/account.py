@@ -48,6 +48,23 @@ class Question(NamedTuple):
         return Question(x, rows[some], places[some], part, numbers[some])
 
 
+class Lookup(NamedTuple):
+    """What the ledger and the cache have of a question. Each index counts among its rows.
+
+    Attributes:
+        keys: The rows' digests, if there is a cache.
+        left: The rows that they lack.
+        sources: For each of those, the first that equals it.
+        new: The rows to send.
+    """
+
+    found: list[Block]
+    keys: np.ndarray
+    left: np.ndarray
+    sources: np.ndarray
+    new: np.ndarray
+
+
 class Account:
     """Gets a teacher's answers from the ledger, from its cache or, within the cap, from itself.
 
@@ -90,12 +107,7 @@ class Account:
         """Of its first call, `repeats` rows are sent again. Messages call the rows `shown`."""
         x, rows = question.x, question.rows
         shown = rows if shown is None else shown
-        found, keys = list(self._from_ledger(question)), self._digests(question)
-
-        def add(at: np.ndarray, probs: np.ndarray) -> None:
-            if self._ledger and question.part:
-                self._ledger.keep(self._number, question.part, question.numbers[at], probs)
-            found.append((at, probs))
+        found, keys, left, sources, new = self._look_up(question, classes)
 
         def columns() -> Names:
             return classes or (tuple(range(found[0][1].shape[1])) if found else None)
@@ -107,16 +119,9 @@ class Account:
             if self.cache:
                 probs = probs[firsts(keys[at])]
                 self.cache.put(keys[at], classes, probs)
-            add(at, probs)
+            found.append(self._kept(question, at, probs))
             bar.advance(task, len(at))
 
-        for block in self._from_cache(question, keys, _left(found, len(rows)), classes):
-            add(*block)
-        left = _left(found, len(rows))
-        # Equal rows would get one answer from the cache next time, so they do now.
-        sources = left[firsts(keys[left])] if self.cache else left
-        is_one_call = self._cap is None and len(left) <= self.teacher.batch_size
-        new = left if is_one_call else np.unique(sources)  # A lone call has the rows as given.
         known = len(found)
         jobs = (
             functools.partial(answer, at, select(x, rows[at]) if self.is_live else rows[at])
@@ -151,15 +156,10 @@ class Account:
 
         Saved answers are compared whole. Questions may cost money, so a live teacher gets a few.
         """
-        if self.is_live and not self.teacher.check_repeatable:
+        if (compared := self._to_compare(question)) is None:
             return ""
-        if not (found := list(self._from_ledger(question))):
-            return ""
-        at = np.unique(np.concatenate([at for at, _ in found]))
-        if self.is_live and len(at) > _ROWS_COMPARED:
-            at = at[np.linspace(0, len(at) - 1, _ROWS_COMPARED).round().astype(int)]
-        before, rows = _joined(found, len(question.rows), None)[at], question.rows[at]
-        now = self.ask(Question(question.x, rows, question.places[at]), classes)
+        again, before = compared
+        now, rows = self.ask(again, classes), again.rows
         if now.shape != before.shape:
             return f"teacher {self.name!r} now has {now.shape[1]} classes"
         gaps = abs(now - before).max(1)
@@ -170,6 +170,34 @@ class Account:
         change = f"teacher {self.name!r} now answers row {rows[gaps.argmax()]} differently"
         hint = "if it is meant to be random, set check_repeatable to false"
         return f"{change} ({hint})" if self.is_live else change
+
+    def _to_compare(self, question: Question) -> tuple[Question, np.ndarray] | None:
+        """Rows that the ledger has answers about, if any, and those answers."""
+        if self.is_live and not self.teacher.check_repeatable:
+            return None
+        if not (found := list(self._from_ledger(question))):
+            return None
+        at = np.unique(np.concatenate([at for at, _ in found]))
+        if self.is_live and len(at) > _ROWS_COMPARED:
+            at = at[np.linspace(0, len(at) - 1, _ROWS_COMPARED).round().astype(int)]
+        before = _joined(found, len(question.rows), None)[at]
+        return Question(question.x, question.rows[at], question.places[at]), before
+
+    def _look_up(self, question: Question, classes: Names) -> Lookup:
+        found, keys = list(self._from_ledger(question)), self._digests(question)
+        cached = self._from_cache(question, keys, _left(found, len(question.rows)), classes)
+        found += [self._kept(question, *block) for block in cached]
+        left = _left(found, len(question.rows))
+        # Equal rows would get one answer from the cache next time, so they do now.
+        sources = left[firsts(keys[left])] if self.cache else left
+        is_one_call = self._cap is None and len(left) <= self.teacher.batch_size
+        new = left if is_one_call else np.unique(sources)  # A lone call has the rows as given.
+        return Lookup(found, keys, left, sources, new)
+
+    def _kept(self, question: Question, at: np.ndarray, probs: np.ndarray) -> Block:
+        if self._ledger and question.part:
+            self._ledger.keep(self._number, question.part, question.numbers[at], probs)
+        return at, probs
 
     def _from_ledger(self, question: Question) -> Iterator[Block]:
         if not (self._ledger and question.part):

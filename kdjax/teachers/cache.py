@@ -25,6 +25,7 @@ from kdjax.teachers.teacher import Teacher
 
 VERSION = 1
 
+_WAIT_SECONDS = 60
 _TABLE = "answers (key BLOB PRIMARY KEY, probs BLOB NOT NULL)"
 _NOTES = "CREATE TABLE IF NOT EXISTS notes (key BLOB PRIMARY KEY, numbers BLOB NOT NULL)"
 
@@ -113,13 +114,31 @@ class Cache:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(sqlite3.connect(self._path, timeout=60)) as database, database:
+            with contextlib.closing(self._connect()) as database, database:
                 yield database
         except (OSError, sqlite3.Error) as error:
             raise InputError(
                 f"Cannot use the cache {self._path}: {error}. Choose another folder."
             ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        return sqlite3.connect(self._path, timeout=_WAIT_SECONDS)
+
+
+class ReadOnlyCache(Cache):
+    """Forgets what it is given, and makes no file."""
+
+    def _write(self, table: str, entries: Sequence[tuple[bytes, bytes]]) -> None:
+        pass
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path.exists() and self._path.stat().st_size:
+            address = f"{self._path.absolute().as_uri()}?mode=ro"
+            return sqlite3.connect(address, timeout=_WAIT_SECONDS, uri=True)
+        empty = sqlite3.connect(":memory:")
+        empty.execute(f"CREATE TABLE {_TABLE}")
+        return empty
 
 
 def _hashes(header: object, contents: Iterable[bytes]) -> list[bytes]:

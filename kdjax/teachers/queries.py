@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class Queries:
         teachers: Each under a name of its own.
     """
 
+    _kind_of_account = Account
+
     def __init__(
         self,
         teachers: Teachers | None,
@@ -45,13 +47,17 @@ class Queries:
         """No teacher is sent more than `cap` rows. Saved answers must be about the rows of `x`."""
         self.teachers, self._progress = _named(teachers), progress
         self._accounts = [
-            Account(teacher, name, number, cap)
+            self._kind_of_account(teacher, name, number, cap)
             for number, (name, teacher) in enumerate(self.teachers.items())
         ]
         self._held: list[tuple[np.ndarray, Answers]] = []
         self._numbered: Names = None  # the columns of the first answer, for want of names
         for name, teacher in self.teachers.items():
             _check_saved(teacher, name, x)
+
+    def another(self, teachers: Teachers, x: RawRows, *, cap: int | None) -> Self:
+        """For other rows of the same sweep."""
+        return type(self)(teachers, x, cap=cap, progress=self._progress)
 
     @property
     def taught(self) -> dict[str, tuple[ClassName, ...]]:
@@ -105,7 +111,7 @@ class Queries:
             if account.name in names:
                 account.sent += rows
 
-    def catch_up(self, other: "Queries") -> None:
+    def catch_up(self, other: Self) -> None:
         """Counts what `other` has sent, which asks the same teachers about other rows."""
         for ours, theirs in zip(self._accounts, other._accounts, strict=True):
             ours.sent = max(ours.sent, theirs.sent)
@@ -150,8 +156,7 @@ class Queries:
     def change_since_ledger(self, question: Question) -> str:
         """Says where a teacher departs from its answers in the ledger, if one does."""
         for account in self._accounts:
-            classes = account.teacher.classes or self._classes.names or None
-            if change := account.change_since_ledger(question, classes):
+            if change := account.change_since_ledger(question, self._names(account)):
                 return change
         return ""
 
@@ -180,6 +185,9 @@ class Queries:
                 f"were not asked about some rows: {missed}."
             )
         return Answers(message["probs"], tuple(map(tuple, columns)), classes)
+
+    def _names(self, account: Account) -> Names:
+        return account.teacher.classes or self._classes.names or None
 
     def _hold(self, question: Question, get: Callable[[Account, Names], np.ndarray]) -> None:
         if self._hosts.leads:

@@ -79,8 +79,10 @@ class Traced:
         if isinstance(student, str | os.PathLike):
             described, variables = read(Path(student), None)
             model, scaling = described.model, described.raw_scaling
+            calibration = described.calibration
         else:
             model, variables, scaling = student.model, student.variables, student.scaling
+            calibration = student.calibration
         parts = getattr(scaling, "members", [scaling])
         is_plain = all(isinstance(part, NumberScaling | Integers) for part in parts)
         if not is_plain or any(x.dtype == np.float64 for x in jax.tree.leaves(scaling)):
@@ -89,7 +91,8 @@ class Traced:
         def apply(weights: chex.ArrayTree, rows: Array, lengths: Array | None) -> Array:
             x = jax.tree.map(functools.partial(_in_dtype, dtype=dtype), scaling(rows))
             outputs: Any = model.apply(weights, x, lengths)
-            return jax.nn.softmax(outputs.logits.astype(np.float32))
+            logits = outputs.logits.astype(np.float32)
+            return jax.nn.softmax(logits if calibration is None else calibration(logits))
 
         return cls(apply, variables, dtype)
 
