@@ -92,11 +92,11 @@ class Tabular(Model):
     def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
         x, params = graph("Flatten", x), variables["params"]
         if "steps" in params:
-            count, end = len(params["steps"]), np.iinfo(np.int64).max
+            count, end = params["steps"].shape[0], np.iinfo(np.int64).max
             ranks = graph("Unsqueeze", graph("Slice", x, [0], [count], [1]), [2])
             offsets = graph("Sub", graph("Mul", ranks, self._sharpness), self._middles)
             passed = graph("Clip", offsets, np.float32(-0.5), np.float32(0.5))
-            kernel = self._kernel(params["steps"], params["slopes"])
+            kernel = graph("Add", params["steps"], graph("Div", params["slopes"], self._sharpness))
             embedded = graph("MatMul", graph("Transpose", passed, perm=[1, 0, 2]), kernel)
             embedded = graph("Flatten", graph("Transpose", embedded, perm=[1, 0, 2]))
             x = graph("Concat", embedded, graph("Slice", x, [count], [end], [1]), axis=1)
