@@ -1,17 +1,18 @@
 """Weights of 8 bits, with a scale for each output of a layer."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from scipy.special import softmax
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, warn
 from kdjax.export.description import Description
 from kdjax.models.base import Variables
 
 _LARGEST = 127
-_FEWEST_WEIGHTS = 512  # A smaller array would save less than its scales and nodes cost.
+_FEWEST_WEIGHTS = 512  # A smaller array would save little more than its scales and nodes cost.
 _TOLERANCE = 0.05
 
 
@@ -21,24 +22,44 @@ class Int8(NamedTuple):
     levels: np.ndarray
     scales: np.ndarray
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.levels.shape
+
+    def transpose(self, *axes: int) -> Self:
+        return jax.tree.map(lambda array: array.transpose(*axes), self)
+
 
 def packed(variables: Variables) -> Variables:
     """With an `Int8` in place of each large kernel or embedding."""
-    return jax.tree.map(_packed, variables)
+    if not any(map(_packs, jax.tree.leaves(variables["params"]))):
+        warn(
+            f"int8 is for float32 kernels of {_FEWEST_WEIGHTS} weights or more. This student has "
+            "none, so its weights stay as they are."
+        )
+    return _with_params(lambda weights: _packed(weights) if _packs(weights) else weights, variables)
 
 
 def rounded(variables: Variables) -> Variables:
     """With the values that `packed` stands for. Rounding them again changes nothing."""
 
-    def unpacked(weights: Int8 | np.ndarray) -> np.ndarray:
-        return weights.levels * weights.scales if isinstance(weights, Int8) else weights
+    def restored(weights: np.ndarray) -> np.ndarray:
+        return np.multiply(*_packed(weights)) if _packs(weights) else weights
 
-    return jax.tree.map(lambda weights: unpacked(_packed(weights)), variables)
+    return _with_params(restored, variables)
 
 
 def checked(student: Description, variables: Variables) -> Variables:
-    """`rounded`, unless that makes another student of it."""
-    after, (rows, _) = rounded(variables), student.encoder.trial_rows()
+    """`rounded`, unless that would break the student's promise or move its answers too far."""
+    after = rounded(variables)
+    if jax.tree.all(jax.tree.map(np.array_equal, variables, after)):
+        return after
+    if student.deferral is not None:
+        raise InputError(
+            "This student's promise was measured on weights that int8 would change. Round them "
+            "first, with student.rounded().deferring(...), and export that."
+        )
+    rows, _ = student.encoder.trial_rows()
     old, new = (softmax(student.logits(own, rows), axis=1) for own in (variables, after))
     if (difference := np.abs(new - old).max()) > _TOLERANCE:
         raise InputError(
@@ -49,10 +70,17 @@ def checked(student: Description, variables: Variables) -> Variables:
     return after
 
 
-def _packed(weights: np.ndarray) -> Int8 | np.ndarray:
-    weights = np.asarray(weights)
-    if weights.ndim < 2 or weights.size < _FEWEST_WEIGHTS or weights.dtype != np.float32:
-        return weights
+def _with_params(change: Callable[[np.ndarray], object], variables: Variables) -> Variables:
+    """A copy on the host. Other collections hold statistics, which stay exact."""
+    copy = jax.tree.map(np.array, variables)
+    return copy | {"params": jax.tree.map(change, copy["params"])}
+
+
+def _packs(weights: np.ndarray) -> bool:
+    return weights.ndim > 1 and weights.size >= _FEWEST_WEIGHTS and weights.dtype == np.float32
+
+
+def _packed(weights: np.ndarray) -> Int8:
     peaks = np.abs(weights).max(tuple(range(weights.ndim - 1)), keepdims=True)
     # With 16 bits to a scale, its product with a level is exact in float32.
     mantissas, exponents = np.frexp(peaks / _LARGEST)

@@ -3,6 +3,7 @@
 `lengths` is "" where rows are equally long.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,16 @@ class Encoded(NamedTuple):
     invalid: str
 
 
-def encode(graph: Graph, encoder: Encoder, *, feature_axis: bool) -> Encoded:
-    """Without a `feature_axis` in the rows, the model's input gains one."""
+def encode(graph: Graph, encoder: Encoder, *, new_axis: bool) -> Encoded:
+    """With `new_axis`, the model's input gains a last axis of one feature."""
+    encoded = _encode(graph, encoder)
+    return encoded._replace(x=graph("Unsqueeze", encoded.x, [-1])) if new_axis else encoded
+
+
+def _encode(graph: Graph, encoder: Encoder) -> Encoded:
     scaling = encoder.scaling
     if isinstance(scaling, TableScaling):
-        table = _table(graph, Table(encoder.columns), scaling)
-        return table if feature_axis else table._replace(x=graph("Unsqueeze", table.x, [-1]))
+        return _table(graph, Table(encoder.columns), scaling)
 
     x, lengths = "x", "lengths" if encoder.ragged else ""
     dtype = np_dtype_to_tensor_dtype(encoder.dtype)
@@ -42,13 +47,22 @@ def encode(graph: Graph, encoder: Encoder, *, feature_axis: bool) -> Encoded:
     inputs = [make_tensor_value_info("x", dtype, shape)]
     if lengths:
         inputs.append(make_tensor_value_info(lengths, TensorProto.INT32, ["rows"]))
-    if not feature_axis:
-        x = graph("Unsqueeze", x, [-1])
-    if encoder.fills_gaps:
-        x = _interpolate(graph, x, lengths)
+    if encoder.is_series:
+        x = _series(graph, encoder, x, lengths)
     if isinstance(scaling, Integers):
         return Encoded(inputs, x, lengths, _invalid(graph, graph("Cast", x, to=_FLOAT), lengths))
     return Encoded(inputs, _scaled(graph, x, scaling), lengths, _invalid(graph, x, lengths))
+
+
+def _series(graph: Graph, encoder: Encoder, x: str, lengths: str) -> str:
+    """As `Encoder.read` leaves sequences: with their gaps closed, and zeros after their ends."""
+    step_shape = encoder.model_shape()[1:]
+    x = graph("Reshape", x, [0, 0, math.prod(step_shape)])
+    if encoder.fills_gaps:
+        x = _interpolate(graph, x, lengths)
+    if lengths:
+        x = graph("Where", _live(graph, x, lengths), x, encoder.dtype.type(0))
+    return graph("Reshape", x, [0, 0, *step_shape])
 
 
 def _scaled(graph: Graph, x: str, scaling: NumberScaling) -> str:
@@ -140,8 +154,6 @@ def _live(graph: Graph, x: str, lengths: str) -> str:
 def _invalid(graph: Graph, x: str, lengths: str) -> str:
     """`[rows, 1]`: whether a row is empty, or holds a value that is not finite."""
     zeros = graph("Sub", x, x)  # NaN wherever x is not finite
-    if lengths:
-        zeros = graph("Where", _live(graph, x, lengths), zeros, np.float32(0))
     invalid = graph("IsNaN", graph("ReduceSum", graph("Flatten", zeros), [1]))
     if lengths:
         invalid = graph("Or", invalid, graph("Unsqueeze", graph("Less", lengths, np.int32(1)), [1]))

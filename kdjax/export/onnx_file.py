@@ -1,5 +1,7 @@
 """A student as an ONNX model, from raw rows to probabilities."""
 
+import json
+import textwrap
 from pathlib import Path
 
 import jax
@@ -9,7 +11,8 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from kdjax.errors import InputError, warn
-from kdjax.export import description
+from kdjax.export import int8
+from kdjax.export.description import DEFER, KEY, Description, dumps
 from kdjax.export.onnx_encoder import Encoded, encode
 from kdjax.export.onnx_graph import Graph
 from kdjax.models import ensemble
@@ -18,34 +21,52 @@ from kdjax.problem.cells import NULLS
 from kdjax.problem.columns import Category, Column
 from kdjax.problem.rows import RawRows
 
-# Old enough for runtimes from 2022 on.
-_OPSET = 17
+_OPSET = 17  # Old enough for runtimes from 2022 on.
+_MODULE_OPSET = 21  # The oldest that jax2onnx supports.
 _ML_OPSET = 3
-_IR_VERSION = 8
 _OUTPUT = "probabilities"
+_SHORT = ("format", "version", "classes", "input_shape", "feature_names", "fill", "deferral")
 
 
-def write(path: Path, student: description.Description, variables: Variables) -> None:
-    if not student.members[0].model.has_onnx_body():
-        raise InputError(
-            "ResNets and your own modules do not export to ONNX. Export this student as stablehlo "
-            "or safetensors."
-        )
+def write(
+    path: Path,
+    student: Description,
+    variables: Variables,
+    *,
+    weights: str = "float32",
+    description: str | None = None,
+) -> None:
+    if weights not in ("float32", "int8"):
+        raise InputError(f"weights must be float32 or int8, not {weights!r}.")
+    if description not in (None, "full", "short"):
+        raise InputError(f"description must be full or short, not {description!r}.")
+    short = description == "short" or (description is None and weights == "int8")
+    variables = int8.packed(variables) if weights == "int8" else jax.tree.map(np.asarray, variables)
+    if sum(array.nbytes for array in jax.tree.leaves(variables)) > onnx.checker.MAXIMUM_PROTOBUF:
+        raise InputError("An ONNX file holds at most 2 GB. Export this student as safetensors.")
     for column in student.encoder.columns:
         _warn_of_nulls(column)
-    graph, inputs = _graph(student, jax.tree.map(np.asarray, variables))
-    shape: list[str | int] = ["rows", len(student.classes)]
-    outputs = [helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, shape)]
-    opsets = {"": _OPSET} | {node.domain: _ML_OPSET for node in graph.nodes if node.domain}
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "student", inputs, outputs, graph.constants),
-        producer_name="kdjax",
-        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
-        ir_version=_IR_VERSION,
-    )
-    helper.set_model_props(model, {description.KEY: description.dumps(student)})
-    onnx.checker.check_model(model, full_check=True)
+
+    graph = Graph(_OPSET if student.members[0].model.has_onnx_body() else _MODULE_OPSET)
+    body = _body(graph, student, variables)
+    versions = {"": graph.opset} | {node.domain: _ML_OPSET for node in graph.nodes if node.domain}
+    opsets = [helper.make_opsetid(*version) for version in versions.items()]
+    model = helper.make_model_gen_version(body, producer_name="kdjax", opset_imports=opsets)
+    helper.set_model_props(model, {KEY: _short(student) if short else dumps(student)})
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise _unusable(error) from error
     path.write_bytes(model.SerializeToString())
+
+
+def _short(student: Description) -> str:
+    """What a caller needs. The model and its scaling are in the graph."""
+    full = json.loads(dumps(student))
+    short = {"short": True} | {name: full[name] for name in _SHORT if name in full}
+    if columns := full["columns"]:
+        short["columns"] = [{"kind": column["kind"], "name": column["name"]} for column in columns]
+    return json.dumps(short, ensure_ascii=False, separators=(",", ":"))
 
 
 def _warn_of_nulls(column: Column) -> None:
@@ -59,19 +80,22 @@ def _warn_of_nulls(column: Column) -> None:
             )
 
 
-def _graph(
-    student: description.Description, variables: Variables
-) -> tuple[Graph, list[onnx.ValueInfoProto]]:
-    graph, members = Graph(), student.members
-    weights = ensemble.split(variables, len(members)) if student.scalings else [variables]
-    added = [_add(graph, *member) for member in zip(members, weights, strict=True)]
-    encoded, probs = added[0]
-    if len(added) > 1:
-        probs = graph("Mean", *(probs for _, probs in added))
+def _body(graph: Graph, student: Description, variables: Variables) -> onnx.GraphProto:
+    encoded, logits = _logits(graph, student, variables)
     # An export cannot raise, so a row that the student would refuse gives NaN. Left alone, a
     # runtime's pooling or LSTM may turn a NaN into a plausible answer.
-    probs = graph("Where", encoded.invalid, np.float32(np.nan), probs)
+    refused = graph("Or", encoded.invalid, graph("IsNaN", graph("ReduceSum", logits, [1])))
+    probs = graph("Where", refused, np.float32(np.nan), graph("Softmax", logits))
     graph.nodes.append(helper.make_node("Identity", [probs], [_OUTPUT]))
+    shape: list[str | int] = ["rows", len(student.classes)]
+    outputs = [helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, shape)]
+    if student.deferral is not None:
+        top = graph("TopK", logits, [2], axis=1)
+        margin = graph("Sub", *(graph("Gather", top, [place], axis=1) for place in (0, 1)))
+        unsure = graph("Not", graph("Greater", margin, np.float32(student.deferral.threshold)))
+        defer = graph("Squeeze", graph("Or", refused, unsure), [1])
+        graph.nodes.append(helper.make_node("Identity", [defer], [DEFER]))
+        outputs.append(helper.make_tensor_value_info(DEFER, TensorProto.BOOL, ["rows"]))
 
     taken = {name for node in graph.nodes for name in node.output}
     taken |= {"", *(constant.name for constant in graph.constants)}
@@ -80,22 +104,55 @@ def _graph(
             f"An ONNX input cannot be named {min(clashes)!r}. Rename that column and train again, "
             "or export the student as safetensors."
         )
-    return graph, encoded.inputs
+    return helper.make_graph(graph.nodes, "student", encoded.inputs, outputs, graph.constants)
 
 
-def _add(
-    graph: Graph, student: description.Description, variables: Variables
-) -> tuple[Encoded, str]:
-    """Adds the nodes from the file's inputs to one model's probabilities."""
-    feature_axis = student.model.has_feature_axis(student.encoder.model_shape())
-    encoded = encode(graph, student.encoder, feature_axis=feature_axis)
-    features = student.model.onnx_body(graph, variables, encoded.x, encoded.lengths)
-    head = variables["params"]["head"]
-    return encoded, graph("Softmax", graph("Gemm", features, head["kernel"], head["bias"]))
+def _logits(graph: Graph, student: Description, variables: Variables) -> tuple[Encoded, str]:
+    """Adds the nodes from the file's inputs to the student's logits, up to a constant."""
+    members = student.members
+    weights = ensemble.split(variables, len(members)) if student.scalings else [variables]
+    added = [_member(graph, *member) for member in zip(members, weights, strict=True)]
+    encoded, logits = added[0]
+    if len(added) > 1:
+        each = (graph("Unsqueeze", graph("LogSoftmax", own), [0]) for _, own in added)
+        logits = graph("ReduceLogSumExp", graph("Concat", *each, axis=0), axes=[0], keepdims=0)
+    if (calibration := student.calibration) is not None:
+        logits = graph("Div", logits, np.float32(calibration.temperature))
+        logits = graph("Add", logits, np.array(calibration.biases, np.float32))
+    return encoded, logits
+
+
+def _member(graph: Graph, student: Description, variables: Variables) -> tuple[Encoded, str]:
+    model, encoder = student.model, student.encoder
+    if model.has_onnx_body():
+        encoded = encode(graph, encoder, new_axis=not model.has_feature_axis(encoder.model_shape()))
+        features = model.onnx_body(graph, variables, encoded.x, encoded.lengths)
+        head = variables["params"]["head"]
+        return encoded, graph("Gemm", features, head["kernel"], head["bias"])
+    try:
+        from kdjax.export import onnx_module
+    except ImportError as error:
+        raise InputError(
+            "Your own modules do not export to ONNX without jax2onnx: pip install "
+            "'kdjax[jax2onnx]'. Or export this student as stablehlo or safetensors."
+        ) from error
+    encoded = encode(graph, encoder, new_axis=False)
+    return encoded, onnx_module.logits(graph, student, variables, encoded)
 
 
 def run(
-    path: Path, student: description.Description, x: RawRows, inputs: dict[str, np.ndarray]
-) -> np.ndarray:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run([_OUTPUT], inputs)[0]
+    path: Path, student: Description, x: RawRows, inputs: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        results = session.run(None, inputs)
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise _unusable(error) from error
+    return {out.name: result for out, result in zip(session.get_outputs(), results, strict=True)}
+
+
+def _unusable(error: Exception) -> InputError:
+    return InputError(
+        f"This student's ONNX graph does not run: {textwrap.shorten(str(error), 200)} "
+        "Export it as stablehlo or safetensors."
+    )

@@ -121,7 +121,7 @@ class Conv1D(Model):
 
         def layer(x: str, live: str, number: int) -> str:
             kernel = params[f"kernel{number}"]
-            x = graph("Conv", x, kernel.T, pads=[len(kernel) // 2] * 2)
+            x = graph("Conv", x, kernel.transpose(), pads=[kernel.shape[0] // 2] * 2)
             return graph("Relu", normalise(x, live, f"norm{number}"))
 
         def pool(operator: str, x: str, size: int) -> str:

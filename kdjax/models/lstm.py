@@ -87,19 +87,19 @@ class LSTM(Model):
     def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
         directions = ("forward", "backward") if self.bidirectional else ("forward",)
 
-        def weights(layer: int, name: str) -> np.ndarray:
-            cells = [variables["params"][f"{direction}{layer}"] for direction in directions]
-            gates = np.split(np.stack([cell[name].T for cell in cells]), 4, axis=1)
+        def arranged(*each_direction: np.ndarray) -> np.ndarray:
+            gates = np.split(np.stack([array.T for array in each_direction]), 4, axis=1)
             return np.concatenate([gates[gate] for gate in _ONNX_GATES], axis=1)
 
         def recur(x: str, layer: int, output: int) -> str:
-            bias = weights(layer, "bias")
+            cells = [variables["params"][f"{direction}{layer}"] for direction in directions]
+            cell = jax.tree.map(arranged, *cells)
             return graph(
                 "LSTM",
                 x,
-                weights(layer, "input_kernel"),
-                weights(layer, "recurrent_kernel"),
-                np.hstack([bias, np.zeros_like(bias)]),  # ONNX has a bias for each kernel
+                cell["input_kernel"],
+                cell["recurrent_kernel"],
+                np.hstack([cell["bias"], np.zeros_like(cell["bias"])]),  # one for each kernel
                 lengths,
                 output=output,
                 hidden_size=int(self.hidden),

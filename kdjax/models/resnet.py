@@ -1,7 +1,7 @@
 """Residual networks for images (He et al., 2016)."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import flax.linen as nn
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kdjax.errors import InputError
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Graph, Model, Outputs, Variables
 
 _TINY = 4  # pixels a side
 
@@ -43,12 +43,48 @@ class ResNet(Model):
             raise InputError(f"A ResNet takes [rows, height, width, channels], not {x.shape}.")
         x = nn.relu(_ConvNorm(self.stem, 7, 2, self.momentum, name="stem")(x, train))
         x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        for name, width, stride in self._blocks():
+            x = _Block(width, stride, self.bottleneck, self.momentum, name=name)(x, train)
+        return self.head(jnp.mean(x, axis=(1, 2)))
+
+    @nn.nowrap
+    def _blocks(self) -> Iterator[tuple[str, int, int]]:
+        """The name, width and stride of each."""
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
             for block in range(depth):
-                stride = 2 if stage > 0 and block == 0 else 1
-                name = f"stage{stage}_block{block}"
-                x = _Block(width, stride, self.bottleneck, self.momentum, name=name)(x, train)
-        return self.head(jnp.mean(x, axis=(1, 2)))
+                yield f"stage{stage}_block{block}", width, 2 if stage > 0 and block == 0 else 1
+
+    @nn.nowrap
+    def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:
+        def conv_norm(x: str, stride: int, *path: str) -> str:
+            params, statistics = variables["params"], variables["batch_stats"]
+            for name in path:
+                params, statistics = params[name], statistics[name]
+            kernel = params["conv"]["kernel"].transpose(3, 2, 0, 1)
+            x = graph("Conv", x, kernel, strides=[stride] * 2, pads=[kernel.shape[2] // 2] * 4)
+            norm = params["norm"] | statistics["norm"]
+            inputs = (norm[name] for name in ("scale", "bias", "mean", "var"))
+            return graph("BatchNormalization", x, *inputs, epsilon=nn.BatchNorm.epsilon)
+
+        x = graph("Transpose", x, perm=[0, 3, 1, 2])  # ONNX has the channels first
+        x = graph("Relu", conv_norm(x, 2, "stem"))
+        x = graph("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        for block, width, stride in self._blocks():
+            y = x
+            for i, (_, _, own_stride) in enumerate(_layers(width, stride, self.bottleneck)):
+                y = conv_norm(graph("Relu", y) if i else y, own_stride, block, f"layer{i}")
+            if "shortcut" in variables["params"][block]:
+                x = conv_norm(x, stride, block, "shortcut")
+            x = graph("Relu", graph("Add", x, y))
+        return graph("Flatten", graph("GlobalAveragePool", x))
+
+
+def _layers(width: int, stride: int, bottleneck: bool) -> list[tuple[int, int, int]]:
+    """The width, size and stride of each convolution in a block."""
+    if not bottleneck:
+        return [(width, 3, stride), (width, 3, 1)]
+    narrow = max(width // 4, 1)
+    return [(narrow, 1, 1), (narrow, 3, stride), (width, 1, 1)]
 
 
 class _Block(nn.Module):
@@ -59,13 +95,8 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        if self.bottleneck:
-            narrow = max(self.width // 4, 1)
-            layers = [(narrow, 1, 1), (narrow, 3, self.stride), (self.width, 1, 1)]
-        else:
-            layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
         y = x
-        for i, layer in enumerate(layers):
+        for i, layer in enumerate(_layers(self.width, self.stride, self.bottleneck)):
             y = _ConvNorm(*layer, self.momentum, name=f"layer{i}")(nn.relu(y) if i else y, train)
         if self.stride > 1 or x.shape[-1] != self.width:
             x = _ConvNorm(self.width, 1, self.stride, self.momentum, name="shortcut")(x, train)
