@@ -46,6 +46,8 @@ def main() -> None:
         summary = results.summarise(pd.concat(runs)).assign(hardware=describe())
         kept = records.update(summary, options.results / "field.csv", ["task", "method"])
 
+        if "auto" not in options.methods:
+            return
         table = results.leads(kept[kept["task"].isin(summary["task"])])
         print(table.drop(columns=["part", "kind"]).round(1).to_string(index=False))
         print(f"Lead: mean {table['lead'].mean():+.1f}, worst {table['lead'].min():+.1f}")

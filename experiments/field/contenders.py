@@ -202,5 +202,6 @@ def _trees(task: Task) -> pd.DataFrame:
     trees = HistGradientBoostingClassifier(l2_regularization=1, early_stopping=False)
     trees.fit(x[rows], classes, mean[rows, classes])
     probs = np.zeros((len(x) - task.pool, mean.shape[1]))
-    probs[:, trees.classes_] = trees.predict_proba(x[task.pool :])
+    # Given one class, scikit-learn still answers with two columns.
+    probs[:, trees.classes_] = trees.predict_proba(x[task.pool :])[:, : len(trees.classes_)]
     return pd.DataFrame([{"method": TREES, "regime": NONE, "seed": 0} | _scores(task, probs)])

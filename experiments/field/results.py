@@ -16,7 +16,7 @@ def summarise(runs: pd.DataFrame) -> pd.DataFrame:
 def leads(summary: pd.DataFrame) -> pd.DataFrame:
     """For each cell, in percent: `auto`, the `best` baseline and its name, and the `lead`."""
     wide = summary.pivot_table("mean", _CELL, "method", sort=False)
-    wide = wide.reindex(columns=wide.columns.union(["auto"], sort=False)).dropna(subset="auto")
+    wide = wide.dropna(subset="auto")
     baselines = 100 * wide.drop(columns=["auto", TEACHERS])  # the teachers are no small student
     table = pd.DataFrame(
         {"auto": 100 * wide["auto"], "best": baselines.max(axis=1), "by": baselines.idxmax(axis=1)}

@@ -13,6 +13,7 @@ from kdjax.models.tabular import auto_tabular
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.kinds import kind_of
 from kdjax.problem.rows import Rows
+from kdjax.problem.scaling import sample
 
 #: A model, and defaults for arguments of `sweep`: `learning_rate`, `weight_decay`, `warmup`,
 #: `epochs`, `steps` or `batch_size`. The user's own arguments override them.
@@ -23,15 +24,20 @@ _MOST_STRIDED_VALUES = 32  # Each costs weights.
 _MANY_SERIES = 1000
 
 
-def choose(encoder: Encoder, rows: Rows, train: np.ndarray, invented: int = 0) -> Choice:
-    """The student for the rows `train`, which will be joined by so many `invented` ones."""
+def choose(
+    encoder: Encoder, rows: Rows, train: np.ndarray, invented: int = 0, *, fine_bins: bool = True
+) -> Choice:
+    """The student for the rows `train`, which will be joined by so many `invented` ones.
+
+    `fine_bins` is False for a checkpoint that began before tables had them.
+    """
     match kind_of(encoder, rows, train):
         case "image":
             return CNN(), {}
         case "series":
             return _for_series(rows, train, len(train) + invented)
         case "table":
-            return auto_tabular(encoder)
+            return auto_tabular(encoder, rows.values[sample(rows, train)], fine_bins)
     return MLP(), {}
 
 

@@ -17,6 +17,8 @@ from kdjax.problem.scaling import RANK_REACH
 
 # Wider rows tend to be pixels or embeddings, on which an MLP did as well, in half the time.
 _MOST_NUMBERS = 48
+_FINE_BINS = 200
+_ROWS_FOR_FINE_BINS = 2000
 _TRAINING = {"learning_rate": 0.015, "weight_decay": 0.05, "warmup": 0.05}
 
 
@@ -106,14 +108,18 @@ class Tabular(Model):
         return x
 
 
-def auto_tabular(encoder: Encoder) -> tuple[Model, Mapping[str, float]]:
-    """A model for rows of one axis, and its defaults for `sweep`.
+def auto_tabular(encoder: Encoder, x: np.ndarray, fine: bool) -> tuple[Model, Mapping[str, float]]:
+    """A model for rows of one axis, of which `x` is a sample, and its defaults for `sweep`.
 
     The same did well from 300 training rows to 26,000, and the budget of steps grows with them.
+    It may have `fine` bins, to follow a sharp threshold, if there are rows and values to fill them.
     """
     if not encoder.scales:
         return MLP(), {}
-    numbers = np.prod(encoder.model_shape()) if encoder.numbers is None else encoder.numbers
+    numbers = x.shape[1] if encoder.numbers is None else encoder.numbers
     if numbers > _MOST_NUMBERS:
         return MLP(hidden=96, layers=2), _TRAINING | {"learning_rate": 0.005}
+    most_values = max((len(np.unique(column)) for column in x.T[:numbers]), default=0)
+    if fine and len(x) >= _ROWS_FOR_FINE_BINS and most_values > Tabular.bins:
+        return Tabular(bins=_FINE_BINS), _TRAINING
     return Tabular(), _TRAINING

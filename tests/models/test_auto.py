@@ -79,6 +79,13 @@ def test_a_channel_axis_changes_no_choice_and_long_series_are_strided():
     assert settings(x)[0].model.stride > settings(WALKS)[0].model.stride == 1
 
 
+def test_a_table_gets_fine_bins_if_it_has_the_rows_and_values_to_fill_them():
+    x = NOISE.reshape(-1, 3)[:2000]
+    assert settings(x)[0].model == Tabular(bins=200)
+    assert settings(x[1:])[0].model == settings(x.round())[0].model == Tabular()
+    assert settings(x, model="tabular")[0].model.bins == 48
+
+
 def test_the_users_arguments_win():
     [default], [own] = settings(WALKS), settings(WALKS, hidden=8, weight_decay=0, batch_size=5)
     assert min(default.training.weight_decay, default.training.warmup) > 0
