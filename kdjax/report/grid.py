@@ -1,6 +1,6 @@
 """The report's tables of the settings' scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,9 @@ _FATES = ("diverged", "pruned")
 
 def section(record: Record) -> Html:
     """The grid as a shaded table: its longest axis across, and all the others down."""
-    axes = record.axes
     if _is_sampled(record):
-        return _listing(record, "Grid", [record.score])
+        return Html()
+    axes = record.axes
     # Splits get cells of their own, which leaves the spread within a cell to the seeds.
     if record.splits.any():
         axes = axes.assign(split=[str(run.split) for run in record.plan.runs])
@@ -65,15 +65,6 @@ def section(record: Record) -> Html:
     return join([tag("h2", "Grid"), tag("p", note), table(head, body)])
 
 
-def scores_section(record: Record) -> Html:
-    """Every test score, or else every validation score, with the teachers' own."""
-    tests = [name for name in record.scores if name.startswith("test_")]
-    held = [name for name in record.scores if name.startswith("val_") and record.validated]
-    if not (tests or held):
-        return Html()
-    return _listing(record, "Test scores" if tests else "Validation scores", tests or held)
-
-
 def _is_sampled(record: Record) -> bool:
     """Whether a table with a column for each value of an axis would be one row, or mostly gaps."""
     if numeric_axes(record).empty:
@@ -83,8 +74,11 @@ def _is_sampled(record: Record) -> bool:
     return rows == 1 or rows * counts.max() > 2 * len(record.points)
 
 
-def _listing(record: Record, title: str, scores: Sequence[str]) -> Html:
-    """A row for each of the best settings and, beside test scores, for each teacher."""
+def listing(record: Record) -> Html:
+    """A row for each of the best settings, and for each teacher that was tested."""
+    tests = [name for name in record.scores if name.startswith("test_")]
+    held = [name for name in record.scores if name.startswith("val_") and record.validated]
+    scores = list(dict.fromkeys([record.score, *(tests or held)]))
     summary, count = record.summary(by_split=False, with_teachers=True), len(record.points)
     axes = list(dict.fromkeys(["method", *record.axes]))
     shown = record.ranking()[:_MOST_LISTED]
@@ -105,12 +99,12 @@ def _listing(record: Record, title: str, scores: Sequence[str]) -> Html:
     note += "" if best is None else " The saved student's setting is outlined."
     if len(shown) < count:
         note += f" Shown are {len(shown)} of {count:,} settings."
-    if record.teachers is not None and scores[0] in record.teachers:
+    if record.teachers is not None:
         names = enumerate(summary["method"].iloc[count:], count)
         body += [[tag("th", name, colspan=len(axes)), *cells(n)] for n, name in names]
         note += " A teacher is wrong on every row of a class that it does not know."
     head = [*(tag("th", axis, class_="name") for axis in axes), *(tag("th", s) for s in scores)]
-    return join([tag("h2", title), tag("p", note), table([head], body)])
+    return join([tag("h2", "Scores"), tag("p", note), table([head], body)])
 
 
 def _places(axes: pd.DataFrame) -> tuple[np.ndarray, list[tuple[str, ...]]]:

@@ -1,5 +1,6 @@
 """A comparison or a summary as a LaTeX table, in which users' text stays text."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -30,7 +31,8 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
     the package booktabs.
     """
     left = {str(name): column for name, column in frame.items()}
-    left.pop("p_uncorrected" if "p" in left else "", None)
+    if "p" in left:
+        left.pop("p_uncorrected", None)
 
     def numbers(name: str, form: str = f".{digits}f") -> list[str]:
         return [_number(value, form) for value in left.pop(name, np.full(len(frame), np.nan))]
@@ -62,7 +64,7 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
 
 
 def _text(text: str) -> str:
-    return " ".join(text.split()).translate(_ESCAPES).replace("--", "-{}-")
+    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_ESCAPES))
 
 
 def _maths(cells: Iterable[str]) -> list[str]:

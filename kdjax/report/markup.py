@@ -84,12 +84,11 @@ def scatter(dots: Sequence[tuple[str, np.ndarray, bool]], title: str, along: str
     if not (dots := [dot for dot in dots if np.isfinite(dot[1]).all()]):
         return tag("p", f"No setting of {along} has a finite {title}.")
     places, values = np.array([point for _, point, _ in dots]).T
-    plot, marks = _Plot(_Axis.suited(places), _Axis.linear(min(values), max(values))), []
+    plot, marks = _Plot(_Axis.suited(places), _Axis.suited(values)), []
     for colour, point, is_ringed in dots:
         x, y = plot.place(*point)
         marks.append(tag("circle", cx=x, cy=y, r=3, fill=colour, opacity=0.7))
         marks += [tag("circle", cx=x, cy=y, r=7, class_="ring")] if is_ringed else []
-    along += " (log scale)" if plot.across.is_log else ""
     return plot.figure(title, along, marks)
 
 
@@ -132,6 +131,8 @@ class _Plot(NamedTuple):
         return self.across.place(at, _LEFT, _RIGHT), self.up.place(value, _BOTTOM, _TOP)
 
     def figure(self, title: str, along: str, marks: Iterable[Html]) -> Html:
+        title += " (log scale)" if self.up.is_log else ""
+        along += " (log scale)" if self.across.is_log else ""
         parts = [tag("title", title), tag("text", along, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6)]
         for tick in self.across.ticks:
             x = self.across.place(tick, _LEFT, _RIGHT)

@@ -32,7 +32,7 @@ def render(record: Record) -> str:
     training = Scored.training(record)
     parts = [part for part in (Scored.test(record), Scored.validation(record), training) if part]
     sections = (
-        grid.scores_section(record),
+        grid.listing(record),
         _learning_curves(record),
         grid.section(record),
         samples.section(record),

@@ -261,13 +261,15 @@ def test_sampled_settings_are_listed_and_plotted(blobs, tmp_path, monkeypatch):
     result.save(tmp_path)
     page, losses = sections(tmp_path), result.table["val_log_loss"].to_numpy()
 
-    _, *rows = cells(page["Grid"])
-    assert [row[-1] for row in rows] == [f"{loss:.3f}" for loss in np.sort(losses)[:3]]
+    _, *rows = cells(page["Scores"])
+    assert "Grid" not in page
+    assert [row[3] for row in rows] == [f"{loss:.3f}" for loss in np.sort(losses)[:3]]
     assert float(rows[0][1]) == float(f"{rates[losses.argmin()]:.4g}")
     plots = page["Score by setting"].iter("svg")
     for plot, along in zip(plots, (np.log(rates), temperatures), strict=True):
         *dots, ring = ([float(c.get("cx")), float(c.get("cy"))] for c in plot.iter("circle"))
         (x, y), order = np.array(dots).T, np.argsort(-losses)
         assert np.corrcoef(x, along[order])[0, 1] > 0.9999
-        assert np.corrcoef(-y, losses[order])[0, 1] > 0.9999
+        heights = np.log(losses) if "log scale" in plot.findtext("title") else losses
+        assert np.corrcoef(-y, heights[order])[0, 1] > 0.9999
         assert ring == dots[-1]
