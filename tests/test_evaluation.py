@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn import metrics
 
 import kdjax
@@ -79,6 +81,52 @@ def test_agreement_against_numpy(scored):
         "teacher_agreement": pytest.approx({"saved": first.mean(), "teacher 2": second.mean()}),
     }
     assert sum(asked) == 120
+
+
+def test_intervals_are_scipys(scored):
+    student, x, y = scored
+    y, probs = np.where(np.arange(120) < 100, y, None), student.predict_proba(x)
+    teacher = kdjax.Teacher.from_probs(np.eye(4)[x[:, :4].argmax(1)])
+    scores = student.evaluate(x, y, [teacher], confidence=0.9, resamples=30, seed=3)
+    truth = np.equal.outer(y[:100], NAMES)
+
+    def auroc(rows):
+        return metrics.roc_auc_score(truth[rows], probs[rows])
+
+    for name, values, statistic in [
+        ("accuracy", student.predict(x)[:100] == y[:100], np.mean),
+        ("log_loss", -np.log(probs[:100][truth]), np.mean),
+        ("auroc", np.arange(100), auroc),
+        ("agreement", probs.argmax(1) == x[:, :4].argmax(1), np.mean),
+    ]:
+        options = {"n_resamples": 30, "confidence_level": 0.9, "method": "percentile"}
+        found = stats.bootstrap(
+            (values,), statistic, random_state=np.random.default_rng(3), **options
+        )
+        assert scores["intervals"][name] == pytest.approx(found.confidence_interval, rel=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_subgroup_is_scored_as_it_would_be_alone(scored):
+    student, x, y = scored
+    site = np.array(["south"] * 60 + ["north"] * 57 + ["lone", None, "unlabelled"])
+    y, options = np.where(site == "unlabelled", None, y), {"confidence": 0.9, "resamples": 20}
+    groups = student.evaluate(x, y, by=site, **options)["subgroups"]
+    assert list(groups) == ["lone", "north", "south", "unlabelled", None]
+    south, alone = groups["south"], {"rows": 60} | student.evaluate(x[:60], y[:60], **options)
+    assert list(south) == list(alone)
+    assert jax.tree.leaves(south) == pytest.approx(jax.tree.leaves(alone))
+    assert np.isnan([groups["lone"]["auroc"], *groups["lone"]["intervals"]["accuracy"]]).all()
+    assert np.isnan(groups["unlabelled"]["accuracy"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"confidence": 95}, {"resamples": 10**9, "confidence": 0.9}, {"by": [1, 2]}]
+)
+def test_bad_options_are_refused_before_a_teacher_is_asked(scored, options):
+    student, x, y = scored
+    with pytest.raises(kdjax.InputError, match=f"{next(iter(options))} must"):
+        student.evaluate(x, y, [lambda rows: 1 / 0], **options)
 
 
 def test_what_cannot_be_scored_is_refused(scored):
