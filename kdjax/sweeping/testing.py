@@ -14,7 +14,7 @@ from kdjax.checkpoint.journal import Journal
 from kdjax.errors import InputError, option, warn
 from kdjax.problem.classes import as_labels
 from kdjax.problem.dataset import Labels, read_held_out
-from kdjax.problem.rows import RawRows, Rows, by_name, count_rows
+from kdjax.problem.rows import RawRows, Rows, by_name, count_rows, feature_names
 from kdjax.problem.splits import Validation
 from kdjax.sweeping.plan import Plan, Study
 from kdjax.teachers.account import Question
@@ -75,20 +75,18 @@ class TestRows(NamedTuple):
             encoder.check_shape(rows, any_length=any_length)
         except InputError as error:
             raise InputError(f"{_NAME} does not fit. {error}") from None
-        given = by_name(test[0], encoder.feature_names, _NAME)
+        given = by_name(test[0], feature_names(plan.dataset.x) or encoder.feature_names, _NAME)
         checked = cls(x, y, Question(given, _labelled(test), np.arange(len(y))))
         if teachers:
-            checked = checked._for_teachers(teachers, plan, cap, progress)
+            checked = checked._for_teachers(teachers, plan, cap)
         if plan.classes:
             check_defined(plan.options.metric, checked.labelled(plan), len(plan.classes))
         return checked
 
-    def _for_teachers(
-        self, teachers: bool | Teachers, plan: Plan, cap: int | None, progress: bool | None
-    ) -> Self:
+    def _for_teachers(self, teachers: bool | Teachers, plan: Plan, cap: int | None) -> Self:
         x, classes = self.question.x, plan.dataset.classes
         cap = cap if _sends_rows(teachers) else None
-        queries = Queries(_stand_ins(teachers, plan), x, cap=cap, progress=progress)
+        queries = plan.queries.another(_stand_ins(teachers, plan), x, cap=cap)
         for name, taught in queries.taught.items():
             classes.indices(taught, f"Teacher {name!r}")
         queries.check_size(len(self.y), classes)
