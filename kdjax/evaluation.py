@@ -103,7 +103,7 @@ def evaluate(
 
     def scores(rows: np.ndarray) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        intervals = {}
+        intervals: dict[str, tuple[float, float]] = {}
         for judge in judges:
             counted = rows[judge.counts[rows]]
             found |= judge.measure(counted) | judge.details(counted)

@@ -40,9 +40,9 @@ def to_latex(frame: pd.DataFrame, digits: int = 3) -> str:
     columns = []
     while left:
         name = next(iter(left))
-        if name.endswith("_mean"):
-            name = name.removesuffix("_mean")
-            pairs = zip(numbers(f"{name}_mean"), numbers(f"{name}_std"), strict=True)
+        score = name.removesuffix("_mean")
+        if score != name and (f"{score}_std" in left or score.startswith(("val_", "test_"))):
+            name, pairs = score, zip(numbers(name), numbers(f"{score}_std"), strict=True)
             cells = _maths(rf"{mean} \pm {std}" if std else mean for mean, std in pairs)
         elif name == "difference":
             parts = (numbers(part, f"+.{digits}f") for part in ("difference", "low", "high"))

@@ -73,6 +73,13 @@ def test_one_seed_gives_only_a_difference():
     assert found[["low", "high", "p"]].isna().all(axis=None)
 
 
+def test_a_lone_setting_that_is_called_p():
+    table = result().table[:3].rename(columns={"rate": "p"})
+    record = Record(table, [{"p": 0.1}], np.zeros(3, int), "val_log_loss", -1, None, None)
+    found = kdjax.SweepResult(record).compare({"p": 0.1})
+    assert found[["p_setting", "difference", "pairs"]].to_numpy().tolist() == [[0.1, 0, 3]]
+
+
 def test_a_teacher_as_the_baseline():
     taught = result(teachers=pd.DataFrame({"test_log_loss": [0.7]}, ["forest"]))
     found = taught.compare({"teacher": "forest"})

@@ -53,6 +53,8 @@ def test_version_1_has_its_table_and_best_student():
     assert saved.summary()[["method", "runs"]].to_numpy().tolist() == [["supervised", 1]]
     assert saved.best.classes == kdjax.load(STORED / "v1").classes == (0, 1)
     assert saved.queries is None
+    with pytest.raises(InputError, match="No run has a score"):
+        saved.compare({"method": "supervised"})
     with pytest.raises(InputError, match="no history"):
         _ = saved.history
 
