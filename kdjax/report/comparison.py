@@ -56,7 +56,8 @@ def compare(
 
     names = [*record.points[0], *(["split"] if by_split else [])]
     values = record.summary(by_split=by_split, with_teachers=True).loc[found.index, names]
-    return values.join(found, lsuffix="_setting").rename_axis(None)  # A setting may be called p.
+    values = values.rename(columns={name: f"{name}_setting" for name in found})  # such as a `p`
+    return pd.concat([values, found], axis="columns").rename_axis(None)
 
 
 def _runs(record: Record, column: str, by_split: bool) -> pd.DataFrame:
