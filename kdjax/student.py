@@ -251,9 +251,12 @@ class Student:
         elif format != "onnx":
             raise InputError(f"{option('weights=')} and {option('description=')} are for ONNX.")
         rows, inputs = described.encoder.trial_rows()
+        variables = self.variables
         with checks.draft_of(Path(path)) as draft, warnings.catch_warnings():
-            writer.write(draft, described, self.variables, **options)
+            writer.write(draft, described, variables, **options)
             warnings.simplefilter("ignore", UserWarning)  # The trial rows have unseen values.
+            if weights == "int8":
+                variables = int8.checked(described, variables)
             if writer is tensors:
                 loaded = load(draft, None if described.is_built_in else described.members[0].model)
                 exported = {"probabilities": loaded.predict_proba(rows)}
@@ -261,11 +264,7 @@ class Student:
                     exported[DEFER] = loaded.defers(rows)
             else:
                 exported = writer.run(draft, described, rows, inputs)
-                exported = exported if isinstance(exported, dict) else {"probabilities": exported}
-            written = (
-                int8.checked(described, self.variables) if weights == "int8" else self.variables
-            )
-            checks.check_same(exported, described.logits(written, rows), self.deferral)
+            checks.check_same(exported, described.logits(variables, rows), self.deferral)
 
     def _logits(self, x: RawRows) -> np.ndarray:
         return self._description().logits(self.variables, x)

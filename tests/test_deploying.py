@@ -68,9 +68,10 @@ def test_the_promise_is_broken_as_seldom_as_it_says(decimals):
     rates = np.array([1 - np.mean(wrong & (margin > rule.threshold)) for rule in rules])
     bounds = np.array([rule.bound for rule in rules])
     assert bounds.min() >= 0.95
+    assert np.mean(rates < 0.95) <= 0.2
     assert np.mean(rates < bounds) <= 0.2 + 3 * np.sqrt(0.2 * 0.8 / len(draws))
     if decimals:  # A rule that is never broken defers more than it must.
-        assert np.mean(rates < 0.95) > 0.1
+        assert np.mean(rates < 0.95) > 0.07
 
 
 @pytest.mark.parametrize("noise", [2.0, 0.01])
@@ -80,7 +81,7 @@ def test_the_threshold_is_where_tests_from_the_safest_on_first_fail(noise):
     student = echo().deferring(x, named(y))
     margin, wrong = np.diff(np.sort(x))[:, -1], x.argmax(1) != y
     misses = np.cumsum(wrong[np.argsort(-margin)])
-    passed = misses[stats.binom.cdf(misses, ROWS, 0.02) <= 0.05]
+    passed = misses[stats.binom.cdf(misses, ROWS, 0.02) <= 0.05 * 2 / 3]
     test = stats.binomtest(ROWS - passed[-1], ROWS, alternative="greater")
     assert student.deferral.bound == pytest.approx(test.proportion_ci(0.95).low)
     assert student.deferral.kept == np.mean(~student.defers(x))
@@ -219,7 +220,7 @@ def as_ensemble(student):
 
 
 @pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.parametrize("format", ["folder", "safetensors", "stablehlo"])
+@pytest.mark.parametrize("format", ["folder", "safetensors", "stablehlo", "onnx"])
 def test_every_form_keeps_the_calibration_and_the_threshold(deployed, format, members, tmp_path):
     student, path, x = deployed, tmp_path / "student", rows(7)
     probs = softmax(x, axis=1)

@@ -21,6 +21,9 @@ from scipy.special import bdtr, bdtri
 # Another device, batch size or runtime rounds a margin otherwise. With this much to spare, each
 # keeps only rows that the promise covers, and picks the same class for them.
 _SLACK = 1e-3
+# The test takes this share of the risk that it is allowed. With all of it, someone who checked the
+# promise on a thousand samples would often count more breaches than the confidence allows.
+_SHARE_OF_RISK = 2 / 3
 
 
 class Deferral(NamedTuple):
@@ -58,20 +61,23 @@ def margins(logits: chex.Array) -> chex.Array:
 
 
 def rows_needed(agreement: float, confidence: float) -> int:
-    """The fewest among which no miss at all would pass the test."""
+    """The fewest that bear out the promise, if none of them is a miss."""
     return math.ceil(math.log1p(-confidence) / math.log(agreement))
 
 
 def fit_deferral(
     logits: np.ndarray, wrong: np.ndarray, agreement: float, confidence: float
 ) -> Deferral:
-    """The lowest threshold that keeps the promise. There must be `rows_needed` rows."""
+    """The lowest threshold that passes the test. There must be `rows_needed` rows."""
     rows, margin = len(wrong), margins(logits)
 
     def chance_of_at_most(misses: int) -> float:
         return bdtr(misses, rows, 1 - agreement)
 
-    allowed = bisect.bisect(range(1, rows), 1 - confidence, key=chance_of_at_most)
+    # To allow no miss is safe, since there are `rows_needed` rows.
+    allowed = bisect.bisect(
+        range(1, rows), _SHARE_OF_RISK * (1 - confidence), key=chance_of_at_most
+    )
     misses = min(allowed, int(wrong.sum()))
     surest_first = np.append(-np.sort(-margin[wrong]), 0)
     threshold = float(np.float32(surest_first[misses] * (1 + _SLACK) + _SLACK))

@@ -134,7 +134,7 @@ def test_safetensors_holds_arrays_of_any_order_by_name(tmp_path):
     np.testing.assert_array_equal(kernel, student.variables["params"]["dense0"]["kernel"])
 
 
-def test_an_own_module_exports_but_not_to_onnx(tmp_path):
+def test_an_own_module_exports(tmp_path):
     student = make_student(Normed(), (4,))
     rows, inputs = raw_rows(student)
     student.export(tmp_path / "a", "stablehlo")
@@ -147,8 +147,6 @@ def test_an_own_module_exports_but_not_to_onnx(tmp_path):
     np.testing.assert_allclose(softmax(logits, axis=1), probs, atol=1e-6)
     with pytest.raises(kdjax.InputError, match="do not fit"):
         kdjax.load(tmp_path / "b", Looping())
-    with pytest.raises(kdjax.InputError, match="do not export to ONNX"):
-        student.export(tmp_path / "c", "onnx")
     with pytest.raises(kdjax.InputError, match="free batch size"):
         make_student(Looping(), (4,)).export(tmp_path / "c", "stablehlo")
 

@@ -118,5 +118,3 @@ def test_members_with_their_own_scalings_save_and_export(case, tmp_path):
     if module:
         with pytest.raises(kdjax.InputError, match="your own module"):
             kdjax.load(tmp_path / "folder")
-        with pytest.raises(kdjax.InputError, match="do not export to ONNX"):
-            student.export(tmp_path / "onnx", "onnx")
