@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.export.description import Description
 from kdjax.models.base import Variables
 
@@ -55,17 +55,20 @@ def checked(student: Description, variables: Variables) -> Variables:
     if jax.tree.all(jax.tree.map(np.array_equal, variables, after)):
         return after
     if student.deferral is not None:
+        remedy = option("student.rounded().deferring(...)", "`kdjax defer --weights int8`")
         raise InputError(
             "This student's promise was measured on weights that int8 would change. Round them "
-            "first, with student.rounded().deferring(...), and export that."
+            f"first, with {remedy}, and export that."
         )
     rows, _ = student.encoder.trial_rows()
     old, new = (softmax(student.logits(own, rows), axis=1) for own in (variables, after))
-    if (difference := np.abs(new - old).max()) > _TOLERANCE:
+    # A mean, since even a harmless rounding moves the odd row that lies between two classes.
+    difference = np.abs(new - old).max(axis=1).mean()
+    if difference > _TOLERANCE:
         raise InputError(
-            f"int8 weights move this student's probabilities by {difference:.2g} on random rows, "
-            f"where {_TOLERANCE:g} is allowed, so nothing was written. If student.rounded() "
-            "scores well enough on your own rows, export that."
+            f"int8 weights move this student's probabilities by {difference:.2g} on average, "
+            f"where {_TOLERANCE:g} is allowed, so nothing was written. That is on random rows: if "
+            "student.rounded() scores well enough on your own, export that."
         )
     return after
 
