@@ -9,7 +9,7 @@ from kdjax.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from kdjax import augment, losses, methods, models, report
-    from kdjax.api import fit, sweep
+    from kdjax.api import count_queries, fit, sweep
     from kdjax.estimator import StudentClassifier
     from kdjax.problem.splits import Split
     from kdjax.result import SweepResult, load_sweep
@@ -28,6 +28,7 @@ __all__ = [
     "SweepResult",
     "Teacher",
     "augment",
+    "count_queries",
     "fit",
     "init",
     "load",
@@ -42,6 +43,7 @@ __all__ = [
 
 # Names load on first use, so that `import kdjax.losses` brings in nothing but JAX and chex.
 _HOMES = {
+    "count_queries": "api",
     "fit": "api",
     "sweep": "api",
     "Student": "student",

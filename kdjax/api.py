@@ -1,17 +1,20 @@
 """`fit` and `sweep`."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy.typing as npt
+import optax
 
 from kdjax import runtime
+from kdjax.budget.counting import count
 from kdjax.budget.spending import ask
 from kdjax.checkpoint.journal import Journal
-from kdjax.checkpoint.store import version_in
+from kdjax.checkpoint.store import first_sweep_in, version_in
 from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models.base import Variables
@@ -28,12 +31,14 @@ from kdjax.sweeping.grid import Grid, GridLike, as_seeds
 from kdjax.sweeping.plan import Budget, Plan, Study, make_plan, with_runs
 from kdjax.sweeping.record import Record
 from kdjax.sweeping.selection import Selection
-from kdjax.sweeping.testing import TestRows
+from kdjax.sweeping.start import Start, StudentLike
+from kdjax.sweeping.testing import TestRows, checked_scores, left_for_training
 from kdjax.sweeping.tracing import trace_losses
 from kdjax.sweeping.transforms import Augment, AugmentLike
 from kdjax.teachers.queries import Queries, Teachers
+from kdjax.teachers.tally import QueryCount, Tally
 from kdjax.training.engine import Engine
-from kdjax.training.metrics import MetricLike
+from kdjax.training.metrics import MetricLike, ScoresLike
 from kdjax.training.optimizer import Optimizer, clipped_adam
 from kdjax.training.options import Devices, Options
 from kdjax.training.runs import Outcome, Run
@@ -45,6 +50,8 @@ _SETTINGS += ["epochs", "steps", "batch_size"]
 #: A setting of the user's own method or model may have had one of these names first, and keeps it.
 _LATER_ARGUMENTS = ["precision", "scale", "test", "prune", "patience", "queries", "invent"]
 _LATER_ARGUMENTS += ["sample_weight", "callback"]
+#: A field of the user's bare Flax module keeps one of these names too.
+_LATEST_ARGUMENTS = ["schedule", "ema", "scores", "test_teachers", "start_from"]
 
 
 def fit(
@@ -70,10 +77,13 @@ def fit(
     learning_rate: float | None = None,
     weight_decay: float | None = None,
     warmup: float | None = None,
-    optimizer: Optimizer = clipped_adam,
+    schedule: str | optax.Schedule | None = None,
+    optimizer: Optimizer | str = clipped_adam,
+    ema: float | None = None,
     precision: str | None = None,
     augment: AugmentLike | None = None,
     initial_variables: Variables | None = None,
+    start_from: StudentLike | None = None,
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
@@ -89,10 +99,15 @@ def fit(
         DivergedError: If the loss or the weights stop being finite.
     """
     options = {name: value for name, value in locals().items() if name not in ("seed", "settings")}
-    if axes := settings.keys() & {"grid", "seeds", "splits"}:
+    lone = Grid(None, options)
+
+    def is_ours(name: str) -> bool:
+        return lone.unless_field(name, settings.get(name), of_modules=name != "test") is not None
+
+    if axes := settings.keys() & {"grid", "seeds", "splits"} or set(filter(is_ours, ["samples"])):
         raise InputError(f"fit trains one run. For {min(axes)}=, use sweep.")
-    if Grid(None, options).unless_field("test", settings.get("test")) is not None:
-        raise InputError("fit has no table for test= to add to. Use the student's evaluate.")
+    for name in filter(is_ours, ["test", "test_teachers", "scores"]):
+        raise InputError(f"fit has no table for {name}= to add to. Use the student's evaluate.")
     if settings.get("groups") is not None and patience is None:
         raise InputError(
             "fit holds no rows out, so it has no use for groups=. Pass validation= with whole "
@@ -111,12 +126,15 @@ def sweep(
     model: ModelLike | None = None,
     method: str | Method = "auto",
     grid: GridLike | None = None,
+    samples: int | None = None,
     seeds: Iterable[int] | int = 1,
     splits: Splits | None = None,
     classes: Iterable[ClassName] | None = None,
     validation: tuple[RawRows, Labels | None] | None = None,
     test: tuple[RawRows, Labels] | None = None,
+    test_teachers: bool | Teachers | None = None,
     metric: MetricLike = "accuracy",
+    scores: ScoresLike | None = None,
     groups: Labels | None = None,
     sample_weight: npt.ArrayLike | None = None,
     prune: int | None = None,
@@ -129,10 +147,13 @@ def sweep(
     learning_rate: float | None = None,
     weight_decay: float | None = None,
     warmup: float | None = None,
-    optimizer: Optimizer = clipped_adam,
+    schedule: str | optax.Schedule | None = None,
+    optimizer: Optimizer | str = clipped_adam,
+    ema: float | None = None,
     precision: str | None = None,
     augment: AugmentLike | None = None,
     initial_variables: Variables | None = None,
+    start_from: StudentLike | None = None,
     devices: Devices = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
@@ -156,19 +177,24 @@ def sweep(
             class or function that takes `outputs` and `rngs`. By default the MLP for rows with
             one axis, the LSTM for two and the CNN for three.
         method: A name, or one of `kdjax.methods`. "auto" may improve between releases.
-        grid: Values to try for settings of the method or model, or for `learning_rate`,
-            `weight_decay`, `warmup`, `epochs`, `steps`, `batch_size`, `model` or `method`.
-            A list of such grids gives each method or model its own settings.
+        grid: Values to try for `model`, `method`, `optimizer`, any of their settings, or the
+            arguments from `epochs` to `ema`. Each is a list, or a SciPy distribution. A list of
+            such grids gives each method or model its own settings.
+        samples: How many quasi-random points to draw from each grid that has a distribution. Its
+            lists are drawn from too. A larger number keeps the earlier points.
         seeds: The seeds, or how many.
         splits: Names, each with a `Split` or a function from a seed to one.
         classes: The student's classes; by default the teachers' and the labels', sorted.
         validation: `(x, y)`, to choose epochs and settings on. Without it, a sweep of several
             settings holds out a stratified fifth of the labels.
         test: `(x, y)`, on which each run is scored at the end. It chooses nothing.
+        test_teachers: True asks each teacher about the test rows, within `queries`, and scores it
+            too. A list has a stand-in for each teacher, such as its saved answers about them.
         metric: What chooses: "accuracy", "log_loss", "auroc", "auprc", "macro_f1",
             "balanced_accuracy", "agreement" with the teachers, a scikit-learn scorer or its name,
             or `metric(labels, probs)`, where labels are indices into the classes. `(metric, "min")`
             or "max" gives its direction. With no labels at all, agreement chooses.
+        scores: More metrics, as a list or by name, for the kept weights. They choose nothing.
         groups: A name for each row. Rows of one group are held out together.
         sample_weight: A number for each row, by which its loss is multiplied.
         prune: Successive halving: at each rung, only one setting in this many goes on.
@@ -181,26 +207,32 @@ def sweep(
         steps: Optimiser steps. With `epochs` too, whichever ends first; with neither, 20 epochs
             or 1,500 steps, whichever is more.
         batch_size: By default 32, or 128 from 10,000 training rows up.
-        learning_rate: The first step's; it falls to zero along a cosine. By default the model's.
+        learning_rate: The first step's; `schedule` shapes it from there. By default the model's.
         weight_decay: As in AdamW: each step shrinks the kernels by this times the learning rate.
         warmup: The share of the steps, from 0 to 1, over which the learning rate first rises.
-        optimizer: A function from that schedule to an optax optimiser, such as `optax.sgd`; or
-            an optimiser, used as it is. By default Adam, with gradients clipped at norm 5.
+        schedule: How the learning rate falls: "cosine", the default, "linear" or "constant"; or a
+            function from progress, 0 to 1, to a share of the rate.
+        optimizer: A function of the learning rate, such as `optax.sgd`, or the name of one of
+            optax's; or an optimiser, used as it is. By default Adam, clipped at norm 5.
+        ema: A decay, such as 0.999. The student is then the running average of its weights.
         precision: Of the matrix products in training: "float32", "tf32" or "bfloat16". By default
             JAX's, which is float32 on a CPU, TF32 on a recent GPU and bfloat16 on a TPU.
         augment: Changes each training batch: "auto", a list of `kdjax.augment`'s transforms, or
             `augment(rows, rng)` on the host. Live teachers are asked about the changed rows.
         initial_variables: Pretrained Flax variables. They replace the random ones of the same
             name and shape, so a head of another size starts afresh.
+        start_from: A student, or its path, to train further. Its model, weights, encoder and
+            classes are kept, and new categories and classes get places of their own.
         devices: This host's devices to spread runs over, or how many; by default all. A lone run
             divides its batches among them if it is big, or if they are given.
         checkpoint_dir: A folder in which the work is saved as it goes. The same call carries on
             from there, on any devices or hosts, and one with more seeds or grid points trains only
             the new runs.
         progress: Whether to draw a bar on standard error; by default, on a terminal.
-        callback: Gets a dict at each check of each run: `run`, `step`, `train_loss`, the validation
-            scores, and the run's settings and seed.
-        **settings: Fixed settings of the method or the model, such as `lam=0.1` or `hidden=8`.
+        callback: Gets a dict at each check of each run: `run`, `step`, `train_loss` and its named
+            terms, the validation scores, and the run's settings and seed.
+        **settings: Fixed settings of the method, the model or the optimizer, such as `lam=0.1`,
+            `hidden=8` or `b2=0.99`. A method's number may be a function of progress, from 0 to 1.
 
     Raises:
         InputError: For data, a teacher or a setting that cannot be used.
@@ -208,22 +240,41 @@ def sweep(
     given = _arguments(**locals())
     runtime.use_every_core()
     plan = _plan(given)
-    test_rows = TestRows.checked(given.test, plan)
+    test_rows = TestRows.checked(given.test, plan, given.test_teachers, given.queries)
+    more = checked_scores(given.scores, plan, test_rows)
     with Journal.open(checkpoint_dir, identity.Sweep(plan)) as journal:
         plan, answers = ask(plan, journal)
+        test_rows = test_rows and test_rows.asked(plan, journal)
         study = with_runs(plan, answers, journal.version)
         outcomes = _train(study, journal, given.callback, progress)
-    return SweepResult(Record.of(study, outcomes, test_rows))
+    return SweepResult(Record.of(study, outcomes, test_rows, more))
+
+
+def count_queries(x: RawRows, y: Labels | None = None, **arguments: Any) -> dict[str, QueryCount]:
+    """How many rows `sweep` would send each teacher, given these arguments, if no call fails.
+
+    It calls no teacher, trains nothing, and changes no cache or checkpoint.
+    """
+    call = inspect.signature(sweep).bind(x, y, **arguments)
+    call.apply_defaults()
+    given = _arguments(**call.arguments)
+    runtime.use_every_core()
+    plan = _plan(given, Tally)
+    test_rows = TestRows.checked(given.test, plan, given.test_teachers, given.queries)
+    return count(plan, test_rows, given.checkpoint_dir)
 
 
 def _arguments(grid: GridLike | None, settings: dict[str, Any], **given: Any) -> SimpleNamespace:
     """Those of `sweep`, with all that a run may vary gathered in `grid`."""
-    space = Grid(grid, settings | {name: given.pop(name) for name in _SETTINGS})
+    fixed = settings | {name: given.pop(name) for name in _SETTINGS}
+    space = Grid(grid, fixed, given.pop("samples"))
     later = {name: space.unless_field(name, given.pop(name)) for name in _LATER_ARGUMENTS}
+    later |= {n: space.unless_field(n, given.pop(n), of_modules=True) for n in _LATEST_ARGUMENTS}
+    space.fixed |= {name: later[name] for name in ("schedule", "ema") if later[name] is not None}
     return SimpleNamespace(grid=space, **given, **later)
 
 
-def _plan(given: SimpleNamespace) -> Plan:
+def _plan(given: SimpleNamespace, asker: type[Queries] = Queries) -> Plan:
     """Reads the problem, and makes every check that needs no teacher's answer."""
     if given.callback is not None and not callable(given.callback):
         raise InputError(f"callback must be a function of one dict, not {given.callback!r}.")
@@ -236,9 +287,13 @@ def _plan(given: SimpleNamespace) -> Plan:
         given.prune,
         given.patience,
     )
-    budget = Budget.of(given.queries, given.invent)
+    start = Start.of(given.start_from, given.fill, given.scale, given.initial_variables)
+    if start is not None:
+        given.grid.fixed["model"] = start.model(given.grid.fixed["model"])
+    left = left_for_training(given.queries, given.test, given.test_teachers)
+    budget = Budget.of(left, given.invent)
     cap = budget.queries if budget else None
-    queries = Queries(given.teachers, given.x, cap=cap, progress=given.progress)
+    queries = asker(given.teachers, given.x, cap=cap, progress=given.progress)
     dataset = read_dataset(
         given.x,
         given.y,
@@ -252,14 +307,19 @@ def _plan(given: SimpleNamespace) -> Plan:
         sample_weight=given.sample_weight,
         sequential=given.grid.reads_lengths,
         by_labels=not options.metric.asks_teachers,
+        start=start,
     )
     augment = transforms.checked(given.augment)
     settings = given.grid.expand(
-        dataset, ready_optimizer=options.has_own_rate, queries=cap or 0, augment=augment
+        dataset,
+        optimizer=given.optimizer,
+        queries=cap or 0,
+        augment=augment,
+        fine_bins=identity.has_fine_bins(first_sweep_in(given.checkpoint_dir)),
     )
     may_agree = bool(queries.teachers) and version_in(given.checkpoint_dir).holds_out_for_agreement
     selection = Selection(dataset.splits, options, given.groups, by_teachers=may_agree)
-    plan = make_plan(dataset, selection, queries, settings, augment, budget)
+    plan = make_plan(dataset, selection, queries, settings, augment, budget, start)
     trace_losses(plan)
     return plan
 

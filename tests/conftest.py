@@ -91,3 +91,19 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Gives how many distinct chunks of steps the test has needed so far."""
+    from kdjax.training import feeders
+
+    seen, advance = set(), feeders._advance
+
+    def spied(program, *arrays):
+        leaves, structure = jax.tree.flatten(arrays)
+        seen.add((program, structure, *map(jax.typeof, leaves)))
+        return advance(program, *arrays)
+
+    monkeypatch.setattr(feeders, "_advance", spied)
+    return lambda: len(seen)

@@ -122,7 +122,8 @@ def test_scaling_is_by_feature_and_ignores_padding():
 
 def test_fit_shows_the_arguments_of_sweep():
     fit, sweep = (inspect.signature(f).parameters for f in (kdjax.fit, kdjax.sweep))
-    assert sweep.keys() - fit.keys() == {"grid", "seeds", "splits", "groups", "test", "prune"}
+    of_many = {"grid", "samples", "seeds", "splits", "groups", "prune"}
+    assert sweep.keys() - fit.keys() == of_many | {"test", "test_teachers", "scores"}
     assert [name for name in fit if fit[name] != sweep.get(name)] == ["seed"]
 
 

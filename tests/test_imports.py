@@ -22,7 +22,7 @@ LAYERS = [
     "geometry",
     "methods",
     "sweeping",
-    "budget evaluation",
+    "budget deploying evaluation",
     "student",
     "report",
     "result",

@@ -49,15 +49,39 @@ def differences(theirs: Identity, ours: Identity) -> str:
     return "; ".join(_sentence(name, theirs[name], ours[name]) for name in names[:_MOST_SHOWN])
 
 
+def nearest(theirs: Sequence[Any], ours: Sequence[Any]) -> list[Any]:
+    """`theirs`, with our own for each measured value that differs from one only by rounding."""
+    known = list({str(one): one for one in ours if _is_measured(one)}.values())
+
+    def replaced(value: Any) -> Any:
+        def distance(one: Any) -> float:
+            return np.abs(_numbers(one) - _numbers(value)).sum()
+
+        return min((one for one in known if _same(one, value)), key=distance, default=value)
+
+    return list(map(replaced, theirs))
+
+
+def _is_measured(value: Any) -> bool:
+    return isinstance(value, dict) and MEASURED in value
+
+
+def _numbers(measured: Any) -> np.ndarray:
+    return np.array(measured[MEASURED], float)
+
+
 def _same(a: Any, b: Any) -> bool:
-    if all(isinstance(value, dict) and MEASURED in value for value in (a, b)):
-        a, b = (np.array(value[MEASURED], float) for value in (a, b))
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if _is_measured(a) and _is_measured(b):
+        a, b = _numbers(a), _numbers(b)
         return a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=0, equal_nan=True)
     return bool(a == b)
 
 
 def _sentence(name: str, there: Any, here: Any) -> str:
-    if any(isinstance(value, dict) for value in (there, here)) or _shown(there) == _shown(here):
+    hidden = any(isinstance(x, dict) or MEASURED in _shown(x) for x in (there, here))
+    if hidden or _shown(there) == _shown(here):
         return f"there is a change in {name}"
     return f"{name} is {_shown(there)} there and {_shown(here)} here"
 

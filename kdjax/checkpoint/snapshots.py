@@ -25,6 +25,7 @@ class Log(NamedTuple):
         checks: Checks made.
         history: For each check its step, its mean training loss, and each validation score.
         best_check: The check whose weights are kept.
+        terms: The mean of each named term of the loss at each check, and then its sum since.
     """
 
     step: np.ndarray
@@ -32,6 +33,7 @@ class Log(NamedTuple):
     checks: np.ndarray
     history: np.ndarray
     best_check: np.ndarray
+    terms: Arrays
 
 
 class Snapshot(NamedTuple):
@@ -80,12 +82,13 @@ def unpack(packed: Arrays) -> Iterator[Snapshot]:
         for row in range(len(stacked["run"])):
             arrays = {name: x[row, ...] for name, x in stacked.items()}
             parts = _by_prefix(arrays)
+            log = {name: x for name, x in parts["log"].items() if "/" not in name}
             yield Snapshot(
                 int(arrays["stage"]),
                 int(arrays["run"]),
                 bool(arrays["finished"]),
                 bool(arrays.get("diverged", False)),
-                Log(**parts["log"]),
+                Log(**log, terms=_by_prefix(parts["log"])["terms"]),
                 parts.get("best"),
                 parts.get("state"),
             )

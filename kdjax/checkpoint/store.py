@@ -83,10 +83,20 @@ def locked(out: Path) -> Iterator[None]:
 
 def version_in(out: str | os.PathLike[str] | None) -> Version:
     """The format of the checkpoint in `out`, or of a new one."""
+    return Version(_manifest_in(out).get("version", VERSION))
+
+
+def first_sweep_in(out: str | os.PathLike[str] | None) -> Identity:
+    """What the checkpoint in `out` began as, if there is one."""
+    first = _manifest_in(out).get("sweep")
+    return first if isinstance(first, dict) else {}
+
+
+def _manifest_in(out: str | os.PathLike[str] | None) -> Identity:
     if out is None:
-        return LATEST
+        return {}
     manifest = storage.local_path(out) / storage.CHECKPOINT / _MANIFEST
-    return Version((storage.own_document(manifest, FORMAT) or {}).get("version", VERSION))
+    return storage.own_document(manifest, FORMAT) or {}
 
 
 def _check_is_ours(folder: Path) -> None:
@@ -213,10 +223,13 @@ class Checkpoint:
         if not self.ledger.is_sound():
             _set_aside(self.ledger.path, "it cannot be read")
         for save in filter(None, map(_read_or_set_aside, self._answers())):
-            # Version 1 does not say which rows it has, so it serves only a sweep of the same.
-            numbers = save.pop("rows", rows)
-            for teacher, probs in save.items() if len(save["0"]) == len(numbers) else ():
-                self.ledger.include(int(teacher), ALL_ROWS, numbers, probs)
+            self._include(save, rows)
+
+    def _include(self, save: Arrays, rows: np.ndarray) -> None:
+        # Version 1 does not say which rows it has, so it serves only a sweep of the same.
+        numbers = save.pop("rows", rows)
+        for teacher, probs in save.items() if len(save["0"]) == len(numbers) else ():
+            self.ledger.include(int(teacher), ALL_ROWS, numbers, probs)
 
     def read(self) -> Iterator[Snapshot]:
         """Every snapshot of this sweep that is whole, the oldest first."""

@@ -11,7 +11,7 @@ from kdjax.methods.uhc import UHC, SupUHC
 from kdjax.methods.voting import DawidSkene, Vote
 from kdjax.models.trained import Trained
 from kdjax.teachers.answers import Answers
-from kdjax.training.stage import Problem, Stage, Targets
+from kdjax.training.stage import Context, Problem, Stage, Targets
 
 __all__ = [
     "DIST",
@@ -21,6 +21,7 @@ __all__ = [
     "UHC",
     "Answers",
     "Auto",
+    "Context",
     "DawidSkene",
     "DecoupledKD",
     "Hinton",

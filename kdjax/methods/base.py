@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from kdjax.errors import InputError, warn
+from kdjax.problem.classes import ClassName
 from kdjax.training.stage import Problem, Stage
 
 
@@ -22,6 +23,8 @@ class Method(Stage):
     asks_teachers: ClassVar[bool] = True
     #: True if it trains on no other rows, so that `queries=` is spent on none.
     labelled_only: ClassVar[bool] = False
+    #: The `ema` of its runs, unless the user gives one.
+    default_ema: ClassVar[float | None] = None
 
     def __init_subclass__(cls, **kwargs: object):
         super().__init_subclass__(**kwargs)
@@ -38,6 +41,9 @@ class Method(Stage):
     def lacks(self, *, teachers: int, labels: int) -> str | None:
         """What it needs that a problem with so many teachers and labelled rows lacks, if any."""
         return None
+
+    def check_classes(self, classes: Sequence[ClassName]) -> None:
+        """Raises `InputError` if a setting does not fit these classes."""
 
     def earlier_outputs(self, *, teachers: int) -> int:
         """The logits of a model that it trains before the student, if they are not one a class."""

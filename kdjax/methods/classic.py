@@ -1,5 +1,6 @@
 """Methods for one teacher from the wider literature. They differ only in their loss."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -26,7 +27,9 @@ class Hinton(Method):
         return None if teachers == 1 else "exactly one teacher"
 
     def rules_out(self) -> str | None:
-        return unless_positive(temperature=self.temperature, weight=self.weight)
+        if not 0 <= self.weight < math.inf:
+            return "weight must not be negative"
+        return unless_positive(temperature=self.temperature)
 
     def prepare(self, problem: Problem, earlier: Sequence[Trained]) -> Targets:
         return Targets(where=problem.labelled | problem.teachers.answered[:, 0])

@@ -12,6 +12,7 @@ from kdjax import losses
 from kdjax.methods.base import Method, unless_positive
 from kdjax.models import Outputs
 from kdjax.models.trained import Trained
+from kdjax.training import schedules
 from kdjax.training.stage import Problem, Stage, Targets
 from kdjax.training.step import Batch
 
@@ -50,7 +51,9 @@ class SelfTrain(Method):
     warm_start: ClassVar[bool] = True
 
     def stages(self) -> Sequence[Stage]:
-        return [Supervised(), *[self] * int(self.rounds)]
+        """Targets are built between the rounds, so a schedule for `confidence` runs over those."""
+        moments, rounds = schedules.instants(self), int(self.rounds)
+        return [Supervised(), *(moments[len(moments) * n // rounds] for n in range(rounds))]
 
     def steps(self, budget: int, epoch: int) -> int:
         return max(1, budget // self.rounds)

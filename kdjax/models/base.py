@@ -1,7 +1,10 @@
 """What the engine asks of a model."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -105,12 +108,32 @@ class Model(nn.Module):
         return self.clone(outputs=outputs)
 
     @nn.nowrap
+    def numbers(self) -> dict[str, float]:
+        """Its settings that are neither sizes nor switches, such as a rate of dropout."""
+        return real_fields(self)
+
+    @nn.nowrap
+    def with_numbers(self, numbers: Mapping[str, chex.Numeric]) -> Self:
+        return self.clone(**numbers) if numbers else self
+
+    @nn.nowrap
     def head(self, features: Array) -> Outputs:
         """The last, linear layer."""
         outputs = getattr(self, "outputs", None)
         if outputs is None:
             raise InputError(f"Give {type(self).__name__} its number of `outputs`.")
         return Outputs(nn.Dense(outputs, name="head")(features), features)
+
+
+def real_fields(module: nn.Module) -> dict[str, float]:
+    """A whole number counts if it stands for a float, as in `dropout=0`."""
+    found = {}
+    for field in dataclasses.fields(module):
+        value = getattr(module, field.name) if field.init else None
+        wants_float = field.type in (float, "float") or isinstance(field.default, float)
+        if isinstance(value, float | np.floating) or (wants_float and type(value) is int):
+            found[field.name] = float(value)
+    return found
 
 
 def uses(jaxpr: core.Jaxpr, primitive: core.Primitive) -> bool:

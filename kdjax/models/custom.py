@@ -2,14 +2,16 @@
 
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from typing import Any, Self
 
+import chex
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from kdjax.errors import InputError
-from kdjax.models.base import Model, Outputs
+from kdjax.models.base import Model, Outputs, real_fields
 
 
 class Custom(Model):
@@ -39,6 +41,14 @@ class Custom(Model):
     def sized(self, outputs: int) -> Self:
         module = self.module.clone(outputs=outputs) if self.resizable else self.module
         return self.clone(module=module, outputs=outputs)
+
+    @nn.nowrap
+    def numbers(self) -> dict[str, float]:
+        return real_fields(self.module) if isinstance(self.module, nn.Module) else {}
+
+    @nn.nowrap
+    def with_numbers(self, numbers: Mapping[str, chex.Numeric]) -> Self:
+        return self.clone(module=self.module.clone(**numbers)) if numbers else self
 
     def setup(self) -> None:
         nn.share_scope(self, self.module)

@@ -31,15 +31,20 @@ class MLP(Model):
 
     @nn.compact
     def __call__(self, x: Array, lengths: Array | None = None, *, train: bool = False) -> Outputs:
-        if not 0 <= self.dropout < 1:
-            raise InputError(f"dropout must be at least 0 and under 1, not {self.dropout!r}.")
-        if self.dropout and not self.layers:
-            raise InputError("dropout acts on hidden layers, and this MLP has none.")
+        if not isinstance(self.dropout, Array):  # A sweep traces it.
+            self._check_dropout()
         x = x.reshape(x.shape[0], -1)
         for layer in range(self.layers):
             x = nn.relu(nn.Dense(self.hidden, name=f"dense{layer}")(x))
             x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return self.head(x)
+
+    @nn.nowrap
+    def _check_dropout(self) -> None:
+        if not 0 <= self.dropout < 1:
+            raise InputError(f"dropout must be at least 0 and under 1, not {self.dropout!r}.")
+        if self.dropout and not self.layers:
+            raise InputError("dropout acts on hidden layers, and this MLP has none.")
 
     @nn.nowrap
     def onnx_body(self, graph: Graph, variables: Variables, x: str, lengths: str) -> str:

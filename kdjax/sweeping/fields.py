@@ -6,7 +6,7 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,14 @@ from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models import Model
 from kdjax.models.custom import Custom
+from kdjax.training.schedules import Schedule
+from kdjax.training.stage import Stage
 
 MOST_COUNT = 2**31
 _MOST_ITEMS = 10_000
 _HIDDEN = ("name", "parent", "outputs", "module", "rngs")
+
+AnyStage = TypeVar("AnyStage", bound=Stage)
 
 
 def defaults(configurable: Method | Model) -> dict[str, Any]:
@@ -52,6 +56,27 @@ def with_values(model: Model, changes: Mapping[str, Any]) -> Model:
     if _has_fields(model.module):
         return model.clone(module=model.module.clone(**changes))
     return model.clone(module=_partial(model.module, **changes))
+
+
+def schedulable(stage: Stage) -> list[str]:
+    """The settings that are traced numbers."""
+    return [
+        field.name
+        for field in dataclasses.fields(stage)
+        if field.metadata.get("pytree_node", True)
+        and (field.type in (float, int, "float", "int") or type(field.default) in (float, int))
+    ]
+
+
+def with_schedules(stage: AnyStage) -> AnyStage:
+    """With a checked `Schedule` for each function that stands for a number."""
+    own = {field.name: getattr(stage, field.name) for field in dataclasses.fields(stage)}
+    changes: dict[str, object] = {
+        name: Schedule.of(name, own[name]) for name in schedulable(stage) if callable(own[name])
+    }
+    inner = {name: with_schedules(one) for name, one in own.items() if isinstance(one, Stage)}
+    changes |= {name: one for name, one in inner.items() if one is not own[name]}
+    return stage.replace(**changes) if changes else stage
 
 
 def _inner(configurable: Method | Model) -> Any:

@@ -4,28 +4,34 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from kdjax.augment import Pipeline
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.methods import Method, as_method
 from kdjax.models import Model
 from kdjax.models.auto import Choice, choose
 from kdjax.models.catalogue import ModelLike, as_model, default_model
 from kdjax.models.custom import Custom
 from kdjax.problem.dataset import Dataset
-from kdjax.sweeping import fields, transforms
-from kdjax.training.optimizer import Training
+from kdjax.sweeping import fields, sampling, training, transforms
+from kdjax.sweeping.plain import label
+from kdjax.sweeping.training import COUNTS, RATES, YIELDING
+from kdjax.training import optimizer as optimizers
+from kdjax.training import schedules
+from kdjax.training.optimizer import Optimizer, Training
+from kdjax.training.options import whole_number
 
 MOST_RUNS = 1_000_000
-_RATES = ("learning_rate", "weight_decay", "warmup")
 _KINDS = ("method", "model")
 
-GridLike: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]]
+#: For each setting, a list of values or a SciPy distribution.
+Axes: TypeAlias = Mapping[str, Any]
+GridLike: TypeAlias = Axes | Sequence[Axes]
 Chooser: TypeAlias = Callable[[ModelLike | None, Method], Choice]
 Value = TypeVar("Value")
 
@@ -42,39 +48,37 @@ class Setting(NamedTuple):
     @property
     def values(self) -> dict[str, Any]:
         """Every setting that it has, by name."""
-        own = fields.values(self.model) | fields.values(self.method) | self.training._asdict()
-        return (self.pipeline.numbers if self.pipeline else {}) | own
+        own = fields.values(self.model) | fields.values(self.method)
+        trained = {name: getattr(self.training, name) for name in (*RATES, *COUNTS)}
+        numbers = self.pipeline.numbers if self.pipeline else {}
+        arguments = optimizers.arguments_of(self.training.optimizer)
+        return {**arguments, **self.training.values, **numbers, **own, **trained}
 
 
 class Grid:
     """The `points` to try, from one grid or a list of them, on top of the `fixed` settings."""
 
-    def __init__(self, grid: GridLike | None, fixed: Mapping[str, Any]):
+    def __init__(self, grid: GridLike | None, fixed: Mapping[str, Any], samples: int | None = None):
         listed = isinstance(grid, list | tuple) and len(grid) > 0
         grids: Any = grid if listed else [grid or {}]
         if not all(isinstance(one, Mapping) for one in grids):
             raise InputError("grid must be a dict from settings to lists, or a list of such dicts.")
-        axes = [{name: _axis(name, values) for name, values in one.items()} for one in grids]
-        check_size(sum(math.prod(map(len, one.values())) for one in axes))
+        self._axes = [{name: _axis(name, values) for name, values in one.items()} for one in grids]
+        self._names = list(dict.fromkeys(name for one in self._axes for name in one))
         self.fixed = dict(fixed)
-        self.points = [
-            dict(zip(one, values, strict=True))
-            for one in axes
-            for values in itertools.product(*one.values())
-        ]
-        if len(axes) > 1:  # Grids may overlap, and then train their common points once.
-            by_text = {repr(sorted(point.items())): point for point in self.points}
-            self.points = list(by_text.values())
-        self._names = list(dict.fromkeys(name for one in axes for name in one))
+        self.points = _points(self._axes, self.unless_field("samples", samples, of_modules=True))
 
-    def unless_field(self, name: str, value: Value | None) -> Value | None:
+    def unless_field(
+        self, name: str, value: Value | None, *, of_modules: bool = False
+    ) -> Value | None:
         """The argument `name` of `sweep`, or None if the user's method or model takes it instead.
 
-        Such a setting is older than the argument, so it keeps the name.
+        Such a setting is older than the argument, so it keeps the name. The fields of a bare Flax
+        module count only with `of_modules`, for arguments that came after those became settings.
         """
         if value is None:
             return None
-        owners = [_owner(name, self.fixed | point) for point in self.points]
+        owners = self._owners(name, of_modules)
         if not any(owners):
             return value
         if not all(owners):
@@ -85,6 +89,12 @@ class Grid:
             )
         self.fixed[name] = value
         return None
+
+    def _owners(self, field: str, of_modules: bool) -> list[str | None]:
+        """For each pair of a method and a model, the class that has the field, if one has."""
+        kinds = ([one.get(kind, [self.fixed.get(kind)]) for kind in _KINDS] for one in self._axes)
+        pairs = (pair for both in kinds for pair in itertools.product(*both))
+        return [_owner(field, *pair, of_modules) for pair in pairs]
 
     @property
     def reads_lengths(self) -> bool:
@@ -103,33 +113,43 @@ class Grid:
         self,
         dataset: Dataset,
         *,
-        ready_optimizer: bool = False,
+        optimizer: Optimizer | str = optimizers.clipped_adam,
         queries: int = 0,
         augment: transforms.Checked | None = None,
+        fine_bins: bool = True,
     ) -> list[Setting]:
         """Every point that its method allows. `queries` beyond the rows will invent more."""
-        fixed, choice = self.fixed, _chooser(dataset, queries)
-        if ready_optimizer and "learning_rate" in self._names:
-            raise InputError(
-                "A ready optimizer has its own rate. To sweep it, pass optax.adam, say."
-            )
-        if ready_optimizer and fixed["learning_rate"] is not None:
-            warn("learning_rate= is not used: a ready optimizer has its own.")
+        fixed, choice = self.fixed, _chooser(dataset, queries, fine_bins)
         everywhere = (n for n in self._names if all(n in point for point in self.points))
         if both := [n for n in everywhere if n not in _KINDS and fixed.get(n) is not None]:
             warn(f"{both[0]}= is not used, since the grid has its own values.")
         if fixed["model"] is None and dataset.encoder.is_table:
             fixed = fixed | {"model": "auto"}
         pipelines = transforms.pipelines(augment, dataset)
+        # A setting of one of the user's classes is not for the runs of the others.
+        reserved = {name for name in fixed if any(self._owners(name, of_modules=True))}
         settings = [
-            _setting(point, fixed | point, choice, pipelines, ready_optimizer)
+            _setting(point, fixed | point, choice, pipelines, optimizer, reserved - point.keys())
             for point in self.points
         ]
+        self._check_optimizers(settings, optimizer)
         # A fixed setting goes to the methods and models that have it, and one of them must.
         for name in fixed.keys() - set(_KINDS):
             if not any(name in setting.values for setting in settings):
                 raise _unknown(name, settings[0])
-        return self._with_columns(_allowed(settings))
+        return _labelled(self._with_columns(_allowed(settings)))
+
+    def _check_optimizers(self, settings: Sequence[Setting], given: Optimizer | str) -> None:
+        ready = [s for s in settings if optimizers.is_ready(s.training.optimizer)]
+        if any("learning_rate" in setting.point for setting in ready):
+            raise InputError(
+                "A ready optimizer has its own rate. To sweep it, pass optax.adam, say."
+            )
+        if ready and self.fixed["learning_rate"] is not None:
+            warn("learning_rate= is not used: a ready optimizer has its own.")
+        replaced = all(s.training.optimizer is not optimizers.as_optimizer(given) for s in settings)
+        if replaced and given is not optimizers.clipped_adam:
+            warn(f"{option('optimizer=')} is not used, since the grid has its own values.")
 
     def _with_columns(self, settings: Sequence[Setting]) -> list[Setting]:
         """Gives every setting the grid's columns, and those in which its objects differ."""
@@ -155,16 +175,65 @@ class Grid:
             changed = (
                 kind for kind in objects if given & fields.defaults(getattr(setting, kind)).keys()
             )
-            return point | {kind: _name(getattr(setting, kind)) for kind in changed}
+            point = point | {kind: _name(getattr(setting, kind)) for kind in changed}
+            if isinstance(point.get("method"), Method):  # Its schedules have become legible.
+                point["method"] = setting.method
+            return point
 
         return [setting._replace(point=columns(setting)) for setting in settings]
 
 
-def _owner(field: str, values: Mapping[str, Any]) -> str | None:
-    """The class of the method or model among `values` that has the field, if one has."""
-    for one in map(values.get, _KINDS):
+def _points(grids: Sequence[Axes], samples: int | None) -> list[dict[str, Any]]:
+    """A grid that has a distribution is sampled. Of any other, every combination is taken."""
+    drawn = [[n for n, axis in one.items() if sampling.is_distribution(axis)] for one in grids]
+    count = whole_number("samples", samples, least=1) or 0
+    if any(drawn) and not count:
+        raise InputError(
+            f"The grid has a distribution for {next(filter(None, drawn))[0]}, so it needs "
+            f"{option('samples=')}, the number of points to draw."
+        )
+    if count and not any(drawn):
+        warn(f"{option('samples=')} is not used: the grid has no distribution to draw from.")
+    pairs = list(zip(grids, drawn, strict=True))
+    check_size(sum(count if names else math.prod(map(len, one.values())) for one, names in pairs))
+    points = []
+    for one, names in pairs:
+        if names:
+            points += sampling.sampled(one, count)
+        else:
+            points += (dict(zip(one, row, strict=True)) for row in itertools.product(*one.values()))
+    if len(grids) == 1 and not any(drawn):
+        return points
+    # Grids may overlap and draws repeat, and such a point is trained once.
+    return list({repr(sorted(point.items())): point for point in points}.values())
+
+
+def _labelled(settings: Sequence[Setting]) -> list[Setting]:
+    """With text in their points for optimizers and schedules. Namesakes are numbered."""
+    namesakes: dict[tuple[str, str], list[object]] = defaultdict(list)
+
+    def text(name: str, code: object) -> str:
+        known = namesakes[name, label(code)]
+        known += [] if code in known else [code]
+        return label(code) + (f" ({known.index(code) + 1})" if code != known[0] else "")
+
+    def columns(setting: Setting) -> dict[str, Any]:
+        values, code = setting.values, (setting.training.optimizer, setting.training.schedule)
+        return {
+            name: text(name, values[name])
+            for name in setting.point.keys() & values.keys()
+            if schedules.among(values[name]) or any(values[name] is one for one in code)
+        }
+
+    return [setting._replace(point=setting.point | columns(setting)) for setting in settings]
+
+
+def _owner(field: str, method: object, model: Any, of_modules: bool) -> str | None:
+    if of_modules and model is not None and not isinstance(model, str):
+        model = as_model(model)
+    for one in method, model:
         if isinstance(one, Method | Model) and field in fields.defaults(one):
-            return type(one).__name__
+            return getattr(one, "module_class", type(one)).__name__
     return None
 
 
@@ -179,10 +248,10 @@ def _required(model: Model) -> dict[str, Any]:
 
 
 def _allowed(settings: Sequence[Setting]) -> list[Setting]:
-    allowed = [setting for setting in settings if not setting.method.rules_out()]
+    reasons = [_ruled_out(setting.method) for setting in settings]
+    allowed = [setting for setting, reason in zip(settings, reasons, strict=True) if not reason]
     if len(allowed) < len(settings):
-        first = next(setting for setting in settings if setting.method.rules_out())
-        reason = first.method.rules_out()
+        first, reason = next(pair for pair in zip(settings, reasons, strict=True) if pair[1])
         if not allowed:
             raise InputError(f"Invalid settings, {first.method}: {reason}.")
         warn(
@@ -190,6 +259,16 @@ def _allowed(settings: Sequence[Setting]) -> list[Setting]:
             f"{first.point}: {reason}."
         )
     return allowed
+
+
+def _ruled_out(method: Method) -> str | None:
+    """A schedule must keep to the method's rules all along."""
+    reason = next(filter(None, (one.rules_out() for one in schedules.instants(method))), None)
+    if schedules.among(method) and not reason:
+        with schedules.unread(method):
+            for stage in method.stages():
+                int(stage.steps(1, 1))
+    return reason
 
 
 def as_seeds(seeds: Iterable[int] | int) -> list[int]:
@@ -207,8 +286,11 @@ def check_size(runs: int) -> None:
         raise InputError(f"This sweep has more runs than the limit, {MOST_RUNS:,}.")
 
 
-def _axis(name: str, values: Iterable[Any]) -> list[Any]:
+def _axis(name: str, values: Any) -> Any:
+    if sampling.is_distribution(values) and name not in (*_KINDS, "optimizer"):
+        return values
     listed = isinstance(values, Iterable) and not isinstance(values, str)
+    listed = listed and not optimizers.is_ready(values)  # which is a tuple
     if not listed or not (axis := list(itertools.islice(values, MOST_RUNS + 1))):
         raise InputError(f"grid[{name!r}] must be a list of values, not {values!r}.")
     check_size(len(axis))
@@ -217,10 +299,11 @@ def _axis(name: str, values: Iterable[Any]) -> list[Any]:
     return axis
 
 
-def _chooser(dataset: Dataset, queries: int) -> Chooser:
+def _chooser(dataset: Dataset, queries: int, fine_bins: bool) -> Chooser:
     """From the argument `model` to a model and its training defaults. "auto" looks only once."""
     train = dataset.training_rows
-    auto = functools.cache(functools.partial(choose, dataset.encoder, dataset.rows, train))
+    rows = dataset.encoder, dataset.rows, train
+    auto = functools.cache(functools.partial(choose, *rows, fine_bins=fine_bins))
 
     def choice(model: ModelLike | None, method: Method) -> Choice:
         if isinstance(model, str) and model.lower() == "auto":
@@ -235,71 +318,53 @@ def _setting(
     values: dict[str, Any],
     choice: Chooser,
     pipelines: Callable[[Model], Pipeline | None],
-    ready_optimizer: bool,
+    optimizer: Optimizer | str,
+    reserved: Set[str],
 ) -> Setting:
-    values = {
-        name: v for name, v in values.items() if v is not None or name not in Training._fields
-    }
+    """Hands each of the `values` to training, the transforms, the method or the model."""
+    values = {n: v for n, v in values.items() if v is not None or n not in (*RATES, *COUNTS)}
     method = as_method(values.pop("method"))
     model, suggested = choice(values.pop("model"), method)
     of_method, of_model = fields.defaults(method), fields.defaults(model)
-
-    # A user's own method or model keeps a setting that has one of these two names.
-    older = of_method.keys() | (() if isinstance(model, Custom) else of_model.keys())
-    theirs = {"weight_decay", "warmup"} & older
-    given = {n: values.pop(n) for n in Training._fields if n in values and n not in theirs}
-    given = {name: (_rate if name in _RATES else _count)(name, v) for name, v in given.items()}
-    if ready_optimizer and (given.get("weight_decay") or given.get("warmup")):
-        raise InputError(
-            "A ready optimizer is used as it is, so it takes no weight_decay or warmup. Pass a "
-            "function of the learning rate, such as optax.adam."
-        )
-    # The shorter of two budgets wins, so a suggested one must not cut the user's short.
-    dropped = {"epochs", "steps"} if given.keys() & {"epochs", "steps"} else set()
-    dropped |= {"weight_decay", "warmup"} if ready_optimizer else set()
-    given = {name: v for name, v in suggested.items() if name not in dropped} | given
-    training = Training(model.default_learning_rate)._replace(**given)
-
     known = of_model | of_method
+
+    # A user's own method or model keeps a setting that had its name before training's did.
+    older = of_method.keys() | (() if isinstance(model, Custom) else of_model.keys())
+    ours = {*RATES, *COUNTS} - ({"weight_decay", "warmup"} & older)
+    free = values.keys() - known.keys() - reserved
+    optimizer = optimizers.as_optimizer(
+        values.pop("optimizer") if "optimizer" in free else optimizer
+    )
+    ours |= free & {*YIELDING, *optimizers.arguments_of(optimizer)}
+    given = {name: values.pop(name) for name in list(values) if name in ours}
+    defaults = {"learning_rate": model.default_learning_rate, **suggested}
+    if "default_ema" not in known:
+        defaults["ema"] = method.default_ema
+    how = training.checked(optimizer, given, defaults)
+
     if pipeline := pipelines(model):
         if both := pipeline.numbers.keys() & known.keys() & values.keys():
             raise InputError(f"{min(both)} names a number of augment=, and another setting too.")
         own = {name: values.pop(name) for name in pipeline.numbers if name in values}
         pipeline = transforms.with_numbers(pipeline, own)
     if unknown := (point.keys() & values.keys()) - known.keys():
-        raise _unknown(min(unknown), Setting(point, method, model, training, pipeline))
-    values = {
-        name: fields.like(known[name], name, v) for name, v in values.items() if name in known
-    }
-    method = method.replace(**{name: values.pop(name) for name in of_method if name in values})
-    return Setting(point, method, fields.with_values(model, values), training, pipeline)
+        raise _unknown(min(unknown), Setting(point, method, model, how, pipeline))
+    scheduled = {n: values.pop(n) for n in fields.schedulable(method) if callable(values.get(n))}
+    values = {n: fields.like(known[n], n, value) for n, value in values.items() if n in known}
+    own = {name: values.pop(name) for name in of_method if name in values}
+    method = fields.with_schedules(method.replace(**own, **scheduled))
+    return Setting(point, method, fields.with_values(model, values), how, pipeline)
 
 
 def _unknown(name: str, setting: Setting) -> InputError:
-    method, model = setting.method, setting.model
+    method, model, optimizer = setting.method, setting.model, setting.training.optimizer
     hint = " To give each its own settings, make grid a list of grids."
     return InputError(
         f"Unknown setting {name!r}. Method {method.name!r} has {list(fields.defaults(method))}, "
-        f"the model has {list(fields.defaults(model))}, and training has {list(Training._fields)}. "
-        f"The model is {getattr(model, 'module_class', type(model)).__name__}."
+        f"the model has {list(fields.defaults(model))}, and training has "
+        f"{[*RATES, *COUNTS, *YIELDING]}. "
+        f"The model is {getattr(model, 'module_class', type(model)).__name__}. "
+        f"The optimizer, {label(optimizer)}, has {list(optimizers.arguments_of(optimizer))}."
         + (f" The transforms have {list(setting.pipeline.numbers)}." if setting.pipeline else "")
-        + (hint if setting.point.keys() & _KINDS else "")
+        + (hint if setting.point.keys() & {*_KINDS, "optimizer"} else "")
     )
-
-
-def _rate(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise InputError(f"{name} must be a number, 0 or more, not {value!r}.")
-    if name == "warmup" and float(value) > 1:
-        raise InputError(f"warmup is a share of the steps, from 0 to 1, not {value!r}.")
-    return float(value)
-
-
-def _count(name: str, value: Any) -> int:
-    if not isinstance(value, int | float | np.number) or not value >= 1:
-        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    if value >= fields.MOST_COUNT:
-        raise InputError(f"{name} must be under the limit, {fields.MOST_COUNT:,}, not {value!r}.")
-    if float(value) % 1:
-        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    return int(float(value))

@@ -1,6 +1,7 @@
 """What makes a sweep the same sweep, or a part of it, for a checkpoint or another host."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity, Places, differences
+from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity, Places, differences, nearest
+from kdjax.models.tabular import Tabular
 from kdjax.problem import lazy
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import Rows
@@ -20,17 +22,20 @@ from kdjax.sweeping import fields
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
 from kdjax.sweeping.plan import Plan
+from kdjax.sweeping.training import COUNTS, RATES, YIELDING
 from kdjax.training import optimizer as optimizers
+from kdjax.training.optimizer import Training
 
 _TRIAL_STEPS = 1000
 _SETTING = "the setting "
+_DEFAULT_OPTIMIZER: Identity = {MEASURED: []}
 #: What a sweep had before these arguments existed.
 _UNSET = {"scale": True} | dict.fromkeys(
-    ["precision", "prune", "patience", "sample_weight", "queries", "invent"]
+    ["precision", "prune", "patience", "sample_weight", "queries", "invent", "start_from"]
 )
 #: These and the settings do not change which rows a budget's answers are about.
-_OF_TRAINING = {"splits", "seeds", "metric", "prune", "patience", "precision", "optimizer"}
-_OF_TRAINING |= {"initial_variables"}
+_OF_TRAINING = {"splits", "seeds", "metric", "prune", "patience", "precision"}
+_OF_TRAINING |= {"initial_variables", "start_from"}
 
 
 class Sweep:
@@ -44,7 +49,8 @@ class Sweep:
         columns = [_columns(setting) for setting in self._plan.settings]
         names = dict.fromkeys(name for row in columns for name in row)
         settings = {f"{_SETTING}{name}": [row.get(name) for row in columns] for name in names}
-        return _describe(self._plan) | _portable(settings)
+        # A release that has no such setting must not take another optimizer for these runs'.
+        return _describe(self._plan) | _portable(settings) | {"optimizer": _DEFAULT_OPTIMIZER}
 
     def asks_as(self, earlier: Identity) -> bool:
         """Whether it has the data, the teachers' classes and the budget of an `earlier` sweep."""
@@ -53,14 +59,15 @@ class Sweep:
 
     def places(self, earlier: Identity) -> Places:
         """Where the runs of an `earlier` sweep stand in this one, which may have more of them."""
-        plan, earlier = self._plan, _UNSET | earlier
+        plan, earlier = self._plan, _updated(earlier)
         pairs = {_text(pair): place for place, pair in enumerate(plan.dataset.split_numbers)}
         splits = [
             pairs.get(_text((s, seed))) for s in earlier["splits"] for seed in earlier["seeds"]
         ]
         settings = _places_of_settings(earlier, plan.settings)
         if None in splits or None in settings:
-            found = differences(earlier, self.identity()) or "it has other settings"
+            found = differences(*map(_with_defaults, (earlier, self.identity())))
+            found = found or "it has other settings"
             return Places(f"{found}. To add seeds or grid points, list the earlier ones too", [])
 
         listed = list(plan.dataset.split_numbers)
@@ -74,6 +81,27 @@ class Sweep:
         return Places("", [s * len(pairs) + p for s in settings for p in splits])  # type: ignore[operator]
 
 
+def has_fine_bins(earlier: Identity) -> bool:
+    """False for a sweep that began when the model "auto" gave every table its default bins."""
+    bins = earlier.get(f"{_SETTING}bins of the model") or []
+    return Tabular.bins not in bins or 200 in bins
+
+
+def _updated(earlier: Identity) -> Identity:
+    """As this release would have written it. The optimizer was once the whole sweep's."""
+    earlier, optimizer = _UNSET | earlier, earlier["optimizer"]
+    if optimizer != _DEFAULT_OPTIMIZER:
+        earlier[f"{_SETTING}optimizer"] = [optimizer] * len(earlier[f"{_SETTING}method"])
+    return earlier | {"optimizer": _DEFAULT_OPTIMIZER}
+
+
+def _with_defaults(identity: Identity) -> Identity:
+    """Names the settings that an identity leaves out while they have their defaults."""
+    unset = [None] * len(identity[f"{_SETTING}method"])
+    names = (f"{_SETTING}{name}" for name in YIELDING)
+    return identity | {name: unset for name in names if name not in identity}
+
+
 def _as_planned(plan: Plan, given: Dataset, settings: int) -> Plan:
     """The rows and metric that the plan would have for this data set and so many settings."""
     options = plan.options._replace(metric=plan.selection.metric(given, settings))
@@ -85,11 +113,13 @@ def _places_of_settings(earlier: Identity, settings: Sequence[Setting]) -> list[
     """A field that `earlier` does not name is newer than it, so it must have its default."""
     theirs = {n.removeprefix(_SETTING): v for n, v in earlier.items() if n.startswith(_SETTING)}
     places: dict[str, list[int]] = {}
-    for place, setting in enumerate(settings):
-        ours, unset = _portable(_columns(setting)), _portable(_unset_columns(setting))
-        if all(ours[name] == unset[name] for name in unset.keys() - theirs.keys()):
+    columns = [_portable(_columns(setting)) for setting in settings]
+    for place, (setting, ours) in enumerate(zip(settings, columns, strict=True)):
+        unset = _portable(_unset_columns(setting))
+        if all(ours.get(name) == unset[name] for name in unset.keys() - theirs.keys()):
             places.setdefault(_text([ours.get(name) for name in theirs]), []).append(place)
-    found = (places.get(_text(row)) for row in zip(*theirs.values(), strict=True))
+    rounded = (nearest(values, [ours.get(n) for ours in columns]) for n, values in theirs.items())
+    found = (places.get(_text(row)) for row in zip(*rounded, strict=True))
     return [free.pop(0) if free else None for free in found]
 
 
@@ -102,6 +132,7 @@ def _describe(plan: Plan) -> Identity:
     dataset, exact, options = plan.dataset, plan.exact_dataset, plan.options
     encoder = dataset.encoder.to_json()
     identity = {
+        "start_from": plan.start and _digest(plan.start.numbers),
         "the shape of x": dataset.rows.values.shape,
         "x": _digest(dataset.rows),
         "the finer digits of x": None if exact is dataset else _digest(exact.rows),
@@ -124,8 +155,7 @@ def _describe(plan: Plan) -> Identity:
         "augment": plan.augment,
         "queries": plan.budget and plan.budget.queries,
         "invent": plan.budget and plan.budget.invent,
-        "optimizer": _behaviour(options.optimizer),
-        "initial_variables": _digest(options.initial_variables),
+        "initial_variables": _digest(None if plan.start else options.initial_variables),
     }
     return _portable(identity)
 
@@ -152,14 +182,23 @@ def _columns(setting: Setting) -> dict[str, Any]:
             columns[f"{name} of the {kind}"] = value
     if setting.pipeline:  # What "auto" stands for may change between releases.
         columns["augment"] = setting.pipeline.transforms
-    return columns | setting.training._asdict()
+    training = setting.training
+    columns |= {name: getattr(training, name) for name in (*RATES, *COUNTS)}
+    columns |= {f"{name} of the optimizer": value for name, value in training.arguments}
+    changed = {n: x for n in YIELDING if (x := getattr(training, n)) != Training._field_defaults[n]}
+    if "optimizer" in changed:
+        changed["optimizer"] = _behaviour(training.optimizer)
+    return columns | changed
 
 
 def _unset_columns(setting: Setting) -> dict[str, Any]:
-    columns = dict(setting.training._field_defaults)
+    columns = {name: Training._field_defaults.get(name) for name in ("weight_decay", "warmup")}
+    columns |= dict.fromkeys(YIELDING)
+    defaults = optimizers.arguments_of(setting.training.optimizer)
+    columns |= {f"{n} of the optimizer": defaults[n] for n, _ in setting.training.arguments}
     for kind in ("method", "model"):
-        defaults = fields.defaults(getattr(setting, kind)).items()
-        columns |= {f"{name} of the {kind}": v for name, v in defaults if v is not MISSING}
+        defaults = fields.defaults(getattr(setting, kind))
+        columns |= {f"{name} of the {kind}": v for name, v in defaults.items() if v is not MISSING}
     return columns
 
 
@@ -180,21 +219,21 @@ def _blocks(array: Any) -> Iterable[np.ndarray]:
     return (array[block] for block in lazy.blocks(np.arange(len(array)), array))
 
 
+@functools.lru_cache
 def _behaviour(optimizer: optimizers.Optimizer) -> Any:
     """An optimiser hides its settings in closures, so it is known by the steps that it takes."""
-    if optimizer is optimizers.clipped_adam:
-        return {MEASURED: []}
-    built = optimizers.build(optimizer, jnp.float32(0.01), jnp.int32(_TRIAL_STEPS))
-    update = optax.with_extra_args_support(built).update
+    schedule = optimizers.rate(jnp.float32(0.01), jnp.int32(_TRIAL_STEPS))
     start = ({"head": {"kernel": np.ones((2, 2), np.float32)}}, None)
 
     def step(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
-        updates, state = update(jax.tree.map(lambda x: size * x, start), state, start, value=size)
+        grads = jax.tree.map(lambda x: size * x, start)
+        updates, state = built.update(grads, state, start, value=size)
         return state, optax.tree.norm(updates)
 
     sizes = 100 / jnp.arange(1.0, _TRIAL_STEPS + 1)
     try:
+        built = optax.with_extra_args_support(optimizers.build(optimizer, schedule, {}))
         norms = jax.lax.scan(step, built.init(start), sizes)[1]
-    except Exception:  # It was written for the model's own parameters, and can only be named.
+    except Exception:  # It needs arguments, or the model's own parameters, so it is named.
         return optimizer
     return {MEASURED: np.asarray(norms)[[0, 1, 10, 100, 500]]}

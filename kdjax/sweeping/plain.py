@@ -1,4 +1,4 @@
-"""Settings in JSON's types."""
+"""Settings in JSON's types, and as a table shows them."""
 
 import dataclasses
 import functools
@@ -9,8 +9,10 @@ from typing import Any
 import flax.linen as nn
 import optax
 
+from kdjax.checkpoint.differences import MEASURED
 from kdjax.models.custom import Custom
 from kdjax.sweeping import fields
+from kdjax.training.schedules import Schedule
 
 
 def _full_name(code: Any) -> str:
@@ -24,6 +26,8 @@ def plain(value: Any, name_of: Callable[[Any], str] = _full_name) -> Any:
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, str | int):
         return value
+    if isinstance(value, Schedule):
+        return again({MEASURED: value.values})
     if hasattr(value, "__qualname__"):
         return name_of(value)
     if isinstance(value, optax.GradientTransformation):
@@ -46,3 +50,19 @@ def plain(value: Any, name_of: Callable[[Any], str] = _full_name) -> Any:
         return list(map(again, value))
     # An object's default text holds its address, which differs from one process to the next.
     return name_of(type(value)) if " at 0x" in str(value) else str(value)
+
+
+def label(code: object) -> str:
+    """What a table calls an optimizer or a schedule.
+
+    >>> label(optax.lion), label(functools.partial(optax.sgd, momentum=0.9)), label(optax.sgd(1))
+    ('lion', 'sgd(momentum=0.9)', 'ready')
+    """
+    if isinstance(code, functools.partial):
+        keywords = (f"{name}={plain(value, label)}" for name, value in code.keywords.items())
+        return f"{label(code.func)}({', '.join(keywords)})"
+    if isinstance(code, optax.GradientTransformation):
+        return "ready"
+    if isinstance(code, str | Schedule):
+        return str(code)
+    return getattr(code, "__name__", type(code).__name__)

@@ -4,16 +4,19 @@ import warnings
 
 import jax
 import numpy as np
-import optax
 
+from kdjax.errors import InputError
+from kdjax.models import dropout
 from kdjax.models.trained import Trained
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plan import Plan, with_runs
 from kdjax.teachers.answers import Answers
+from kdjax.training import schedules
 from kdjax.training.optimizer import default_batch_size
-from kdjax.training.runs import Run
+from kdjax.training.recipe import Hyperparameters, Recipe, RunState
+from kdjax.training.runs import Examples, Run, RunStage
 from kdjax.training.stage import Stage, Targets
-from kdjax.training.step import Batch, State, init, step
+from kdjax.training.step import Batch
 
 _FEW_ROWS = 64
 #: What no stand-in for the number of classes can cause.
@@ -26,7 +29,9 @@ def trace_losses(plan: Plan) -> None:
     for setting in plan.settings:
         stages = list(setting.method.stages())
         if any(map(_is_users, stages)):
-            kinds.setdefault((setting.model, jax.tree.structure(stages)), setting)
+            scheduled = tuple(map(callable, jax.tree.leaves(stages)))
+            structure = jax.tree.structure((stages, setting.training.ema))
+            kinds.setdefault((dropout.family(setting.model), structure, scheduled), setting)
     for setting in kinds.values():
         for index, stage in enumerate(setting.method.stages()):
             error = _fault(plan, setting, index) if _is_users(stage) else None
@@ -48,6 +53,7 @@ def _fault(plan: Plan, setting: Setting, index: int) -> Exception | None:
     train = plan.dataset.splits[0].train
     few = train[:: -(-len(train) // _FEW_ROWS)]
     batch_size = min(setting.training.batch_size or default_batch_size(len(train)), len(train))
+    _check_prepares(plan, setting, index, few)
     error = None
     for rows, prepares in (few, False), (few, True), (train, True):
         with warnings.catch_warnings(action="ignore"):
@@ -58,11 +64,23 @@ def _fault(plan: Plan, setting: Setting, index: int) -> Exception | None:
                 error = error if type(error) is NameError else None
                 continue
             try:
-                _trace(run, run.stages[index], targets, batch_size)
+                _trace(run, index, targets, batch_size)
                 return None
             except Exception as failure:
                 error = failure
     return error
+
+
+def _check_prepares(plan: Plan, setting: Setting, index: int, rows: np.ndarray) -> None:
+    """Refuses a schedule for a setting that `prepare` reads."""
+    if not schedules.among(stage := setting.method.stages()[index]):
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"), schedules.unread(stage):
+            _prepared(_stand_in(plan, setting, rows), index)
+    except Exception as error:  # It may need real answers.
+        if isinstance(error, InputError) and isinstance(error.__cause__, TypeError):
+            raise
 
 
 def _stand_in(plan: Plan, setting: Setting, train: np.ndarray) -> Run:
@@ -81,9 +99,9 @@ def _stand_in(plan: Plan, setting: Setting, train: np.ndarray) -> Run:
 def _prepared(run: Run, index: int) -> Targets:
     """The targets of the stage `index`, after earlier stages that left only zeros."""
     earlier: list[Trained] = []
-    for stage in run.stages[:index]:
+    for number, stage in enumerate(run.stages[:index]):
         targets = stage.prepare(run.problem, earlier)
-        shapes = _trace(run, stage, targets, batch_size=2)
+        shapes = _trace(run, number, targets, batch_size=2)
         weights = (shapes.variables, shapes.extra)
         variables, extra = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), weights)
         model = run.model.sized(targets.outputs or len(run.problem.classes))
@@ -91,21 +109,20 @@ def _prepared(run: Run, index: int) -> Targets:
     return run.stages[index].prepare(run.problem, earlier)
 
 
-def _trace(run: Run, stage: Stage, targets: Targets, batch_size: int) -> State:
+def _trace(run: Run, index: int, targets: Targets, batch_size: int) -> RunState:
     """The shapes of the state after one step."""
     problem, first = run.problem, np.zeros(batch_size, int)
-    model = run.model.sized(targets.outputs or len(problem.classes))
+    outputs = targets.outputs or len(problem.classes)
+    member = RunStage(run, index, Examples(problem.index, problem.labels, None, outputs, None))
+    recipe = Recipe.of([member], member.model)
     columns = (problem.labels, problem._answers, targets.arrays, problem.lengths)
     labels, answers, arrays, lengths = jax.tree.map(lambda x: np.asarray(x)[first], columns)
     batch = Batch(
         problem.lazy_x[first], np.ones(batch_size, bool), labels, answers, arrays, lengths
     )
 
-    def first_step(stage: Stage, batch: Batch) -> State:
-        batch, optimizer = batch._replace(x=problem.scaling(batch.x)), optax.identity()
-        key = jax.random.key(0)
-        state = init(batch, model=model, optimizer=optimizer, key=key, init_extra=stage.init_extra)
-        return step(state, batch, model=model, loss=stage.loss, optimizer=optimizer)[0]
+    def first_step(numbers: Hyperparameters, batch: Batch) -> RunState:
+        batch = batch._replace(x=problem.scaling(batch.x))
+        return recipe.step(numbers, recipe.init(numbers, batch), batch)[0]
 
-    traced = jax.tree.map(lambda x: np.float32(x) if np.ndim(x) == 0 else x, stage)
-    return jax.eval_shape(first_step, traced, batch)
+    return jax.eval_shape(first_step, recipe.numbers(member), batch)

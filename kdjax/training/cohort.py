@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kdjax.models import dropout
 from kdjax.problem.rows import Rows
 from kdjax.teachers.answers import Answers
 from kdjax.training import layout as layouts
@@ -12,6 +13,7 @@ from kdjax.training.augmenter import OnHost
 from kdjax.training.layout import Layout
 from kdjax.training.options import Options
 from kdjax.training.program import Program
+from kdjax.training.recipe import Recipe
 from kdjax.training.runs import RunStage
 from kdjax.training.viewing import Panel
 
@@ -70,14 +72,13 @@ class Planner(NamedTuple):
             # A CPU pays for every idle place, and gains little from a wide group.
             lasting = min(lasting, STOPPED_SHARE if options.patience else 1)
             runs = max(round(lasting * runs), min(runs, len(options.devices)))
-        encoder = first.run.problem.encoder
         calls = self.panel_of(first).calls(self.rows, _batch_size(alike))
         return layouts.plan(
             first.model,
-            (_batch_size(alike), *encoder.model_shape(steps=self.rows.values.shape[1])),
+            (_batch_size(alike), *first.row.shape[1:]),
             runs,
             options.devices,
-            dtype=encoder.dtype,
+            dtype=first.row.dtype,
             data_parallel=options.data_parallel,
             reserved=layouts.nbytes([call.arrays for call in calls]),
         )
@@ -124,9 +125,9 @@ class Planner(NamedTuple):
         # These pay for the steps that they mask, so they divide the way to a check evenly.
         if layout.loop == "fixed" or transforms:
             most = layouts.even_part(max(min(m.check_interval, m.steps) for m in alike), most)
+        model, rates = dropout.shared((m.model for m in alike), first.row)[first.model]
         program = Program(
-            model=layout.suited(first.model),
-            optimizer=self.options.optimizer,
+            recipe=Recipe.of(alike, layout.suited(model), rates, self.options.updates),
             precision=self.options.precision,
             batch_size=batch_size,
             chunk=most,

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import chex
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 from kdjax.checkpoint.journal import Journal
 from kdjax.checkpoint.snapshots import Key, Snapshot, restore
 from kdjax.errors import InputError, warn
+from kdjax.models import dropout
+from kdjax.models.base import Variables
 from kdjax.models.trained import Trained
 from kdjax.problem.rows import Rows
 from kdjax.progress import Progress
@@ -23,14 +26,17 @@ from kdjax.training.feeders import Change, Feeds, Tables, first_states
 from kdjax.training.group import Group, Weights
 from kdjax.training.layout import Layout, stack
 from kdjax.training.options import Options
-from kdjax.training.program import Hyperparameters, Program
+from kdjax.training.program import Program
+from kdjax.training.recipe import RunState
 from kdjax.training.runs import Examples, Outcome, Run, RunStage
-from kdjax.training.step import Batch, State
+from kdjax.training.step import Batch
 from kdjax.training.supplies import Supplies
 from kdjax.training.viewing import Panel
 
 _NARROWING = 3  # Runs get a new, narrower compilation once it would be this much narrower.
 _MOST_NAMED = 8
+
+Value = TypeVar("Value")
 
 
 class Engine:
@@ -97,18 +103,23 @@ class Engine:
         member = next(self._stages[key] for key in reversed(keys) if key in self._stages)
         snapshot = self._snapshot(member)
         assert snapshot is not None
-        columns = snapshot.log.history[: snapshot.log.checks].T
-        history = dict(zip(self._columns, columns, strict=True))
+        log = snapshot.log
+        terms = {name: term[: log.checks] for name, term in log.terms.items()}
+        history = self._named(log.history[: log.checks].T, terms)
         history["step"] = history["step"].astype(int)
         return Outcome(
             trained=self._trained(member),
             history=history,
-            best_check=int(snapshot.log.best_check),
+            best_check=int(log.best_check),
             diverged=snapshot.diverged,
             report=member.examples.report,
             planned_steps=member.steps,
             pruned=not snapshot.finished,
         )
+
+    def _named(self, columns: Iterable[Value], terms: Mapping[str, Value]) -> dict[str, Value]:
+        named = dict(zip(self._columns, columns, strict=True))
+        return named | {f"train_{name}": terms[name] for name in sorted(terms)}
 
     def _has(self, run: Run, index: int) -> bool:
         """Whether `run` gets to the stage `index`."""
@@ -125,7 +136,7 @@ class Engine:
         if (key := (index, run.number)) not in self._stages:
             stage = run.stages[index]
             leaves, structure = jax.tree.flatten(stage)
-            settings = tuple(np.asarray(leaf).tobytes() for leaf in leaves)
+            settings = tuple(x if callable(x) else np.asarray(x).tobytes() for x in leaves)
             source = key if index else (run.problem, structure, settings)
             if source not in self._examples:
                 earlier = tuple(self._trained(self._stages[i, run.number]) for i in range(index))
@@ -136,9 +147,13 @@ class Engine:
         return self._stages[key]
 
     def _by_kind(self, members: Iterable[RunStage]) -> list[list[RunStage]]:
-        kinds = defaultdict(list)
+        families, kinds = defaultdict(list), defaultdict(list)
         for member in members:
-            kinds[member.kind].append(member)
+            families[member.kind].append(member)
+        for kind, family in families.items():
+            common = dropout.shared((member.model for member in family), family[0].row)
+            for member in family:
+                kinds[kind, common[member.model]].append(member)
         sources: dict[Hashable, int] = {}
         changes_rows = self._augmenter is not None or self._planner.panel is not None
 
@@ -238,9 +253,9 @@ class Engine:
 
         return change
 
-    def _checked(self, member: RunStage, row: np.ndarray) -> None:
+    def _checked(self, member: RunStage, row: np.ndarray, terms: Mapping[str, float]) -> None:
         if self._on_check is not None and member.is_last:
-            scores = dict(zip(self._columns, row.tolist(), strict=True))
+            scores = {name: float(x) for name, x in self._named(row, terms).items()}
             self._on_check(member.run, scores | {"step": int(row[0])})
 
     def _resident(self, layout: Layout) -> tuple[Rows, Answers | None]:
@@ -254,22 +269,28 @@ class Engine:
         common = tables.common(tables.index[:, 0], np.ones(len(members), bool))
         return common._replace(**tables.own(np.arange(len(members)), 0))
 
-    def _first_states(self, members: Sequence[RunStage], program: Program) -> State:
-        runs = stack([Hyperparameters.of(member) for member in members])
-        states = first_states(
-            program, *program.layout.per_run((runs, self._first_examples(members)))
-        )
+    def _first_states(self, members: Sequence[RunStage], program: Program) -> RunState:
+        numbers = stack([program.recipe.numbers(member) for member in members])
+        runs, examples = program.layout.per_run((numbers, self._first_examples(members)))
+        states = first_states(program, runs, examples)
+        if (given := self._given_variables(members, states.variables)) is None:
+            return states
+        if states.average is None and states.stage_state is None:
+            return states._replace(variables=program.layout.per_run(given))
+        return first_states(program, runs, examples, program.layout.per_run(given))
+
+    def _given_variables(self, members: Sequence[RunStage], fresh: Variables) -> Variables | None:
+        """Those that a group starts from, unless they are the `fresh` ones."""
         if members[0].stage.warm_start:
             before = (self._stages[m.index - 1, m.run.number] for m in members)
-            variables = stack([self._trained(member).variables for member in before])
-        elif self._options.initial_variables is not None:
-            variables, afresh = _fitting(self._options.initial_variables, states.variables)
-            # A stage with other outputs than the classes, such as a trust learner, is no student.
-            if afresh and members[0].examples.outputs == len(members[0].run.problem.classes):
-                _warn_of(afresh)
-        else:
-            return states
-        return states._replace(variables=program.layout.per_run(variables))
+            return stack([self._trained(member).variables for member in before])
+        if self._options.initial_variables is None:
+            return None
+        variables, afresh = _fitting(self._options.initial_variables, fresh)
+        # A stage with other outputs than the classes, such as a trust learner, is no student.
+        if afresh and members[0].examples.outputs == len(members[0].run.problem.classes):
+            _warn_of(afresh)
+        return variables
 
     def _snapshot(self, member: RunStage) -> Snapshot | None:
         """Its latest snapshot, in which what was stored or sent is a tree again."""
@@ -277,18 +298,17 @@ class Engine:
         if snapshot is None or not isinstance(snapshot.state or snapshot.best, dict):
             return snapshot
         example = jax.tree.map(lambda x: x[0], self._first_examples([member]))
-        like = _state_shapes.eval_shape(
-            self._cohorts[member.key].program, Hyperparameters.of(member), example
-        )
+        program = self._cohorts[member.key].program
+        like = _state_shapes.eval_shape(program, program.recipe.numbers(member), example)
         return snapshot._replace(
-            best=snapshot.best and restore(Weights(like.variables, like.extra), snapshot.best),
+            best=snapshot.best and restore(Weights.of(like), snapshot.best),
             state=snapshot.state and restore(like, snapshot.state),
         )
 
     def _trained(self, member: RunStage) -> Trained:
         snapshot, run = self._snapshot(member), member.run
-        weights = snapshot and (snapshot.best or snapshot.state)
-        assert weights
+        assert snapshot
+        weights = snapshot.best or Weights.of(snapshot.state)
         return Trained(member.model, weights.variables, run.problem.scaling, weights.extra)
 
     def _steps_taken(self, members: Iterable[RunStage]) -> int:

@@ -16,15 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kdjax.models.base import Variables
 from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import Scaling
 from kdjax.runtime import bounded_jit
 from kdjax.teachers.answers import Answers
 from kdjax.training.layout import Layout, stack
-from kdjax.training.program import Hyperparameters, Mixed, Program
+from kdjax.training.program import Program
+from kdjax.training.recipe import Hyperparameters, Mixed, RunState
 from kdjax.training.runs import Examples
 from kdjax.training.shuffle import batch_positions
-from kdjax.training.step import Batch, State
+from kdjax.training.step import Batch, Terms
 
 #: Changes a batch on the host, given its feed, that feed's key, its step and its rows' indices. It
 #: gives their new values and the new answers about them, each unless they stay as they were.
@@ -133,7 +135,9 @@ class Feeder(abc.ABC):
         self._runs, self._slot = program.layout.per_run((runs, feeds.slot))
         self._keys: np.ndarray | None = None
 
-    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+    def advance(
+        self, states: RunState, steps: np.ndarray, counts: np.ndarray
+    ) -> tuple[RunState, Terms]:
         """Takes each run `counts` steps on from `steps`, at most a chunk, and sums their losses.
 
         It consumes `states`, and returns at once.
@@ -142,7 +146,7 @@ class Feeder(abc.ABC):
         return _advance_through(self._program, states, self._runs, self._slot, counts, chunk)
 
     @abc.abstractmethod
-    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+    def chunk(self, states: RunState, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         """The batches of that call."""
 
     def expect(self, steps: np.ndarray, counts: np.ndarray) -> None:  # noqa: B027
@@ -151,12 +155,12 @@ class Feeder(abc.ABC):
     def verify(self) -> None:  # noqa: B027
         """Is called once for each chunk, when it has been taken, and raises if it was faulty."""
 
-    def _feed_keys(self, states: State) -> np.ndarray:
+    def _feed_keys(self, states: RunState) -> np.ndarray:
         if self._keys is None:
             self._keys = self.feeds.most(np.array(states.key)[:, 0])
         return self._keys
 
-    def _slots(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Slots:
+    def _slots(self, states: RunState, steps: np.ndarray, counts: np.ndarray) -> Slots:
         feeds = self.feeds
         by_feed = Slots(self._feed_keys(states), feeds.most(steps), feeds.most(counts))
         return _at(by_feed, feeds.feed[feeds.leaders.ravel()])
@@ -171,12 +175,14 @@ class Resident(Feeder):
         self._sharing = Sharing(self._slot, leaders)
         self._tables = tables
 
-    def advance(self, states: State, steps: np.ndarray, counts: np.ndarray) -> tuple[State, Array]:
+    def advance(
+        self, states: RunState, steps: np.ndarray, counts: np.ndarray
+    ) -> tuple[RunState, Terms]:
         shares = self.feeds.leaders.shape[1] < self._program.layout.width
         sharing = self._sharing if shares else None
         return _advance(self._program, states, self._runs, sharing, counts, self._tables)
 
-    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+    def chunk(self, states: RunState, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         slots = self._slots(states, steps, counts)
         return _gathered(self._program, self._runs, self._sharing, slots, self._tables)
 
@@ -200,7 +206,7 @@ class Stream(Feeder):
         self._thread = thread
         self._next: Future[Chunk] | None = None
 
-    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+    def chunk(self, states: RunState, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         if self._next is None:
             return self._made(self._feed_keys(states), steps, counts)
         return self._next.result()
@@ -257,7 +263,7 @@ class Draw(NamedTuple):
         positions, masks = batch_positions(key, steps, run.num_rows, program.batch_size)
         return cls(positions, masks, run.table, run.scaling)
 
-    def common(self, tables: Tables, offset: Array | int) -> Batch:
+    def common(self, tables: Tables, offset: Array) -> Batch:
         batch = tables.common(tables.index[self.table, self.positions[offset]], self.masks[offset])
         return batch._replace(x=self.scaling(batch.x))
 
@@ -277,40 +283,44 @@ def _at(tree: chex.ArrayTree, *index: Array | int) -> chex.ArrayTree:
 
 
 @functools.partial(bounded_jit, brief=True)
-def first_states(program: Program, runs: Hyperparameters, examples: Batch) -> State:
-    def on_device(own: tuple[Hyperparameters, Batch], _: None) -> State:
+def first_states(
+    program: Program, runs: Hyperparameters, examples: Batch, given: Variables | None = None
+) -> RunState:
+    def on_device(own: tuple[Hyperparameters, Batch, Variables | None], _: None) -> RunState:
         return program.layout.each_run(lambda run: program.init(*run), own)
 
-    return program.layout.on_devices(on_device, (runs, examples), None)
+    return program.layout.on_devices(on_device, (runs, examples, given), None)
 
 
 @functools.partial(bounded_jit, donate_first=True)
 def _advance(
     program: Program,
-    states: State,
+    states: RunState,
     runs: Hyperparameters,
     sharing: Sharing | None,
     counts: chex.Array,
     tables: Tables,
-) -> tuple[State, Array]:
+) -> tuple[RunState, Terms]:
     draw = functools.partial(Draw.of, program)
 
-    def alone(tables: Tables, own: tuple[State, Hyperparameters, Array]) -> tuple[State, Array]:
+    def alone(
+        tables: Tables, own: tuple[RunState, Hyperparameters, Array]
+    ) -> tuple[RunState, Terms]:
         state, run, count = own
         drawn = draw(run, state.key[0], state.step)
 
-        def batch_at(offset: Array | int) -> Batch:
+        def batch_at(offset: Array) -> Batch:
             own = tables.own(run.table, drawn.positions[offset])
             return drawn.common(tables, offset)._replace(**own)
 
         return program.advance(run, state, batch_at, count)
 
     def together(
-        tables: Tables, drawn: Draw, own: tuple[State, Hyperparameters, Array, Array]
-    ) -> tuple[State, Array]:
+        tables: Tables, drawn: Draw, own: tuple[RunState, Hyperparameters, Array, Array]
+    ) -> tuple[RunState, Terms]:
         state, run, count, slot = own
 
-        def batch_at(offset: Array | int) -> Batch:
+        def batch_at(offset: Array) -> Batch:
             common = jax.vmap(lambda feed: feed.common(tables, offset))(drawn)
             own = tables.own(run.table, drawn.positions[slot, offset])
             return _at(common, slot)._replace(**own)
@@ -318,8 +328,8 @@ def _advance(
         return program.advance(run, state, batch_at, count)
 
     def on_device(
-        own: tuple[State, Hyperparameters, Array, Sharing | None], tables: Tables
-    ) -> tuple[State, Array]:
+        own: tuple[RunState, Hyperparameters, Array, Sharing | None], tables: Tables
+    ) -> tuple[RunState, Terms]:
         states, runs, counts, sharing = own
         if sharing is None:
             return program.layout.each_run(functools.partial(alone, tables), own[:3])
@@ -350,16 +360,16 @@ def _gathered(
 @functools.partial(bounded_jit, donate_first=True)
 def _advance_through(
     program: Program,
-    states: State,
+    states: RunState,
     runs: Hyperparameters,
     slots: chex.Array,
     counts: chex.Array,
     chunk: Chunk,
-) -> tuple[State, Array]:
-    def advance(common: Batch, own: chex.ArrayTree) -> tuple[State, Array]:
+) -> tuple[RunState, Terms]:
+    def advance(common: Batch, own: chex.ArrayTree) -> tuple[RunState, Terms]:
         state, run, slot, count, fields = own
 
-        def batch_at(offset: Array | int) -> Batch:
+        def batch_at(offset: Array) -> Batch:
             batch, own = _at(common, slot, offset), _at(fields, offset)
             if isinstance(batch.targets, Mixed):
                 own["targets"] = batch.targets.replace(targets=own["targets"])
@@ -367,7 +377,7 @@ def _advance_through(
 
         return program.advance(run, state, batch_at, count)
 
-    def on_device(divided: tuple[Batch, chex.ArrayTree], _: None) -> tuple[State, Array]:
+    def on_device(divided: tuple[Batch, chex.ArrayTree], _: None) -> tuple[RunState, Terms]:
         common, own = divided
         return program.layout.each_run(functools.partial(advance, common), own)
 

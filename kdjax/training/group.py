@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import chex
 import jax
@@ -18,16 +18,21 @@ from kdjax.training.feeders import Feeder
 from kdjax.training.layout import stack
 from kdjax.training.options import Options
 from kdjax.training.program import Program
+from kdjax.training.recipe import RunState
 from kdjax.training.runs import RunStage
 from kdjax.training.scoring import Score
-from kdjax.training.step import State
+from kdjax.training.step import Terms
 
 
 class Weights(NamedTuple):
-    """The part of a `State` that outlasts its training."""
+    """The part of a `RunState` that outlasts its training."""
 
     variables: chex.ArrayTree
     extra: chex.ArrayTree | None
+
+    @classmethod
+    def of(cls, state: RunState) -> Self:
+        return cls(state.student, state.extra)
 
 
 class Group:
@@ -49,15 +54,15 @@ class Group:
         program: Program,
         feeder: Feeder,
         score: Score | None,
-        states: State,
+        states: RunState,
         saved: Sequence[Snapshot | None],
         options: Options,
-        on_check: Callable[[RunStage, np.ndarray], None],
+        on_check: Callable[[RunStage, np.ndarray, dict[str, float]], None],
     ):
         """Starts from `states`, or for a member that has one, from its `saved` snapshot.
 
-        `score` is None if no member validates. `on_check` gets a member and each new row of its
-        history.
+        `score` is None if no member validates. `on_check` gets a member, each new row of its
+        history, and the means of its named terms.
         """
         self._members = members
         self._program = program
@@ -73,7 +78,7 @@ class Group:
         step, checks, best_check = np.zeros((3, size), np.int32)
         columns = 2 + len(self._metric.reported)
         history = np.full((size, self._checks.shape[1] - 1, columns), np.nan)
-        self._log = Log(step, np.zeros(size), checks, history, best_check)
+        self._log = Log(step, np.zeros(size), checks, history, best_check, {})
         self._states = states
         self._unread: deque[Callable[[], None]] = deque()
         self._best: Weights | None = None
@@ -98,11 +103,11 @@ class Group:
         for planned, following in itertools.pairwise(self._chunks()):
             if not (counts := going(planned)).any():
                 break
-            self._states, loss = self._feeder.advance(self._states, log.step.copy(), counts)
+            self._states, totals = self._feeder.advance(self._states, log.step.copy(), counts)
             log.step[:] += counts
             self._read()
             self._feeder.expect(log.step.copy(), going(following))
-            self._unread.append(functools.partial(self._add_loss, loss))
+            self._unread.append(functools.partial(self._add_losses, totals))
             yield int(counts.sum())
             self._check()
         self._read()
@@ -117,7 +122,9 @@ class Group:
             log, weights, state = jax.tree.map(
                 operator.itemgetter(place), (self._log, best, states)
             )
-            log = Log(*map(np.array, log._replace(history=log.history[: len(member.checks)])))
+            count = len(member.checks)
+            terms = {name: term[:count] for name, term in log.terms.items()}
+            log = jax.tree.map(np.array, log._replace(history=log.history[:count], terms=terms))
             if finished[place]:
                 values = [log.history[: log.checks, 1], *jax.tree.leaves(weights)]
                 diverged = not all(np.isfinite(x).all() for x in values)
@@ -129,14 +136,16 @@ class Group:
     def _resume(self, saved: Sequence[Snapshot | None]) -> None:
         fresh = _to_host(self._states)
         states = [jax.tree.map(operator.itemgetter(p), fresh) for p in range(len(self._checks))]
-        best = [Weights(state.variables, state.extra) for state in states]
+        best = list(map(Weights.of, states))
         for place, snapshot in enumerate(saved):
             if snapshot:
                 states[place], best[place] = snapshot.state, snapshot.best or best[place]
-                step, loss, checks, history, best_check = snapshot.log
+                step, loss, checks, history, best_check, terms = snapshot.log
                 self._log.step[place], self._log.loss[place] = step, loss
                 self._log.checks[place], self._log.best_check[place] = checks, best_check
                 self._log.history[place, :checks] = history[:checks]
+                for name, term in terms.items():
+                    self._term(name)[place, : checks + 1] = term[: checks + 1]
         self._states = self._program.layout.per_run(stack(states))
         if self._score is not None:
             self._best = self._program.layout.per_run(stack(best))
@@ -175,10 +184,18 @@ class Group:
         while self._unread:
             self._unread.popleft()()
 
-    def _add_loss(self, loss: jax.Array) -> None:
+    def _add_losses(self, totals: Terms) -> None:
         self._feeder.verify()
+        log, places = self._log, np.arange(len(self.stopped))
+        sums = {name: np.where(self.stopped, 0, np.asarray(x)) for name, x in totals.items()}
         with np.errstate(invalid="ignore"):
-            self._log.loss[:] += np.where(self.stopped, 0, np.asarray(loss))
+            log.loss[:] += sums.pop("loss")
+            for name, total in sums.items():
+                self._term(name)[places, log.checks] += total
+
+    def _term(self, name: str) -> np.ndarray:
+        """Only a compiled step shows which terms there are."""
+        return self._log.terms.setdefault(name, np.zeros(self._checks.shape))
 
     def _note(
         self, due: np.ndarray, scores: Callable[[], np.ndarray] | None, weights: Weights | None
@@ -188,7 +205,10 @@ class Group:
         steps = self._checks[places, log.checks[places]]
         rows = np.full((len(places), log.history.shape[2]), np.nan)
         rows[:, 0] = steps
-        rows[:, 1] = log.loss[places] / (steps - self._last_checked()[places])
+        taken = steps - self._last_checked()[places]
+        rows[:, 1] = log.loss[places] / taken
+        for term in log.terms.values():
+            term[places, log.checks[places]] /= taken
         if scores is not None:
             rows[:, 2:] = scores()[places]
         log.history[places, log.checks[places]] = rows
@@ -210,7 +230,8 @@ class Group:
                 self.stopped[place] = True
                 log.step[place] = step
         for place, row in zip(places.tolist(), rows, strict=True):
-            self._on_check(self._members[place], row)
+            terms = {name: term[place, log.checks[place] - 1] for name, term in log.terms.items()}
+            self._on_check(self._members[place], row, terms)
 
     def _out_of_patience(self, place: int, step: int, merits: np.ndarray) -> bool:
         """A tie is no improvement. It counts steps, so that a check at a rung hastens nothing."""
@@ -226,7 +247,7 @@ class Group:
         return _choose(self._program, np.ones(len(self.stopped), bool), weights, weights)
 
     def _weights(self) -> Weights:
-        return Weights(self._states.variables, self._states.extra)
+        return Weights.of(self._states)
 
 
 def _table(schedules: Sequence[np.ndarray], size: int) -> np.ndarray:

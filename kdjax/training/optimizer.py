@@ -1,40 +1,82 @@
-"""The optimiser and the training budget, where the user leaves them to us."""
+"""The optimiser, its learning rate and the training budget."""
 
-from collections.abc import Callable
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-Optimizer: TypeAlias = (
-    optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
-)
+from kdjax.errors import InputError
+from kdjax.training.schedules import SHAPES, Schedule, Shape
 
-_CLIP_NORM = 5.0
+#: A ready one, or a function of the learning rate and perhaps of further arguments.
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+
 _LEAST_STEPS = 1500
 _LEAST_EPOCHS = 20
 _MANY_ROWS = 10_000
 
 
-def clipped_adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    return optax.chain(optax.stateless(_clipped), optax.adam(learning_rate))
+def clipped_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    clip_norm: float = 5.0,
+) -> optax.GradientTransformation:
+    def clipped(grads: optax.Updates, _: optax.Params | None) -> optax.Updates:
+        """`optax.clip_by_global_norm`, but for the barrier.
+
+        Without it, a GPU may compute the norm anew for each array, after minutes of compiling.
+        """
+        norm = jax.lax.optimization_barrier(optax.tree.norm(grads))
+        return jax.tree.map(
+            lambda x: jnp.where(norm < clip_norm, x, x / norm.astype(x.dtype) * clip_norm), grads
+        )
+
+    return optax.chain(optax.stateless(clipped), optax.adam(learning_rate, b1, b2, eps))
 
 
-def _clipped(grads: optax.Updates, _: optax.Params | None) -> optax.Updates:
-    """`optax.clip_by_global_norm`, but for the barrier.
-
-    Without it, a GPU may compute the norm anew in each array's update, after minutes of compiling.
-    """
-    norm = jax.lax.optimization_barrier(optax.tree.norm(grads))
-    return jax.tree.map(
-        lambda x: jnp.where(norm < _CLIP_NORM, x, x / norm.astype(x.dtype) * _CLIP_NORM), grads
+def as_optimizer(optimizer: Optimizer | str) -> Optimizer:
+    """A name is that of one of optax's."""
+    if isinstance(optimizer, str):
+        name = optimizer.lower()
+        found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+        found = clipped_adam if name == clipped_adam.__name__ else found
+        is_alias = inspect.isfunction(found) and not name.startswith("scale_by")
+        if is_alias and next(iter(inspect.signature(found).parameters), "") == "learning_rate":
+            return found
+    elif is_ready(optimizer) or callable(optimizer):
+        return optimizer
+    raise InputError(
+        "optimizer must be the name of one of optax's, such as 'adamw', a function of the learning "
+        f"rate, or a ready optimizer, not {optimizer!r}."
     )
 
 
+def is_ready(optimizer: object) -> bool:
+    """Whether it is used as it is, so that no learning rate reaches it."""
+    return isinstance(optimizer, optax.GradientTransformation)
+
+
+@functools.lru_cache
+def arguments_of(optimizer: Optimizer) -> Mapping[str, object]:
+    """Those after the learning rate, with their defaults."""
+    if not callable(optimizer):
+        return {}
+    named = list(inspect.signature(optimizer).parameters.values())[1:]
+    keywords = (one for one in named if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
+    return {one.name: one.default for one in keywords if one.name not in Training._fields}
+
+
 class Training(NamedTuple):
-    """How fast and how long a run trains. Each field is an argument of `sweep`."""
+    """How a run trains. Each field is an argument of `sweep`, as are the `arguments`."""
 
     learning_rate: float
     weight_decay: float = 0.0
@@ -42,6 +84,28 @@ class Training(NamedTuple):
     epochs: int | None = None
     steps: int | None = None
     batch_size: int | None = None
+    schedule: str | Schedule = "cosine"
+    ema: float | None = None
+    optimizer: Optimizer = clipped_adam
+    arguments: tuple[tuple[str, Hashable], ...] = ()
+
+    @property
+    def values(self) -> dict[str, object]:
+        """Every setting, by name."""
+        own = self._asdict()
+        return own | dict(own.pop("arguments"))
+
+    @property
+    def traced_arguments(self) -> dict[str, float]:
+        """Those in which runs may differ and yet share a compilation."""
+        own = {name: x for name, x in self.arguments if isinstance(x, float)}
+        others = tuple(pair for pair in self.arguments if pair[0] not in own)
+        return own if own and _takes_tracers(self.optimizer, tuple(own), others) else {}
+
+    @property
+    def static_arguments(self) -> tuple[tuple[str, Hashable], ...]:
+        traced = self.traced_arguments
+        return tuple(pair for pair in self.arguments if pair[0] not in traced)
 
     def budget(self, epoch: int) -> int:
         """Steps to take, if a pass over the rows takes `epoch`: whichever limit comes first."""
@@ -50,27 +114,66 @@ class Training(NamedTuple):
         return min(self.epochs * epoch, self.steps or self.epochs * epoch)
 
 
-def build(
-    optimizer: Optimizer,
+def checked_argument(optimizer: Optimizer, name: str, value: object) -> Hashable:
+    """A number is a float, unless the default shows that it counts something."""
+    default = arguments_of(optimizer)[name]
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if isinstance(default, float) and value is not None and not (is_number or callable(value)):
+        raise InputError(f"{name} must be a number, not {value!r}.")
+    if not isinstance(value, Hashable):
+        raise InputError(f"{name} must be hashable, for jit: use a tuple for a list.")
+    if not isinstance(value, numbers.Real) or not is_number or isinstance(default, int):
+        return value
+    if np.isnan(number := float(value)) or (name in ("b1", "b2") and not 0 <= number < 1):
+        span = "at least 0 and under 1" if name in ("b1", "b2") else "a number"
+        raise InputError(f"{name} must be {span}, not {value!r}.")
+    return number if isinstance(default, float) or not isinstance(value, int) else value
+
+
+@functools.lru_cache
+def _takes_tracers(
+    optimizer: Optimizer, names: tuple[str, ...], others: tuple[tuple[str, Hashable], ...]
+) -> bool:
+    def update(traced: Mapping[str, chex.Numeric], params: optax.Params) -> optax.Updates:
+        built = build(optimizer, rate(0.1, 1), dict(others) | dict(traced))
+        return built.update(params, built.init(params), params, value=0.0)[0]
+
+    try:
+        jax.eval_shape(update, dict.fromkeys(names, np.float32(0)), np.ones((2, 2), np.float32))
+    except Exception:  # Its code needs a number's value, or the model's own parameters.
+        return False
+    return True
+
+
+def rate(
     learning_rate: chex.Numeric,
     steps: chex.Numeric,
-    weight_decay: chex.Numeric = 0.0,
     warmup: chex.Numeric = 0.0,
-    step: chex.Numeric = 0,
-) -> optax.GradientTransformation:
-    """The optimiser for the update at `step`, of `steps` in all. A ready one is used as it is.
-
-    Any other gets a rate that rises over the share `warmup` of the steps, and falls to zero along a
-    cosine. Its weight decay is AdamW's, and keeps no state, so every checkpoint has the same form.
-    """
-    if isinstance(optimizer, optax.GradientTransformation):
-        return optimizer
+    shape: Shape = SHAPES["cosine"],
+) -> optax.Schedule:
+    """It has the `shape`, and rises to it over the share `warmup` of the steps."""
 
     def schedule(step: chex.Numeric) -> chex.Numeric:
         rise = jnp.minimum(1, (step + 1) / jnp.maximum(warmup * steps, 1))
-        return rise * learning_rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2
+        return rise * learning_rate * shape(step, steps)
 
-    inner = optax.with_extra_args_support(optimizer(schedule))
+    return schedule
+
+
+def build(
+    optimizer: Optimizer,
+    schedule: optax.Schedule,
+    arguments: Mapping[str, object],
+    weight_decay: chex.Numeric = 0.0,
+    step: chex.Numeric = 0,
+) -> optax.GradientTransformation:
+    """The optimiser for the update at `step`. A ready one is used as it is.
+
+    The weight decay is AdamW's, and keeps no state, so every checkpoint has the same form.
+    """
+    if isinstance(optimizer, optax.GradientTransformation):
+        return optimizer
+    inner = optax.with_extra_args_support(optimizer(schedule, **arguments))
 
     def update(
         grads: optax.Updates, state: optax.OptState, params: optax.Params = None, **extra: object
@@ -80,10 +183,15 @@ def build(
             shrink = jnp.asarray(schedule(step) * weight_decay, update.dtype)
             return update - shrink * weight if weight.ndim > 1 else update
 
-        updates, state = inner.update(grads, state, params, **extra)
-        return jax.tree.map(decayed, updates, params), state
+        updates, stepped = inner.update(grads, state, params, **extra)
+        # A traced argument is float32, and would widen the moments of narrower weights.
+        return jax.tree.map(decayed, updates, params), jax.tree.map(_typed_as, state, stepped)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _typed_as(old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.asarray(new, jnp.result_type(old))
 
 
 def default_batch_size(rows: int) -> int:

@@ -5,7 +5,6 @@ from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
-import optax
 
 from kdjax.errors import InputError, warn
 from kdjax.models.base import Variables
@@ -28,6 +27,7 @@ class Options(NamedTuple):
         initial_variables: Weights to start from, wherever their names and shapes fit a model's.
         prune: One setting in this many goes on at each rung.
         patience: A run stops after this many checks without a better score.
+        updates: Whether the runs start from an earlier student.
     """
 
     optimizer: Optimizer
@@ -38,6 +38,7 @@ class Options(NamedTuple):
     initial_variables: Variables | None
     prune: int | None = None
     patience: int | None = None
+    updates: bool = False
 
     @classmethod
     def of(
@@ -71,11 +72,6 @@ class Options(NamedTuple):
             return ()
         factors = (self.prune**power for power in range(_MOST_SHORTENING.bit_length(), 0, -1))
         return tuple(1 / f for f in factors if f <= max(_MOST_SHORTENING, self.prune))
-
-    @property
-    def has_own_rate(self) -> bool:
-        """Whether the optimiser came ready, so that no learning rate reaches it."""
-        return isinstance(self.optimizer, optax.GradientTransformation)
 
 
 def whole_number(name: str, value: object, least: int) -> int | None:

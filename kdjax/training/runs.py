@@ -15,7 +15,7 @@ from kdjax.augment import Pipeline
 from kdjax.checkpoint.snapshots import Key
 from kdjax.checkpoint.spill import Spill
 from kdjax.errors import InputError
-from kdjax.models import Model
+from kdjax.models import Model, dropout
 from kdjax.models.trained import Trained
 from kdjax.problem.splits import Validation
 from kdjax.training.optimizer import Training, default_batch_size
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         trained: The model with the weights that were kept.
-        history: Columns with an entry for each check: "step", "train_loss" and the scores.
+        history: Columns with an entry for each check: "step", "train_loss", scores and terms.
         best_check: The entry whose weights were kept.
         report: What the stage found as it prepared its targets.
         planned_steps: The steps that it takes if nothing stops it early.
@@ -202,15 +202,24 @@ class RunStage:
             *jax.tree.leaves(self.run.pipeline),
         )
 
+    @functools.cached_property
+    def row(self) -> jax.ShapeDtypeStruct:
+        """A batch of one row, as its model gets it."""
+        problem = self.run.problem
+        shape = problem.encoder.model_shape(steps=problem.lazy_x.shape[1])
+        return jax.ShapeDtypeStruct((1, *shape), problem.encoder.dtype)
+
     @property
     def kind(self) -> Hashable:
-        """Stages of one kind share a compilation."""
-        settings, structure = jax.tree.flatten((self.stage, self.run.problem.scaling))
+        """Stages of one kind share a compilation, as far as their models can."""
+        run, training = self.run, self.run.training
+        settings, structure = jax.tree.flatten((self.stage, run.problem.scaling, training.ema))
         targets, target_structure = jax.tree.flatten(self.examples.targets)
         shapes = (*map(np.shape, settings), *(x.shape[1:] for x in targets))
-        run, outputs = self.run, self.examples.outputs
         structures = structure, target_structure, jax.tree.structure(run.pipeline)
-        return run.model, outputs, run.batch_size, structures, shapes
+        optimizer = training.optimizer, training.static_arguments, *training.traced_arguments
+        model = dropout.family(run.model), self.examples.outputs
+        return model, optimizer, run.batch_size, structures, shapes
 
 
 def rung_step(steps: int, share: float) -> int:

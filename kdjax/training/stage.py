@@ -1,14 +1,18 @@
 """The contract between a method and the engine."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import chex
 import numpy as np
 from flax import struct
 from jax import Array
 
-from kdjax.models import Outputs
+from kdjax.errors import InputError, option
+from kdjax.models import Model, Outputs
+from kdjax.models.base import Variables
 from kdjax.models.trained import Trained
 from kdjax.problem import lazy
 from kdjax.problem.classes import ClassName
@@ -16,7 +20,7 @@ from kdjax.problem.dataset import Dataset
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.scaling import Scaling
 from kdjax.teachers.answers import Answers
-from kdjax.training.step import Batch
+from kdjax.training.step import Batch, Terms
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,11 +129,68 @@ class Targets(NamedTuple):
     report: Any = None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context:
+    """What a stage sees of its run, if its `loss` takes a fourth argument.
+
+    Attributes:
+        step: The steps that the stage has taken.
+        progress: Their share of all its steps, from 0 to 1.
+        key: A new random key at each step, which depends only on the run's seed.
+        variables: The model's. The loss has a gradient in their "params".
+        state: What `init_state` or the last `update_state` returned.
+    """
+
+    step: Array
+    progress: Array
+    key: Array
+    variables: Variables
+    state: Any
+    _average: Variables | None
+    _model: Model
+    _lengths: Array | None
+
+    @property
+    def averaged(self) -> Variables:
+        """The running average of the variables, which `ema=` keeps. No gradient reaches it."""
+        if self._average is None:
+            raise InputError(
+                f"The method reads context.averaged, which needs {option('ema=')}. Pass that, or "
+                "give the method a default_ema."
+            )
+        return self._average
+
+    def apply(
+        self,
+        x: chex.Array,
+        lengths: Array | None = None,
+        *,
+        variables: Variables | None = None,
+        key: Array | None = None,
+    ) -> Outputs:
+        """Runs the model again, on rows that are scaled as `batch.x` is.
+
+        Args:
+            lengths: By default the batch's.
+            variables: By default the current ones.
+            key: With one, the model runs as in training, with dropout and with these rows' own
+                statistics, which it does not keep. Without one, it runs as in prediction.
+        """
+        variables = self.variables if variables is None else variables
+        lengths = self._lengths if lengths is None else lengths
+        stateful = [name for name in variables if name != "params"]
+        outputs, _ = self._model.apply(
+            variables, x, lengths, train=key is not None, rngs=key, mutable=stateful
+        )
+        return outputs  # type: ignore[return-value]
+
+
 class Stage(struct.PyTreeNode):
     """One model, trained on one loss.
 
     Subclasses are frozen dataclasses. Their numeric fields reach `loss` as traced float32
-    scalars, so runs that differ in them share a compilation. Mark any other field with
+    scalars, so runs that differ in them share a compilation. One that is given a schedule reaches
+    `loss` as its value at that step. Mark any other field with
     `flax.struct.field(pytree_node=False)`.
     """
 
@@ -150,6 +211,31 @@ class Stage(struct.PyTreeNode):
         """Parameters of the stage's own, trained with the model's."""
         return None
 
-    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array:
-        """The loss of each row. It must be pure; the engine masks and averages it."""
+    def init_state(self, outputs: Outputs, batch: Batch, context: Context) -> Any:
+        """Arrays that no gradient trains, for `context.state`. The batch only has the right shapes.
+
+        This and `update_state` are called only if `loss` takes a context.
+        """
+        return None
+
+    def update_state(self, outputs: Outputs, batch: Batch, context: Context) -> Any:
+        """The next step's `context.state`. Leave out the rows that `batch.mask` does."""
+        return context.state
+
+    def loss(self, outputs: Outputs, extra: Any, batch: Batch) -> Array | Terms:
+        """The loss of each row. It must be pure; the engine masks and averages it.
+
+        With a fourth argument, which has no default, it also gets a `Context`.
+
+        It may return a dict of named terms, each with a value a row. Their means reach the history
+        as `train_<name>`. The loss is their sum, unless one is named "loss": the others are then
+        only reported.
+        """
         raise TypeError(f"{type(self).__name__} defines no loss.")
+
+
+def takes_context(stage: Stage) -> bool:
+    """An optional fourth argument is the stage's own business."""
+    named = inspect.signature(stage.loss).parameters.values()
+    fourth = list(named)[3:4]
+    return any(one.kind <= one.POSITIONAL_OR_KEYWORD and one.default is one.empty for one in fourth)

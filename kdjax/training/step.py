@@ -1,7 +1,7 @@
 """One optimiser step of one run, as pure functions."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
@@ -54,8 +54,12 @@ class State(NamedTuple):
     key: Array
 
 
-Loss = Callable[[Outputs, Any, Batch], Array]
+#: A loss by its parts' names. The one named "loss" is descended.
+Terms = dict[str, Array]
+Loss = Callable[[Outputs, Any, Batch], Array | Terms]
 InitExtra = Callable[[Array, Outputs, Batch], Any]
+#: A `State`, or a named tuple with its fields and more.
+AnyState = TypeVar("AnyState", bound=Any)
 
 
 def init(
@@ -69,13 +73,13 @@ def init(
     """A fresh state, shaped to fit `batch`. `init_extra(key, outputs, batch)` gives `extra`."""
     model_key, extra_key, key = jax.random.split(key, 3)
     outputs, variables = model.init_with_output(model_key, batch.x, batch.lengths)
-    variables = jax.tree.map(_strongly_typed, dict(variables))
-    extra = jax.tree.map(_strongly_typed, init_extra and init_extra(extra_key, outputs, batch))
-    opt_state = jax.tree.map(_strongly_typed, optimizer.init((variables["params"], extra)))
+    variables = jax.tree.map(strongly_typed, dict(variables))
+    extra = jax.tree.map(strongly_typed, init_extra and init_extra(extra_key, outputs, batch))
+    opt_state = jax.tree.map(strongly_typed, optimizer.init((variables["params"], extra)))
     return State(variables, extra, opt_state, jnp.int32(0), key)
 
 
-def _strongly_typed(x: chex.Numeric) -> Array:
+def strongly_typed(x: chex.Numeric) -> Array:
     # A weak type would turn strong in the first update, and the step would compile twice.
     return jnp.asarray(x, jnp.result_type(x))
 
@@ -99,6 +103,39 @@ def step(
         The next state, and the mean loss before the update.
     """
 
+    def objective(outputs: Outputs, _: Variables, extra: Any) -> tuple[Terms, None]:
+        return named(loss(outputs, extra, batch), batch), None
+
+    state, means, _ = descend(state, batch, model, objective, optimizer, axis_name)
+    return state, means["loss"]
+
+
+def named(losses: Array | Mapping[str, Array], batch: Batch) -> Terms:
+    """What a loss returned, as checked terms. Their sum is "loss", unless one has that name."""
+    terms = dict(losses) if isinstance(losses, Mapping) else {"loss": losses}
+    if not terms or not all(isinstance(name, str) and name for name in terms):
+        raise ValueError(f"A loss must name its terms with strings, not {list(terms)}.")
+    for name, term in terms.items():
+        if (shape := jnp.shape(term)) != (rows := jnp.shape(batch.mask)):
+            what = "A loss" if name == "loss" else f"The term {name!r}"
+            raise ValueError(f"{what} must have a value a row, {rows}, not {shape}.")
+    return terms if "loss" in terms else terms | {"loss": sum(terms.values(), jnp.zeros(rows))}
+
+
+def descend(
+    state: AnyState,
+    batch: Batch,
+    model: Model,
+    objective: Callable[[Outputs, Variables, Any], tuple[Terms, chex.ArrayTree]],
+    optimizer: optax.GradientTransformation,
+    axis_name: str | None = None,
+) -> tuple[AnyState, Terms, chex.ArrayTree]:
+    """`step`, for an `objective(outputs, variables, extra)` that gives terms and something else.
+
+    Returns:
+        The next state, the mean of each term, and that other thing.
+    """
+
     def across_devices(reduce: Callable[..., Any], x: Any) -> Any:
         return x if axis_name is None else reduce(x, axis_name)
 
@@ -109,20 +146,21 @@ def step(
     rows = across_devices(jax.lax.psum, mask.sum(dtype=jnp.float32))
     stateful = [name for name in state.variables if name != "params"]
 
-    def objective(trainable: Any) -> tuple[Array, Any]:
+    def mean(term: Array) -> Array:
+        return across_devices(jax.lax.psum, jnp.where(mask, term, 0).sum()) / jnp.maximum(rows, 1)
+
+    def mean_loss(trainable: Any) -> tuple[Array, Any]:
         params, extra = trainable
         variables = {**state.variables, "params": params}
         outputs, statistics = model.apply(
             variables, batch.x, batch.lengths, train=True, rngs=key, mutable=stateful
         )
-        losses = loss(outputs, extra, batch)
-        if losses.shape != mask.shape:
-            raise ValueError(f"A loss must have a value a row, {mask.shape}, not {losses.shape}.")
-        total = across_devices(jax.lax.psum, jnp.where(mask, losses, 0).sum())
-        return total / jnp.maximum(rows, 1), statistics
+        terms, other = objective(outputs, variables, extra)
+        means = jax.tree.map(mean, terms)
+        return means["loss"], (means, statistics, other)
 
     trainable = (state.variables["params"], state.extra)
-    (value, statistics), grads = jax.value_and_grad(objective, has_aux=True)(trainable)
+    grads, (means, statistics, other) = jax.grad(mean_loss, has_aux=True)(trainable)
     # `pmap` and `shard_map` transpose the inner sum differently; after this mean they agree.
     grads, statistics = across_devices(jax.lax.pmean, (grads, statistics))
     # Plateau schedules and line searches also take the loss, under the names that optax gives it.
@@ -130,13 +168,13 @@ def step(
         grads,
         state.opt_state,
         trainable,
-        value=value,
+        value=means["loss"],
         grad=grads,
-        value_fn=lambda trainable: objective(trainable)[0],
+        value_fn=lambda trainable: mean_loss(trainable)[0],
     )
     params, extra = optax.apply_updates(trainable, updates)
 
     stepped = ({**statistics, "params": params}, extra, opt_state, state.step + 1)
     kept = jax.tree.map(lambda new, old: jnp.where(rows > 0, new, old), stepped, state[:4])
     chex.assert_trees_all_equal_shapes(kept, state[:4])
-    return State._make((*kept, state.key)), value
+    return state._make((*kept, *state[4:])), means, other

@@ -11,7 +11,6 @@ from kdjax.training import layout as layouts
 from kdjax.training.cohort import Cohort, Planner
 from kdjax.training.feeders import Change, Feeder, Feeds, Resident, Stream, Tables
 from kdjax.training.layout import stack
-from kdjax.training.program import Hyperparameters
 from kdjax.training.runs import Examples, RunStage
 from kdjax.training.scoring import Score, Scorer
 from kdjax.training.viewing import Viewed
@@ -29,7 +28,7 @@ class Supplies:
         self._planner = planner
         examples = [*dict.fromkeys(member.examples for member in cohort.alike)]
         splits = [*dict.fromkeys(m.validation for m in cohort.alike if m.validation)]
-        model, layout = cohort.program.model, cohort.program.layout
+        model, layout = cohort.program.recipe.model, cohort.program.layout
 
         @functools.lru_cache(maxsize=1)
         def tables(*listed: Examples) -> Tables:
@@ -54,7 +53,9 @@ class Supplies:
         program, few = self._cohort.program, len(self._examples) <= len(places)
         listed = self._examples if few else [member.examples for member in places]
         numbers = {one: table for table, one in enumerate(listed)}
-        runs = stack([Hyperparameters.of(member, numbers[member.examples]) for member in places])
+        runs = stack(
+            [program.recipe.numbers(member, numbers[member.examples]) for member in places]
+        )
         source: Feeder
         if self._cohort.streams:
             source = Stream(program, runs, feeds, self._tables(*listed), change, thread)

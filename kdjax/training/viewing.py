@@ -25,8 +25,9 @@ from kdjax.teachers.teacher import Teacher
 from kdjax.teachers.traced import Call, run
 from kdjax.training.feeders import Chunk, Feeder, Slots
 from kdjax.training.layout import Layout, stack
-from kdjax.training.program import Hyperparameters, Mixed, Program
-from kdjax.training.step import Batch, State
+from kdjax.training.program import Program
+from kdjax.training.recipe import Hyperparameters, Mixed, RunState
+from kdjax.training.step import Batch
 
 _SLACK = 0.02  # bfloat16 sums to 1 only so nearly
 
@@ -111,7 +112,7 @@ class Viewed(Feeder):
         self._panel = panel
         self._faults: deque[Array] = deque()
 
-    def chunk(self, states: State, steps: np.ndarray, counts: np.ndarray) -> Chunk:
+    def chunk(self, states: RunState, steps: np.ndarray, counts: np.ndarray) -> Chunk:
         layout = self._viewing.layout
         if self._viewing.spread and layout.device.platform == "cpu":
             jax.block_until_ready(states.step)  # A CPU device that waits long for another aborts.

@@ -1,6 +1,7 @@
 """Which student `model="auto"` picks, and whose settings win."""
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from scipy import ndimage
@@ -22,7 +23,7 @@ DAYS = np.tile(NOISE[:, :24].cumsum(1), 24) + NOISE[:, -576:]
 def settings(x, grid=None, *, fill=None, ready=False, **fixed):
     dataset = read_dataset(x, np.arange(len(x)) % 2, fill=fill)
     fixed = {"method": "supervised", "model": "auto", "learning_rate": None} | fixed
-    return Grid(grid, fixed).expand(dataset, ready_optimizer=ready)
+    return Grid(grid, fixed).expand(dataset, optimizer=optax.sgd(0.1) if ready else "sgd")
 
 
 SERIES = {

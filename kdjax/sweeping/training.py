@@ -1,0 +1,84 @@
+"""From the values that the user gave to how a setting's runs train."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kdjax.errors import InputError
+from kdjax.sweeping.fields import MOST_COUNT
+from kdjax.training import optimizer as optimizers
+from kdjax.training.optimizer import Optimizer, Training
+from kdjax.training.schedules import SHAPES, Schedule
+
+COUNTS = ("epochs", "steps", "batch_size")
+RATES = ("learning_rate", "weight_decay", "warmup")
+#: These, and the optimizer's arguments, give way to a method's or model's setting of that name.
+YIELDING = ("schedule", "ema", "optimizer")
+
+_NOT_FOR_READY = ("weight_decay", "warmup", "schedule")
+
+
+def checked(
+    optimizer: Optimizer, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> Training:
+    """`given` has settings of training's, and arguments of the `optimizer`."""
+    arguments = sorted(given.keys() - Training._fields)
+    own = {n: _value(n, x) for n, x in given.items() if n not in arguments and x is not None}
+    # The shorter of two budgets wins, so a default one must not cut the user's short.
+    dropped = {"epochs", "steps"} if own.keys() & {"epochs", "steps"} else set()
+    if optimizers.is_ready(optimizer):
+        dropped.update(_NOT_FOR_READY)
+        if any(map(own.get, _NOT_FOR_READY)):
+            raise InputError(
+                "A ready optimizer is used as it is, so it takes no weight_decay or warmup, and no "
+                "schedule. Pass a function of the learning rate, such as optax.adam."
+            )
+    return Training(
+        **{name: value for name, value in defaults.items() if name not in dropped} | own,
+        optimizer=optimizer,
+        arguments=tuple(
+            (name, optimizers.checked_argument(optimizer, name, given[name])) for name in arguments
+        ),
+    )
+
+
+def _value(name: str, value: Any) -> object:
+    if name == "schedule":
+        return _schedule(value)
+    return _count(name, value) if name in COUNTS else _rate(name, value)
+
+
+def _schedule(value: Any) -> str | Schedule:
+    if isinstance(value, str) and value.lower() in SHAPES:
+        return value.lower()
+    if not callable(value):
+        raise InputError(
+            f"schedule must be {', '.join(SHAPES)} or a function of progress, not {value!r}."
+        )
+    schedule = Schedule.of("the learning rate", value)
+    if schedule.values.min() < 0:
+        raise InputError("schedule gives a share of the learning rate, which cannot be negative.")
+    return schedule
+
+
+def _rate(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        hint = " For its shape, use schedule." * (name == "learning_rate" and callable(value))
+        raise InputError(f"{name} must be a number, 0 or more, not {value!r}.{hint}")
+    if name == "warmup" and float(value) > 1:
+        raise InputError(f"warmup is a share of the steps, from 0 to 1, not {value!r}.")
+    if name == "ema" and np.float32(value) >= 1:
+        raise InputError(f"ema is a decay, at least 0 and under 1, such as 0.999, not {value!r}.")
+    return float(value)
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, int | float | np.number) or not value >= 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    if value >= MOST_COUNT:
+        raise InputError(f"{name} must be under the limit, {MOST_COUNT:,}, not {value!r}.")
+    if float(value) % 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    return int(float(value))

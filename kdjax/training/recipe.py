@@ -1,0 +1,294 @@
+"""How one run starts and steps: what is compiled, and the numbers that are traced."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jax import Array
+
+from kdjax.models import Model, Outputs, dropout
+from kdjax.models.base import Variables
+from kdjax.problem.scaling import Scaling
+from kdjax.training import optimizer as optimizers
+from kdjax.training import schedules
+from kdjax.training.runs import RunStage, Weighted
+from kdjax.training.schedules import Schedule, Shape
+from kdjax.training.stage import Context, Stage, takes_context
+from kdjax.training.step import Batch, Terms, descend, init, named, strongly_typed
+
+
+class Hyperparameters(NamedTuple):
+    """One run's numbers, which are traced, so that runs stack into a `vmap`.
+
+    Attributes:
+        schedules: For each of the stage's numbers, its place among the recipe's schedules, from 1.
+            0 is for a constant.
+        shape: The place of its learning rate's shape among the recipe's.
+        arguments: The optimiser's numbers.
+        rates: The model's numbers.
+        table: The place of the run's examples in `Tables`.
+        num_rows: How many examples it has.
+    """
+
+    stage: Stage
+    schedules: tuple[chex.Numeric | None, ...]
+    seed: chex.Numeric
+    stage_index: chex.Numeric
+    learning_rate: chex.Numeric
+    weight_decay: chex.Numeric
+    warmup: chex.Numeric
+    shape: chex.Numeric
+    arguments: dict[str, chex.Numeric]
+    rates: dict[str, chex.Numeric]
+    ema: chex.Numeric | None
+    steps: chex.Numeric
+    scaling: Scaling
+    table: chex.Numeric
+    num_rows: chex.Numeric
+
+
+class RunState(NamedTuple):
+    """A `State`, and what else a run may keep.
+
+    Attributes:
+        average: The running average of its variables.
+        stage_state: What the stage keeps, and no gradient trains.
+    """
+
+    variables: Variables
+    extra: chex.ArrayTree | None
+    opt_state: optax.OptState
+    step: Array
+    key: Array
+    average: Variables | None = None
+    stage_state: chex.ArrayTree | None = None
+
+    @property
+    def student(self) -> Variables:
+        """The variables that are scored and kept."""
+        return self.average or self.variables
+
+
+class Mixed(struct.PyTreeNode):
+    """A batch's targets, where its rows are mixtures. The stage sees only the targets.
+
+    Attributes:
+        shares: `[rows, parts]`. Part `k` of a row is from the row that is `k` places before it.
+        saved: Which columns of the answers are about the rows as they were.
+    """
+
+    targets: chex.ArrayTree | None
+    shares: Array
+    saved: tuple[bool, ...] = struct.field(pytree_node=False)
+
+
+class Recipe(NamedTuple):
+    """The code that some stages of one kind have in common.
+
+    Attributes:
+        rates: The names of the model's numbers in which they differ.
+        arguments: Those of the optimiser's that cannot be traced.
+        shapes: Every shape that their learning rates have.
+        schedules: For each of the stage's numbers, every schedule that they have for it.
+        updates: Whether they update a student, whose batch statistics move only if weights do.
+    """
+
+    model: Model
+    rates: tuple[str, ...]
+    optimizer: optimizers.Optimizer
+    arguments: tuple[tuple[str, Hashable], ...]
+    shapes: tuple[Shape, ...]
+    schedules: tuple[tuple[Schedule, ...], ...]
+    updates: bool
+
+    @classmethod
+    def of(
+        cls,
+        alike: Sequence[RunStage],
+        model: Model,
+        rates: tuple[str, ...] = (),
+        updates: bool = False,
+    ) -> Self:
+        first = alike[0].run.training
+        shapes = (schedules.as_shape(member.run.training.schedule) for member in alike)
+        by_number = zip(*(jax.tree.leaves(member.stage) for member in alike), strict=True)
+        return cls(
+            model=model,
+            rates=rates,
+            optimizer=first.optimizer,
+            arguments=first.static_arguments,
+            shapes=tuple(dict.fromkeys(shapes)),
+            schedules=tuple(tuple(dict.fromkeys(schedules.among(own))) for own in by_number),
+            updates=updates,
+        )
+
+    def numbers(self, member: RunStage, table: int = 0) -> Hyperparameters:
+        run, training = member.run, member.run.training
+        leaves = zip(jax.tree.leaves(member.stage), self.schedules, strict=True)
+        return Hyperparameters(
+            stage=jax.tree.map(_as_traced, member.stage),
+            schedules=tuple(_place(x, known) if known else None for x, known in leaves),
+            seed=np.uint32(run.seed),
+            stage_index=np.int32(member.index),
+            learning_rate=np.float32(training.learning_rate),
+            weight_decay=np.float32(training.weight_decay),
+            warmup=np.float32(training.warmup),
+            shape=np.int32(self.shapes.index(schedules.as_shape(training.schedule))),
+            arguments={name: np.float32(x) for name, x in training.traced_arguments.items()},
+            rates={name: np.float32(run.model.numbers()[name]) for name in self.rates},
+            ema=None if training.ema is None else np.float32(training.ema),
+            steps=np.int32(member.steps),
+            scaling=run.problem.scaling,
+            table=np.int32(table),
+            num_rows=np.int32(len(member.examples.rows)),
+        )
+
+    def init(self, run: Hyperparameters, batch: Batch, given: Variables | None = None) -> RunState:
+        """A first state, which has the `given` variables, if any."""
+        batch, stage = _plain(batch), self._stage(run, 0)
+        state = init(
+            batch,
+            model=self.model,
+            optimizer=self._optimizer(run, 0),
+            key=jax.random.fold_in(jax.random.key(run.seed), run.stage_index),
+            init_extra=stage.init_extra,
+        )
+        variables = given or state.variables
+        first = RunState(variables, *state[1:], average=None if run.ema is None else variables)
+        if not takes_context(stage):
+            return first
+        context = _context(self.model, run, first, variables, batch)
+        kept = stage.init_state(context.apply(batch.x), batch, context)
+        return first._replace(stage_state=jax.tree.map(strongly_typed, kept))
+
+    def step(self, run: Hyperparameters, state: RunState, batch: Batch) -> tuple[RunState, Terms]:
+        """The next state, and the mean of each term. A batch of masked rows changes nothing."""
+        stage = self._stage(run, state.step)
+
+        def objective(
+            outputs: Outputs, variables: Variables, extra: chex.ArrayTree
+        ) -> tuple[Terms, chex.ArrayTree]:
+            if not takes_context(stage):
+                return _mixed_terms(functools.partial(stage.loss, outputs, extra), batch), None
+            context = _context(model, run, state, variables, batch)
+            terms = _mixed_terms(lambda part: stage.loss(outputs, extra, part, context), batch)  # type: ignore[call-arg]
+            return terms, stage.update_state(outputs, _plain(batch), context)
+
+        with dropout.tracing(self.model, run.rates) as model:
+            optimizer = self._optimizer(run, state.step)
+            after, means, kept = descend(state, batch, model, objective, optimizer)
+        if self.updates:
+            after = after._replace(variables=_unless_still(after.variables, state.variables))
+        average = state.average and _averaged(state.average, after.variables, run.ema, after.step)
+        new, old = (average, _like(state.stage_state, kept, stage)), state[-2:]
+        moved = functools.partial(jnp.where, after.step > state.step)
+        return RunState(*after[:-2], *jax.tree.map(moved, new, old)), means
+
+    def _stage(self, run: Hyperparameters, step: chex.Numeric) -> Stage:
+        """With the values that its schedules have at `step`."""
+        constants, structure = jax.tree.flatten(run.stage)
+        numbers = (
+            schedules.chosen([constant, *(one(step, run.steps) for one in known)], place)
+            for constant, known, place in zip(constants, self.schedules, run.schedules, strict=True)
+        )
+        return jax.tree.unflatten(structure, numbers)
+
+    def _optimizer(self, run: Hyperparameters, step: chex.Numeric) -> optax.GradientTransformation:
+        def shape(step: chex.Numeric, steps: chex.Numeric) -> chex.Numeric:
+            return schedules.chosen([one(step, steps) for one in self.shapes], run.shape)
+
+        rate = optimizers.rate(run.learning_rate, run.steps, run.warmup, shape)
+        arguments = dict(self.arguments) | run.arguments
+        return optimizers.build(self.optimizer, rate, arguments, run.weight_decay, step)
+
+
+def _place(setting: chex.Numeric | Schedule, known: Sequence[Schedule]) -> chex.Numeric:
+    return np.int32(1 + known.index(setting) if isinstance(setting, Schedule) else 0)
+
+
+def _as_traced(setting: chex.Numeric | Schedule) -> chex.Numeric:
+    if isinstance(setting, Schedule):
+        return np.float32(0)
+    return np.float32(setting) if np.ndim(setting) == 0 else setting
+
+
+def _context(
+    model: Model, run: Hyperparameters, state: RunState, variables: Variables, batch: Batch
+) -> Context:
+    return Context(
+        step=state.step,
+        progress=state.step / run.steps,
+        key=jax.random.fold_in(jax.random.fold_in(state.key, state.step), 1),
+        variables=variables,
+        state=state.stage_state,
+        _average=state.average,
+        _model=model,
+        _lengths=batch.lengths,
+    )
+
+
+def _averaged(average: Variables, new: Variables, decay: chex.Numeric, count: Array) -> Variables:
+    """An exponential average of `count` steps' variables, in which the first state has no share."""
+    share = (1 - decay) / -jnp.expm1(jnp.maximum(count, 1) * jnp.log(decay))
+
+    def moved(old: Array, new: Array) -> Array:
+        is_float = jnp.issubdtype(new.dtype, jnp.inexact)
+        return (old + share * (new - old)).astype(new.dtype) if is_float else new
+
+    return jax.tree.map(moved, average, new)
+
+
+def _unless_still(new: Variables, old: Variables) -> Variables:
+    """`new`, with the old batch statistics if no parameter moved, as at a learning rate of 0."""
+    changed = jax.tree.leaves(jax.tree.map(jnp.not_equal, new["params"], old["params"]))
+    moved = jnp.stack([leaf.any() for leaf in changed]).any()
+    return jax.tree.map(functools.partial(jnp.where, moved), new, old) | {"params": new["params"]}
+
+
+def _like(old: chex.ArrayTree, new: chex.ArrayTree, stage: Stage) -> chex.ArrayTree:
+    """The stage's `new` state, if it has the form of the `old`."""
+    before, after = (jax.tree.map(jnp.shape, state) for state in (old, new))
+    if before != after:
+        raise ValueError(
+            f"{type(stage).__name__}.update_state must keep the shapes that init_state gave, "
+            f"{before}, but gives {after}."
+        )
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), old, new)
+
+
+def _plain(batch: Batch) -> Batch:
+    """With the targets as the stage prepared them."""
+    while isinstance(batch.targets, Mixed | Weighted):
+        batch = batch._replace(targets=batch.targets.targets)
+    return batch
+
+
+def _mixed_terms(loss: Callable[[Batch], Array | Terms], batch: Batch) -> Terms:
+    """A mixed row's loss is the mixture of its parts' losses, so any method can take it."""
+    if not isinstance(mixed := batch.targets, Mixed):
+        return _weighted_terms(loss, batch)
+    parts = []
+    for apart in range(mixed.shares.shape[1]):
+        labels, targets, teachers = jax.tree.map(
+            functools.partial(jnp.roll, shift=apart, axis=0),
+            (batch.labels, mixed.targets, batch.teachers),
+        )
+        if teachers is not None:
+            probs = jnp.where(np.array([mixed.saved]), teachers.probs, batch.teachers.probs)
+            teachers = teachers.replace(probs=probs)
+        part = batch._replace(labels=labels, targets=targets, teachers=teachers)
+        parts.append(_weighted_terms(loss, part))
+    return jax.tree.map(lambda *own: (mixed.shares * jnp.stack(own, axis=1)).sum(1), *parts)
+
+
+def _weighted_terms(loss: Callable[[Batch], Array | Terms], batch: Batch) -> Terms:
+    terms = named(loss(_plain(batch)), batch)
+    if isinstance(batch.targets, Weighted):
+        return {name: term * batch.targets.weights for name, term in terms.items()}
+    return terms
