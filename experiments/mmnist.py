@@ -8,18 +8,20 @@ import jax
 import numpy as np
 import optax
 from flax import traverse_util
-from scipy.special import softmax
 
 import kdjax
 from experiments.datasets import Rows, load_mnist
 from experiments.datasets.cache import cached
 from experiments.sampling import Cut
+from kdjax.methods import Trained
+from kdjax.problem.scaling import Standardisation
 
 #: The paper's Table 2. A sweep skips the 9 of these 36 points where lam + delta > 1.
 GRID = {"lam": (0.1, 0.3, 0.5, 0.7), "delta": (0.3, 0.5, 0.7), "temperature": (2, 3, 4)}
 
 _VALIDATION_ROWS = 5000
 _BATCH_SIZE = 128
+_SCALING = Standardisation(np.zeros(1, np.float32), np.full(1, 255, np.float32))
 
 
 @functools.cache
@@ -57,48 +59,39 @@ def shard(x: np.ndarray, labels: np.ndarray, rows: np.ndarray, devices: int) -> 
     size = -(-_BATCH_SIZE // devices) * devices
     index = np.resize(rows, size).reshape(devices, -1)
     mask = (np.arange(size) < len(rows)).reshape(devices, -1)
-    return kdjax.Batch(_scaled(x[index]), mask, labels[index])
+    return kdjax.Batch(_SCALING(x[index]), mask, labels[index])
 
 
-def _scaled(images: np.ndarray) -> np.ndarray:
-    return images / np.float32(255)
-
-
-class SourceCNN:
+def source_cnn(omitted: tuple[int, ...], steps: int, devices: int | None) -> kdjax.Student:
     """A two-layer CNN, trained data-parallel on the training digits that are not `omitted`."""
+    classes = tuple(digit for digit in range(10) if digit not in omitted)
+    model = kdjax.models.CNN(outputs=len(classes))
+    used = jax.local_devices()[:devices]
+    recipe = repr((omitted, steps, len(used), used[0].platform)).encode()
+    weights = cached("mnist-teacher", [recipe], lambda: _train(model, classes, steps, used))
+    trained = Trained(model, traverse_util.unflatten_dict(weights, sep="/"), _SCALING)
+    return kdjax.Student(trained, classes=classes, input_shape=(28, 28, 1), feature_names=None)
 
-    def __init__(self, omitted: tuple[int, ...], steps: int = 800, devices: int | None = None):
-        self.classes = tuple(digit for digit in range(10) if digit not in omitted)
-        self._model = kdjax.models.CNN(outputs=len(self.classes))
-        used = jax.local_devices()[:devices]
-        recipe = repr((omitted, steps, len(used), used[0].platform)).encode()
-        weights = cached("mnist-teacher", [recipe], lambda: self._train(steps, used))
-        self._variables = traverse_util.unflatten_dict(weights, sep="/")
 
-    def _train(self, steps: int, devices: Sequence[Any]) -> dict[str, np.ndarray]:
-        x, y = parts()[0]
-        known, labels = np.flatnonzero(np.isin(y, self.classes)), np.searchsorted(self.classes, y)
-        rng = np.random.default_rng(0)
-        batches: list[np.ndarray] = []
-        while len(batches) < steps:
-            batches += np.split(rng.permutation(known), range(_BATCH_SIZE, len(known), _BATCH_SIZE))
+def _train(
+    model: kdjax.models.Model, classes: tuple[int, ...], steps: int, devices: Sequence[Any]
+) -> dict[str, np.ndarray]:
+    x, y = parts()[0]
+    known, labels = np.flatnonzero(np.isin(y, classes)), np.searchsorted(classes, y)
+    rng = np.random.default_rng(0)
+    batches: list[np.ndarray] = []
+    while len(batches) < steps:
+        batches += np.split(rng.permutation(known), range(_BATCH_SIZE, len(known), _BATCH_SIZE))
 
-        optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
-        step = parallel_step(self._model, optimizer, devices)
-        state = jax.pmap(
-            lambda batch: kdjax.init(
-                batch, model=self._model, optimizer=optimizer, key=jax.random.key(0)
-            ),
-            devices=devices,
-        )(shard(x, labels, batches[0], len(devices)))
-        for rows in batches[:steps]:
-            state, loss = step(state, shard(x, labels, rows, len(devices)))
-            # Steps queued without limit can starve a CPU's collectives of threads.
-            loss.block_until_ready()
-        variables = jax.tree.map(lambda replicas: np.asarray(replicas)[0], state.variables)
-        return traverse_util.flatten_dict(variables, sep="/")
-
-    def predict_proba(self, x: np.ndarray) -> np.ndarray:
-        apply, size = jax.jit(self._model.apply), 500
-        parts = [apply(self._variables, _scaled(x[i : i + size])) for i in range(0, len(x), size)]
-        return softmax(np.concatenate([part.logits for part in parts]), axis=1)
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
+    step = parallel_step(model, optimizer, devices)
+    state = jax.pmap(
+        lambda batch: kdjax.init(batch, model=model, optimizer=optimizer, key=jax.random.key(0)),
+        devices=devices,
+    )(shard(x, labels, batches[0], len(devices)))
+    for rows in batches[:steps]:
+        state, loss = step(state, shard(x, labels, rows, len(devices)))
+        # Steps queued without limit can starve a CPU's collectives of threads.
+        loss.block_until_ready()
+    variables = jax.tree.map(lambda replicas: np.asarray(replicas)[0], state.variables)
+    return traverse_util.flatten_dict(variables, sep="/")

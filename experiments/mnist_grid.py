@@ -28,7 +28,7 @@ class Task(NamedTuple):
 def prepare(devices: int | None = None, *, quick: bool = False) -> Task:
     """The target rows, and what the teacher says about them."""
     data, cuts = mmnist.target([0], share=0.01 if quick else 0.1)
-    teacher = mmnist.SourceCNN((3, 7), steps=3 if quick else 800, devices=devices)
+    teacher = mmnist.source_cnn((3, 7), steps=3 if quick else 800, devices=devices)
     return Task(data, cuts[0], teacher.predict_proba(data.x), teacher.classes)
 
 
@@ -46,18 +46,19 @@ def run(task: Task, devices: int | None = None, epochs: int = EPOCHS) -> pd.Data
             grid=mmnist.GRID,
             seeds=SEEDS,
             splits={"target": kdjax.Split(train, validation=validation)},
+            test=(x[test], y[test]),
+            test_teachers=[kdjax.Teacher.from_probs(task.probs[test], task.classes)],
             epochs=epochs,
             batch_size=BATCH_SIZE,
             devices=devices,
         )
     settings = result.table[list(mmnist.GRID)]
     chosen = result.table[(settings == settings.loc[result.best_row]).all(axis=1)]
-    scores = [np.mean(result.student(row).predict(x[test]) == y[test]) for row in chosen.index]
-    taught = np.take(task.classes, task.probs[test].argmax(1))
+    teacher = result.summary().iloc[-1]
     return chosen[[*mmnist.GRID, "seed"]].assign(
-        teacher_accuracy=np.mean(taught == y[test]),
+        teacher_accuracy=teacher["test_accuracy_mean"],
         grid_val_accuracy=result.table.groupby("seed")["val_accuracy"].mean().to_numpy(),
-        accuracy=scores,
+        accuracy=chosen["test_accuracy"],
     )
 
 

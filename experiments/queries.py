@@ -92,11 +92,13 @@ def run(
     # With `queries=`, the default batch suits the number of answers. The baseline gets the same.
     batch_size = default_batch_size(queries) if how == RANDOM_IN_POOL else None
     training: dict[str, Any] = {"seeds": [seed], "steps": steps, "batch_size": batch_size}
-    result = kdjax.sweep(x, teachers=[teacher], queries=budget, model="auto", **training)
-    scores = result.best.evaluate(*task.test, teachers=[task.teacher])
-    said = np.array(task.teacher.classes)[np.argmax(task.teacher.predict(task.test.x), axis=1)]
-    found = {name: scores[name] for name in ("accuracy", "log_loss", "agreement")}
-    return pd.DataFrame([found | {"teacher": np.mean(said == task.test.y)}])
+    # Saved answers about the test rows cost none of the budget.
+    answers = kdjax.Teacher.from_probs(task.teacher.predict(task.test.x), task.teacher.classes)
+    testing: dict[str, Any] = {"test": task.test, "test_teachers": [answers], "scores": "agreement"}
+    result = kdjax.sweep(x, teachers=[teacher], queries=budget, model="auto", **training, **testing)
+    student, taught = result.table.iloc[0], result.summary().iloc[-1]
+    found = {name: student[f"test_{name}"] for name in ("accuracy", "log_loss", "agreement")}
+    return pd.DataFrame([found | {"teacher": taught["test_accuracy_mean"]}])
 
 
 def _version() -> str:

@@ -46,7 +46,7 @@ def run(task: Task, devices: int | None = None, steps: int | None = None) -> pd.
     )
     tests = [parts(y, seed)[1] for seed in SEEDS]
     scores = [
-        np.mean(result.student(i).predict(x[rows]) == y[rows]) for i, rows in enumerate(tests)
+        result.student(run).evaluate(x[test], y[test])["accuracy"] for run, test in enumerate(tests)
     ]
     return pd.DataFrame({"seed": SEEDS, "accuracy": scores})
 

@@ -10,7 +10,7 @@ import pandas as pd
 from experiments import mmnist
 from experiments import options as command_line
 from experiments.dkdhtl.page import publish
-from experiments.dkdhtl.task import Task, accuracy, compare
+from experiments.dkdhtl.task import Task, compare
 from kdjax.methods import DKDHTL, SKDHTL, Auto, Hinton, Supervised
 from kdjax.models import CNN, MLP, Model
 
@@ -24,14 +24,6 @@ METHODS = {
 }
 
 
-def _measure(y: np.ndarray, student: pd.DataFrame, teacher: pd.DataFrame) -> dict[str, float]:
-    predicted, omitted = student.idxmax(axis=1).to_numpy(), ~np.isin(y, teacher.columns)
-    return accuracy(y, student, teacher) | {
-        "agreement": np.mean(predicted == teacher.idxmax(axis=1).to_numpy()),
-        "omitted_recall": np.mean(predicted[omitted] == y[omitted]),
-    }
-
-
 def task(
     omitted: tuple[int, ...], model: Model, epochs: int, seeds: range, options: argparse.Namespace
 ) -> Task:
@@ -40,10 +32,10 @@ def task(
     return Task(
         f"m-MNIST without {omitted}, {_variant(model)}",
         (share, teacher_steps, training),
-        functools.partial(mmnist.SourceCNN, omitted, teacher_steps, options.devices),
+        functools.partial(mmnist.source_cnn, omitted, teacher_steps, options.devices),
         *mmnist.target(seeds, share),
         training | {"devices": options.devices},
-        _measure,
+        scores=("accuracy", "agreement", "omitted_recall"),
     )
 
 

@@ -4,16 +4,14 @@ import argparse
 import functools
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from sklearn import metrics
 
 import kdjax
 from experiments import cells, sampling
 from experiments import options as command_line
 from experiments.datasets import Rows, Stays, load_mimic, load_physionet2012
 from experiments.dkdhtl.page import publish
-from experiments.dkdhtl.task import Task, accuracy
+from experiments.dkdhtl.task import Task
 from kdjax.methods import DKDHTL, SKDHTL, Auto, Method, Supervised
 from kdjax.models import LSTM
 
@@ -28,14 +26,6 @@ METHODS: dict[str, tuple[Method, dict[str, Any]]] = {
     "dkdHTL": (DKDHTL(), {"lam": _WEIGHTS, "delta": _WEIGHTS, "temperature": (2, 3, 4)}),
     "auto": (Auto(), _RATES),
 }
-
-
-def _measure(y: np.ndarray, student: pd.DataFrame, teacher: pd.DataFrame) -> dict[str, float]:
-    return accuracy(y, student, teacher) | {
-        "auroc": metrics.roc_auc_score(y, student[1]),
-        "auprc": metrics.average_precision_score(y, student[1]),
-        "log_loss": metrics.log_loss(y, student[1]),
-    }
 
 
 def task(stays: Stays, dataset: str, seeds: range, options: argparse.Namespace) -> Task:
@@ -63,7 +53,7 @@ def task(stays: Stays, dataset: str, seeds: range, options: argparse.Namespace) 
         Rows(x, y),
         {seed: sampling.cut(y, groups, SHARES, seed) for seed in seeds},
         training,
-        _measure,
+        scores=("accuracy", "auroc", "auprc", "log_loss"),
     )
 
 

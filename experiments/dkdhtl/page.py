@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy import stats
 
 from experiments import pages, records
+from kdjax.report.comparison import paired
 
 _MISPRINT = "table == 3 and setting == 'D->A' and method == 'dkdHTL2'"
 
@@ -71,14 +71,12 @@ def gains_over_td(results: Path, *methods: str) -> str:
     rows = []
     for (dataset, setting, metric), own in scores.groupby(keys, sort=False):
         scale, digits = (1, 3) if metric == "log_loss" else (100, 1)
-        for method in own.columns.intersection(methods):
-            gain = scale * (own[method] - own["TD"]).dropna()
-            if len(gain) < 2:  # One seed gives no interval.
-                continue
-            margin = gain.sem() * stats.t.ppf(0.975, len(gain) - 1)
-            better = bool(gain.mean() > 0) != (metric == "log_loss")
-            verdict = ("worse", "better")[better] if abs(gain.mean()) > margin else "within noise"
-            text = f"{gain.mean():+.{digits}f} ± {margin:.{digits}f}"
+        gains = own[own.columns.intersection(methods)].sub(own["TD"], axis="index")
+        intervals = paired(scale * gains)[["difference", "low", "high"]]
+        for method, difference, low, high in intervals.dropna().itertuples():  # One seed has none.
+            better = bool(difference > 0) != (metric == "log_loss")
+            verdict = "within noise" if low <= 0 <= high else ("worse", "better")[better]
+            text = f"{difference:+.{digits}f} ± {high - difference:.{digits}f}"
             rows.append((f"{dataset}, {setting}", method, metric, text, verdict))
     columns = ["experiment", "method", "metric", "minus TD", "verdict"]
     return pages.markdown(pd.DataFrame(rows, columns=columns), index=False)

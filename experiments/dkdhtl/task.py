@@ -8,20 +8,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn import metrics
 
 import kdjax
 from experiments import cells
 from experiments.datasets import Rows
 from experiments.sampling import Cut, few_labels
 from kdjax.methods import Method
-
-#: Scores from the true classes and the student's and teacher's probabilities, as DataFrames.
-Measure = Callable[[np.ndarray, pd.DataFrame, pd.DataFrame], dict[str, float]]
-
-
-def accuracy(y: np.ndarray, student: pd.DataFrame, teacher: pd.DataFrame) -> dict[str, float]:
-    return {"accuracy": metrics.accuracy_score(y, student.idxmax(axis=1))}
 
 
 @dataclasses.dataclass
@@ -31,33 +23,37 @@ class Task:
     Attributes:
         name: Names the cached results, together with `recipe`.
         recipe: Whatever else decides them.
-        train_teacher: Gives anything with `predict_proba` and `classes`. Called only if needed.
+        train_teacher: Called only if needed.
         cuts: The target rows of each seed.
         training: Options of `kdjax.sweep`.
+        scores: Those of `Student.evaluate` to report, or "omitted_recall": the accuracy on the
+            classes that the teacher lacks.
         labelled: The share of the training rows that keep their label.
     """
 
     name: str
     recipe: object
-    train_teacher: Callable[[], Any]
+    train_teacher: Callable[[], kdjax.Student]
     data: Rows
     cuts: dict[int, Cut]
     training: dict[str, Any]
-    measure: Measure = accuracy
+    scores: tuple[str, ...] = ("accuracy",)
     labelled: float = 1.0
 
     @functools.cached_property
-    def _teacher(self) -> Any:
+    def _teacher(self) -> kdjax.Student:
         return self.train_teacher()
 
     @functools.cached_property
     def _answers(self) -> pd.DataFrame:
-        return _probabilities(self._teacher, self.data.x)
+        return pd.DataFrame(self._teacher.predict_proba(self.data.x), columns=self._teacher.classes)
 
     def teacher_alone(self) -> pd.DataFrame:
         def compute() -> pd.DataFrame:
-            tests = {seed: self._answers.iloc[cut.test] for seed, cut in self.cuts.items()}
-            return pd.DataFrame(row for seed in tests for row in self._scores(seed, tests[seed]))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The student has no class")
+                scores = [self._scores(self._teacher, seed) for seed in self.cuts]
+            return pd.concat(scores)
 
         return cells.cell(f"SH on {self.name}", (self.recipe, list(self.cuts)), compute)
 
@@ -101,25 +97,26 @@ class Task:
         if choose:
             score = f"val_{self.training.get('metric', 'accuracy')}"
             runs = runs.loc[runs.groupby("seed")[score].idxmax()]
-        rows = []
-        for index, run in runs.iterrows():
-            probs = _probabilities(result.student(index), self.data.x[self.cuts[run["seed"]].test])
-            rows += [dict(run[list(grid)]) | row for row in self._scores(run["seed"], probs)]
-        return pd.DataFrame(rows)
+        return pd.concat(
+            self._scores(result.student(index), run["seed"]).assign(**run[list(grid)])
+            for index, run in runs.iterrows()
+        )
 
     def _split(self, seed: int) -> kdjax.Split:
         train, validation, _ = self.cuts[seed]
         labelled = few_labels(train, self.data.y, round(self.labelled * len(train)), seed)
         return kdjax.Split(train, labelled, validation)
 
-    def _scores(self, seed: int, probs: pd.DataFrame) -> list[dict[str, Any]]:
+    def _scores(self, student: kdjax.Student, seed: int) -> pd.DataFrame:
         test = self.cuts[seed].test
-        scores = self.measure(self.data.y[test], probs, self._answers.iloc[test])
-        return [{"seed": seed, "metric": name, "value": value} for name, value in scores.items()]
-
-
-def _probabilities(classifier: Any, x: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(classifier.predict_proba(x), columns=list(classifier.classes))
+        x, y, answers = self.data.x[test], self.data.y[test], self._answers.iloc[test]
+        scores = student.evaluate(x, y, by=np.isin(y, self._teacher.classes))
+        if omitted := scores["subgroups"].get(False):
+            scores["omitted_recall"] = omitted["accuracy"]
+        # The paper's agreement is over all classes, and `evaluate`'s over the teacher's own.
+        scores["agreement"] = np.mean(student.predict(x) == answers.idxmax(axis=1))
+        values = [scores[name] for name in self.scores]
+        return pd.DataFrame({"seed": seed, "metric": self.scores, "value": values})
 
 
 def compare(

@@ -1,5 +1,6 @@
 """Every row of the tables, and the scores behind it."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -88,11 +89,17 @@ def teacher_scores(cell: Cell, budget: Budget) -> pd.DataFrame:
     data = load(cell.dataset)[1]
     trained = teachers.train(cell.dataset, cell.teachers, budget.teacher_steps)
     tests = {seed: protocol.parts(data, cell.ratio, seed).test for seed in budget.seeds}
-    return pd.DataFrame(
-        {"method": f"Teacher {k}", "seed": seed, "accuracy": protocol.accuracy(teacher, data, rows)}
-        for k, teacher in enumerate(trained, 1)
-        for seed, rows in tests.items()
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The student has no class")
+        return pd.DataFrame(
+            {
+                "method": f"Teacher {k}",
+                "seed": seed,
+                "accuracy": teacher.evaluate(data.x[rows], data.y[rows])["accuracy"],
+            }
+            for k, teacher in enumerate(trained, 1)
+            for seed, rows in tests.items()
+        )
 
 
 def labels_alone_scores(cell: Cell, budget: Budget) -> pd.DataFrame:

@@ -50,10 +50,6 @@ def _by_person(people: np.ndarray, seed: int) -> Cut:
     return Cut(*(np.flatnonzero(np.isin(people, part)) for part in (train, validation, test)))
 
 
-def accuracy(classifier: Any, data: Rows | Windows, rows: np.ndarray) -> float:
-    return float(np.mean(classifier.predict(data.x[rows]) == data.y[rows]))
-
-
 def evaluate(
     data: Rows | Windows,
     ratios: Sequence[float],
@@ -79,7 +75,8 @@ def evaluate(
             data.x, data.y, splits=splits, seeds=budget.seeds, **dict(setting), **options
         )
         for run in result.table.itertuples():
-            score = accuracy(result.student(run), data, parts(data, run.split, run.seed).test)
+            test = parts(data, run.split, run.seed).test
+            score = result.student(run).evaluate(data.x[test], data.y[test])["accuracy"]
             scores.append((run.split, run.seed, score, " ".join(f"{k}={v}" for k, v in setting)))
     return pd.DataFrame(scores, columns=["ratio", "seed", "accuracy", "chosen"])
 
