@@ -52,7 +52,11 @@ def main() -> None:
         print(f"{name}, {x.shape[1]} columns: {frame:.2f} ms a row, or {record:.2f} as a dict")
 
     events = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+
+    def note(event: str, duration_secs: float, **_: object) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
     rng = np.random.default_rng(0)
     x = [rng.normal(size=(length, 3)) for length in rng.integers(20, 50, 64)]
     for model in ("lstm", "conv1d"):

@@ -256,9 +256,8 @@ def _seconds(dates: pd.Series | np.ndarray, format: str | None = None) -> np.nda
     if not isinstance(dates.dtype, np.dtype) or dates.dtype.kind != "M":
         times = pd.to_datetime(pd.Index(dates), format=format, utc=True, errors="coerce")
         dates = pd.DatetimeIndex(times).to_numpy("datetime64[us]")
-    return (np.asarray(dates).astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(
-        1, "s"
-    )
+    naive = np.asarray(dates).astype("datetime64[us]")
+    return (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
 
 
 def _checked(
