@@ -108,12 +108,12 @@ class Model(nn.Module):
         return self.clone(outputs=outputs)
 
     @nn.nowrap
-    def numbers(self) -> dict[str, float]:
+    def traced_fields(self) -> dict[str, float]:
         """Its settings that are neither sizes nor switches, such as a rate of dropout."""
         return real_fields(self)
 
     @nn.nowrap
-    def with_numbers(self, numbers: Mapping[str, chex.Numeric]) -> Self:
+    def with_traced_fields(self, numbers: Mapping[str, chex.Numeric]) -> Self:
         return self.clone(**numbers) if numbers else self
 
     @nn.nowrap

@@ -43,11 +43,11 @@ class Custom(Model):
         return self.clone(module=module, outputs=outputs)
 
     @nn.nowrap
-    def numbers(self) -> dict[str, float]:
+    def traced_fields(self) -> dict[str, float]:
         return real_fields(self.module) if isinstance(self.module, nn.Module) else {}
 
     @nn.nowrap
-    def with_numbers(self, numbers: Mapping[str, chex.Numeric]) -> Self:
+    def with_traced_fields(self, numbers: Mapping[str, chex.Numeric]) -> Self:
         return self.clone(module=self.module.clone(**numbers)) if numbers else self
 
     def setup(self) -> None:

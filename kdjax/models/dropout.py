@@ -18,7 +18,7 @@ from kdjax.models.base import Model
 
 def family(model: Model) -> Model:
     """Equal for models that differ only in their `numbers`."""
-    return model.with_numbers(dict.fromkeys(model.numbers(), 0.0))
+    return model.with_traced_fields(dict.fromkeys(model.traced_fields(), 0.0))
 
 
 def shared(
@@ -34,11 +34,13 @@ def shared(
         families[family(model)].append(model)
     found = {}
     for members in families.values():
-        first = members[0].numbers()
-        varied = (name for name in first if any(m.numbers()[name] != first[name] for m in members))
+        first = members[0].traced_fields()
+        varied = (
+            name for name in first if any(m.traced_fields()[name] != first[name] for m in members)
+        )
         traced = tuple(name for name in varied if _only_trains(members[0], name, rows))
         for model in members:
-            common = model.with_numbers({name: first[name] for name in traced})
+            common = model.with_traced_fields({name: first[name] for name in traced})
             holds = all(_only_trains(common, name, rows) for name in traced)
             found[model] = (common, traced) if holds else (model, ())
     return found
@@ -48,7 +50,7 @@ def shared(
 def tracing(model: Model, numbers: Mapping[str, chex.Numeric]) -> Iterator[Model]:
     """Gives `model` with traced `numbers`. Flax's own dropout would branch on its rate."""
     with nn.intercept_methods(_traced_dropout) if numbers else contextlib.nullcontext():
-        yield model.with_numbers(numbers)
+        yield model.with_traced_fields(numbers)
 
 
 def _traced_dropout(

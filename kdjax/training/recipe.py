@@ -141,7 +141,7 @@ class Recipe(NamedTuple):
             warmup=np.float32(training.warmup),
             shape=np.int32(self.shapes.index(schedules.as_shape(training.schedule))),
             arguments={name: np.float32(x) for name, x in training.traced_arguments.items()},
-            rates={name: np.float32(run.model.numbers()[name]) for name in self.rates},
+            rates={name: np.float32(run.model.traced_fields()[name]) for name in self.rates},
             ema=None if training.ema is None else np.float32(training.ema),
             steps=np.int32(member.steps),
             scaling=run.problem.scaling,
