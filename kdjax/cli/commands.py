@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports the library late, so that `--help` is quick."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,12 +10,14 @@ from typer import Option
 
 from kdjax.cli import options
 from kdjax.cli.console import say
-from kdjax.cli.options import parse_grids, parse_path, parse_settings
+from kdjax.cli.options import function_or_name, import_function, parse_list, parse_path
+from kdjax.errors import InputError
 from kdjax.storage import PAGE, RUNS, STUDENT
 
 if TYPE_CHECKING:
     from kdjax.data.datafile import DataFile
     from kdjax.result import SweepResult
+    from kdjax.student import Student
 
 app = typer.Typer(
     help="Train a student model from black-box teachers.",
@@ -49,11 +50,14 @@ def demo(
 
 def _train(
     data: Path,
+    out: Path,
     test: Path | None = None,
     test_labels: Path | None = None,
+    test_teachers: bool = False,
     *,
     teachers: options.Teachers = None,
     queries: options.Queries = None,
+    dry_run: options.DryRun = False,
     invent: options.Invent = None,
     augment: options.Augment = None,
     class_map: options.ClassMap = None,
@@ -71,7 +75,9 @@ def _train(
     validation: options.Validation = None,
     validation_labels: options.ValidationLabels = None,
     model: options.Model = None,
+    start_from: options.StartFrom = None,
     method: options.Method = "auto",
+    class_prior: options.ClassPrior = None,
     settings: options.Settings = None,
     metric: options.Metric = "accuracy",
     patience: options.Patience = None,
@@ -82,12 +88,22 @@ def _train(
     learning_rate: options.LearningRate = None,
     weight_decay: options.WeightDecay = None,
     warmup: options.Warmup = None,
+    schedule: options.Schedule = None,
+    optimizer: options.Optimizer = None,
+    ema: options.Ema = None,
     precision: options.Precision = None,
     **arguments: object,
 ) -> tuple["SweepResult", "DataFile"]:
     """Reads the files and trains. Its keywords are the flags of both `fit` and `sweep`."""
-    from kdjax.cli.inputs import read_files, read_transforms
+    import kdjax
+    from kdjax.cli.inputs import read_files
+    from kdjax.cli.results import print_counts
+    from kdjax.cli.saved import check_is_kept
+    from kdjax.cli.settings import parse_class_prior, parse_settings, parse_transforms
 
+    if dry_run and not teachers:
+        raise InputError("--dry-run counts the rows for each --teacher, and there is none.")
+    check_is_kept(start_from, out)
     fixed = parse_settings(settings or [])
     files = read_files(
         data,
@@ -106,30 +122,45 @@ def _train(
         scale=not no_scale,
         fill=fill,
         image_size=image_size,
+        start_from=start_from,
         test=test,
         test_labels=test_labels,
+        test_teachers=test_teachers,
         by_agreement=metric.lower() == "agreement",
     )
-    result = files.train(
-        fixed,
-        model=model,
-        method=method,
-        metric=metric,
-        queries=queries,
-        invent=invent,
-        augment=read_transforms(augment or []),
-        patience=patience,
-        callback=callback,
-        epochs=epochs,
-        steps=steps,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        weight_decay=weight_decay,
-        warmup=warmup,
-        precision=precision,
-        **arguments,
-    )
-    return result, files.data
+    if class_prior is not None:
+        arguments["class_prior"] = parse_class_prior(class_prior, files.classes.values())
+    arguments |= {
+        "method": method,
+        "metric": function_or_name(metric, "metric"),
+        "queries": queries,
+        "invent": invent and import_function(invent, "generator"),
+        "augment": parse_transforms(augment or []),
+        "patience": patience,
+        "callback": callback and import_function(callback, "callback"),
+        "epochs": epochs,
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "weight_decay": weight_decay,
+        "warmup": warmup,
+        "schedule": schedule,
+        "optimizer": optimizer,
+        "ema": ema,
+        "precision": precision,
+        "checkpoint_dir": out,
+    }
+    if dry_run:
+        print_counts(files.call(kdjax.count_queries, fixed, model=model, **arguments))
+        raise typer.Exit
+    return files.call(kdjax.sweep, fixed, model=model, **arguments), files.data
+
+
+def _save(student: "Student", out: Path) -> None:
+    from kdjax.checkpoint.store import locked
+
+    with locked(out):
+        student.save(out)
 
 
 def _with_training_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -146,14 +177,12 @@ def _with_training_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_with_training_flags
 def fit(data: options.Data, out: options.Out, *, seed: options.Seed = 0, **flags: Any) -> None:
     """Train one student."""
-    from kdjax.checkpoint.store import locked
     from kdjax.cli.results import print_findings, print_summary
     from kdjax.export import check_destination
 
     check_destination(out)
-    result, rows = _train(data, seeds=[seed], checkpoint_dir=out, **flags)
-    with locked(out):
-        result.student(0).save(out)
+    result, rows = _train(data, out, seeds=[seed], **flags)
+    _save(result.student(0), out)
     print_summary(result)
     print_findings(result.report(0), rows)
     say(f"Saved the student in {out}")
@@ -175,9 +204,14 @@ def sweep(
         list[str] | None,
         Option(
             metavar="NAME=A,B",
-            help="Values to try, such as lam=0.1,0.5. Repeat it by name. `--grid or` starts "
-            "another grid.",
+            help="Values to try, such as lam=0.1,0.5, or for --samples a distribution: "
+            "uniform:0:0.5, loguniform:1e-4:0.1 or randint:8:64. Repeat it by name. `--grid or` "
+            "starts another grid.",
         ),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Points to draw from a grid that has a distribution."),
     ] = None,
     seeds: Annotated[
         int, Option(min=1, max=10**6, metavar="N", help="Runs of each setting, from --seed up.")
@@ -185,6 +219,8 @@ def sweep(
     prune: options.Prune = None,
     test: options.Test = None,
     test_labels: options.TestLabels = None,
+    test_teachers: options.TestTeachers = False,
+    scores: options.Scores = None,
     *,
     seed: options.Seed = 0,
     distributed: options.Distributed = False,
@@ -197,13 +233,20 @@ def sweep(
     from kdjax.checkpoint.store import locked
     from kdjax.cli.launch import join_hosts
     from kdjax.cli.results import print_findings, print_summary
+    from kdjax.cli.settings import parse_grids
     from kdjax.report import check_folder
 
-    flags |= {"grid": parse_grids(grid or []), "seeds": range(seed, seed + seeds), "prune": prune}
+    flags |= {
+        "grid": parse_grids(grid or []),
+        "samples": samples,
+        "seeds": range(seed, seed + seeds),
+        "prune": prune,
+        "scores": [function_or_name(one, "score") for one in parse_list("--scores", scores or [])],
+    }
     writes = join_hosts(distributed, coordinator, processes, process_id) == 0
     if writes:
         check_folder(out)
-    result, rows = _train(data, test, test_labels, checkpoint_dir=out, **flags)
+    result, rows = _train(data, out, test, test_labels, test_teachers, **flags)
     if not writes:
         return
     print_summary(result)
@@ -215,12 +258,57 @@ def sweep(
 
 
 @app.command()
-def summary(folder: options.Student) -> None:
+def summary(folder: options.Sweep, latex: options.Latex = False) -> None:
     """Print each setting's mean and deviation in a saved sweep, as CSV."""
     from kdjax import load_sweep
-    from kdjax.data.writing import write_csv
+    from kdjax.cli.results import print_frame
 
-    write_csv(load_sweep(folder).summary(), sys.stdout.buffer)
+    print_frame(load_sweep(folder).summary(), as_latex=latex)
+
+
+@app.command()
+def compare(
+    folder: options.Sweep,
+    baseline: Annotated[
+        list[str],
+        Option(
+            metavar="NAME=VALUE",
+            help="Such as method=supervised, or teacher=SOURCE after --test-teachers. Repeat it by "
+            "name. Of several settings that match, the best on validation is taken.",
+        ),
+    ],
+    score: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Such as auroc. It is on the test rows, if there were any.",
+            show_default="the sweep's metric",
+        ),
+    ] = None,
+    best_per: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Keeps the best setting for each value of these, as of method."),
+    ] = None,
+    by_split: Annotated[
+        bool, Option("--by-split", help="Gives each split of the sweep its own rows.")
+    ] = False,
+    confidence: Annotated[float, Option(metavar="SHARE", help="Of each interval.")] = 0.95,
+    latex: options.Latex = False,
+) -> None:
+    """Print each setting's paired difference from a baseline, as CSV."""
+    from kdjax import load_sweep
+    from kdjax.cli.results import print_frame
+    from kdjax.cli.settings import parse_baseline
+
+    axes = [name.lower().replace("-", "_") for name in parse_list("--best-per", best_per or [])]
+    table = load_sweep(folder).compare(
+        parse_baseline(baseline),
+        score=score,
+        best_per=axes or None,
+        by_split=by_split,
+        confidence=confidence,
+    )
+    print_frame(table, as_latex=latex)
 
 
 @app.command()
@@ -233,15 +321,14 @@ def predict(
     columns: options.ColumnNames = None,
     ensemble: options.Ensemble = False,
 ) -> None:
-    """Print each row's class and probabilities, as CSV."""
+    """Print each row's class and probabilities, and whether to defer it, as CSV."""
     from kdjax import runtime
-    from kdjax.cli.inputs import open_student, read_rows_for
     from kdjax.cli.results import print_predictions
+    from kdjax.cli.saved import open_student, read_rows_for
 
     runtime.cache_compilations()
     student = open_student(folder, ensemble=ensemble)
-    rows = read_rows_for(student, data, id_column=id_column, columns=columns)
-    print_predictions(student.predict_proba(rows.x), student.classes, rows.ids)
+    print_predictions(student, read_rows_for(student, data, id_column=id_column, columns=columns))
 
 
 @app.command()
@@ -255,26 +342,126 @@ def evaluate(
     id_column: options.IdColumn = None,
     columns: options.ColumnNames = None,
     ensemble: options.Ensemble = False,
+    weights: options.Weights = "float32",
+    by: Annotated[
+        str | None, Option(metavar="NAME", help="Scores each subgroup that this column names too.")
+    ] = None,
+    confidence: Annotated[
+        float | None, Option(metavar="SHARE", help="Adds bootstrap intervals, such as at 0.95.")
+    ] = None,
+    resamples: Annotated[
+        int | None, Option(metavar="N", help="The bootstrap's draws.", show_default="1000")
+    ] = None,
+    seed: options.Seed = 0,
     as_json: Annotated[bool, Option("--json", help="Prints JSON in place of a table.")] = False,
 ) -> None:
     """Score a student against labels and teachers."""
     from kdjax import runtime
-    from kdjax.cli import inputs
     from kdjax.cli.results import print_scores
-    from kdjax.cli.teachers import read_teacher
+    from kdjax.cli.saved import open_student, read_held_out, read_subgroups
 
+    if confidence is None and (resamples is not None or seed):
+        raise InputError("--resamples and --seed are for the intervals that --confidence adds.")
     runtime.cache_compilations()
-    student = inputs.open_student(folder, ensemble=ensemble)
-    rows = inputs.read_rows_for(
-        student,
-        data,
-        id_column=id_column,
-        columns=columns,
-        labels=labels,
-        label_column=label_column,
+    student = open_student(folder, ensemble=ensemble, weights=weights)
+    held = read_held_out(
+        student, data, teachers, class_map, labels, label_column, id_column, columns
     )
-    sources = [read_teacher(option, rows, id_column) for option in teachers or []]
-    print_scores(inputs.evaluate(student, rows, sources, class_map or []), as_json=as_json)
+    scores = student.evaluate(
+        held.rows.x,
+        held.y,
+        held.teachers,
+        by=None if by is None else read_subgroups(held.rows, by, columns),
+        confidence=confidence,
+        resamples=1000 if resamples is None else resamples,
+        seed=seed,
+    )
+    print_scores(scores, as_json=as_json)
+
+
+@app.command()
+def calibrate(
+    folder: options.Student,
+    data: options.Data,
+    out: options.Out,
+    class_map: options.ClassMap = None,
+    labels: options.Labels = None,
+    label_column: options.LabelColumn = None,
+    id_column: options.IdColumn = None,
+    columns: options.ColumnNames = None,
+    ensemble: options.Ensemble = False,
+    weights: options.Weights = "float32",
+) -> None:
+    """Fit a student's probabilities to labelled rows that it has not seen."""
+    from kdjax import runtime
+    from kdjax.cli.results import print_calibration
+    from kdjax.cli.saved import check_is_kept, open_student, read_held_out
+    from kdjax.export import check_destination
+
+    check_is_kept(folder, out)
+    check_destination(out)
+    runtime.cache_compilations()
+    student = open_student(folder, ensemble=ensemble, weights=weights)
+    held = read_held_out(student, data, None, class_map, labels, label_column, id_column, columns)
+    if not held.rows.spellings:
+        raise InputError(f"{data} has no labels. Give them with --label-column or --labels.")
+    student = student.calibrated(held.rows.x, held.y)
+    _save(student, out)
+    print_calibration(student)
+    say(f"Saved the calibrated student in {out}")
+
+
+@app.command()
+def defer(
+    folder: options.Student,
+    data: options.Data,
+    out: options.Out,
+    teachers: options.Teachers = None,
+    agreement: Annotated[
+        float,
+        Option(metavar="SHARE", help="The rate to promise: with the teacher, or else the labels."),
+    ] = 0.98,
+    confidence: Annotated[
+        float, Option(metavar="SHARE", help="The chance that the promise holds.")
+    ] = 0.95,
+    class_map: options.ClassMap = None,
+    labels: options.Labels = None,
+    label_column: options.LabelColumn = None,
+    id_column: options.IdColumn = None,
+    columns: options.ColumnNames = None,
+    ensemble: options.Ensemble = False,
+    weights: options.Weights = "float32",
+) -> None:
+    """Find which rows a student should leave to its teacher, to keep a promise.
+
+    DATA is a random sample of the rows that it will meet, and it must not have seen them.
+    """
+    from kdjax import runtime
+    from kdjax.cli.results import print_promise
+    from kdjax.cli.saved import check_is_kept, open_student, read_held_out
+    from kdjax.export import check_destination
+
+    check_is_kept(folder, out)
+    check_destination(out)
+    runtime.cache_compilations()
+    student = open_student(folder, ensemble=ensemble, weights=weights)
+    held = read_held_out(
+        student, data, teachers, class_map, labels, label_column, id_column, columns
+    )
+    if not teachers and not held.rows.spellings:
+        raise InputError(
+            f"{data} has no labels, and there is no teacher to agree with. "
+            "Give --teacher, or give the labels with --label-column or --labels."
+        )
+    if teachers and held.rows.spellings:
+        say(f"{data}: the labels are not used, since the promise is to agree with the teacher")
+    y = None if teachers else held.y
+    student = student.deferring(
+        held.rows.x, y, held.teachers, agreement=agreement, confidence=confidence
+    )
+    _save(student, out)
+    print_promise(student)
+    say(f"Saved the deferring student in {out}")
 
 
 @app.command()
@@ -283,9 +470,20 @@ def export(
     format: Annotated[Literal["safetensors", "stablehlo", "onnx"], Option(help="The file's form.")],
     out: Annotated[Path, Option(metavar="PATH", parser=parse_path, help="The file to write.")],
     ensemble: options.Ensemble = False,
+    weights: Annotated[
+        Literal["float32", "int8"], Option(help="int8 makes an ONNX file about a third the size.")
+    ] = "float32",
+    description: Annotated[
+        Literal["full", "short"] | None,
+        Option(
+            help="short leaves in an ONNX file's description only what a caller needs.",
+            show_default="short with int8, else full",
+        ),
+    ] = None,
 ) -> None:
     """Write a student as one file that runs without kdjax."""
-    from kdjax.cli.inputs import open_student
+    from kdjax.cli.saved import open_student
 
-    open_student(folder, ensemble=ensemble).export(out, format)
+    student = open_student(folder, ensemble=ensemble)
+    student.export(out, format, weights=weights, description=description)
     say(f"Wrote {out}, and checked it against the student")

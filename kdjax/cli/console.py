@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+_WIDEST = 1000
+
 
 def say(message: str) -> None:
     """Prints one line on standard error."""
@@ -20,7 +22,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(printable(name), overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    width = None if sys.stdout.isatty() else _WIDEST  # A log has no edge to fold lines at.
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 def listing(names: Sequence[object], most: int = 20) -> str:

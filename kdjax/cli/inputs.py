@@ -7,27 +7,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 import kdjax
-from kdjax import augment, runtime
+from kdjax import runtime
 from kdjax.cli.console import listing, say
 from kdjax.cli.launch import describe_devices
-from kdjax.cli.options import Value, find_student, import_function, parse_class_map, parse_columns
-from kdjax.cli.teachers import Source, read_teacher
+from kdjax.cli.options import parse_class_map, parse_columns
+from kdjax.cli.saved import columns_of, open_table
+from kdjax.cli.teachers import Source, matched_classes, read_teacher, read_tested_teacher
 from kdjax.data.datafile import DataFile, place
 from kdjax.data.files import read_data_file
-from kdjax.data.tables import RawTable, find_columns
+from kdjax.data.tables import LABEL_COLUMN, RawTable, column_key, find_columns
 from kdjax.errors import InputError, warn
 from kdjax.problem.cells import count_missing, is_named_as_id
-from kdjax.problem.classes import ClassName, Spellings, rename_classes
+from kdjax.problem.classes import ClassName, some
 from kdjax.problem.columns import Category, Date
-from kdjax.sweeping.transforms import AugmentLike
 
 _WORDS = {Category: "categories", Date: "dates"}
 _MAY_MEAN_NO_LABEL = {"na", "n/a", "nan", "none", "null", "?", "-", "unlabelled", "unlabeled"}
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,52 +39,61 @@ class Files:
 
     data: DataFile
     teachers: Sequence[Source]
+    stand_ins: Sequence[Source] | None
+    """With `--test-teachers`, what answers for each teacher about the test rows."""
     validation: DataFile | None
     test: DataFile | None
     weights: np.ndarray | None
     classes: Mapping[str, ClassName]
     fill: str | None
     scale: bool
+    start: kdjax.Student | None
 
-    def train(
+    def call(
         self,
-        settings: Mapping[str, Value],
+        sweep: Callable[..., Result],
+        settings: Mapping[str, object],
         *,
         model: str | None,
-        metric: str,
-        invent: str | None,
-        callback: str | None,
         **options: object,
-    ) -> kdjax.SweepResult:
-        """Calls `kdjax.sweep` with the `--set` settings and the other flags."""
+    ) -> Result:
+        """Calls `sweep` or `count_queries` with the `--set` settings and the flags that are set."""
         if reserved := settings.keys() & inspect.signature(kdjax.sweep).parameters.keys():
             raise InputError(
-                f"--set is for settings of the method or model, and {min(reserved)} is none. "
-                "See --help for the flags."
+                f"--set is for settings of the method, model or optimiser, and {min(reserved)} is "
+                "none. See --help for the flags."
             )
-        options["metric"] = import_function(metric, "metric") if ":" in metric else metric
-        options["invent"] = invent and import_function(invent, "generator")
-        options["callback"] = callback and import_function(callback, "callback")
+        options = {name: value for name, value in options.items() if value is not None}
+        if twice := settings.keys() & options.keys():
+            raise InputError(f"--set {min(twice)} has a flag of its own, which is given too.")
         self._describe()
         runtime.cache_compilations()
         say(describe_devices())
         data, held, test = self.data, self.validation, self.test
-        sweep: Callable[..., kdjax.SweepResult] = kdjax.sweep  # It checks the flags' values itself.
+        teachers = [source.teacher(self.classes) for source in self.teachers]
         with self._places_in_errors():
             return sweep(
                 data.x,
                 data.y(self.classes),
-                teachers=[source.teacher(self.classes) for source in self.teachers],
+                teachers=teachers,
                 validation=None if held is None else (held.x, held.y(self.classes)),
                 test=None if test is None else (test.x, test.y(self.classes)),
+                test_teachers=self._test_teachers(teachers),
                 sample_weight=self.weights,
                 groups=None if data.groups is None else data.groups.to_numpy(object),
                 fill=self.fill,
                 scale=self.scale,
-                model=model or ("lstm" if data.is_series else None),
+                model=model or ("lstm" if data.is_series and self.start is None else None),
+                start_from=self.start,
                 **options,
                 **settings,
             )
+
+    def _test_teachers(self, teachers: Sequence[kdjax.Teacher]) -> list[kdjax.Teacher] | None:
+        if self.stand_ins is None:
+            return None
+        pairs = zip(self.stand_ins, teachers, strict=True)
+        return [one.teacher(self.classes) if one.is_saved else own for one, own in pairs]
 
     def _describe(self) -> None:
         """Shows what was read, and which teacher knows which class."""
@@ -114,9 +126,12 @@ class Files:
         try:
             yield
         except InputError as error:
-            source = next((s for s in self.teachers if s.name == error.teacher), None)
-            if source is None or error.row is None:
+            sources = [one for one in self.teachers if one.name == error.teacher]
+            sources += [one for one in self.stand_ins or () if one.name == error.teacher]
+            # A teacher that answers about two files does not say which of them the row is in.
+            if len(sources) != 1 or error.row is None:
                 raise
+            [source] = sources
             if source.lines is None:
                 where = self.data.place(error.row)
             else:
@@ -129,6 +144,7 @@ class Files:
     def _untaught(self) -> dict[ClassName, str]:
         """The classes that only the labels name, each with its first place."""
         taught = {name for source in self.teachers for name in self._known(source)}
+        taught |= set(self.start.classes if self.start else ())
         places = {self.classes[name]: at for name, at in self.data.spellings.items()}
         return {name: at for name, at in places.items() if name not in taught}
 
@@ -152,8 +168,10 @@ def read_files(
     fill: str | None,
     image_size: int | None,
     by_agreement: bool,
-    test: Path | None = None,
-    test_labels: Path | None = None,
+    start_from: Path | None,
+    test: Path | None,
+    test_labels: Path | None,
+    test_teachers: bool,
 ) -> Files:
     """Reads and checks every file."""
     renames = parse_class_map(class_map or [])
@@ -161,6 +179,12 @@ def read_files(
     for flag, (path, its_labels) in held_files.items():
         if its_labels and not path:
             raise InputError(f"--{flag}-labels needs --{flag}.")
+    if test_teachers and not (test and teachers):
+        raise InputError("--test-teachers needs --test and a --teacher.")
+    start = kdjax.load(start_from) if start_from else None
+    if start:
+        _check_flags_suit(start, fill, scale, image_size, ignored_columns, category_columns)
+        fill, scale = start.fill, start._encoder.scales
     raw = RawTable(category_columns or ()) if scale and not fill else None
     if category_columns and not raw:
         raise InputError("--category-column does not go with --fill or --no-scale.")
@@ -170,6 +194,11 @@ def read_files(
         keep_gaps=fill is not None,
         column_names=parse_columns(columns),
     )
+    layout: dict[str, Any] = {"raw": raw}
+    if start:
+        layout = _layout_of(start, raw, weight_column)
+        used = [label_column or LABEL_COLUMN, id_column, group_column, *(ignored_columns or ())]
+        _warn_of_new_columns(data, columns, layout["features"], used)
     rows = read(
         data,
         labels=labels,
@@ -177,7 +206,7 @@ def read_files(
         group_column=group_column,
         image_size=image_size,
         ignored_columns=ignored_columns or (),
-        raw=raw,
+        **layout,
     )
     rows, weights = _apart_from_weights(rows, weight_column) if weight_column else (rows, None)
     if not teachers and rows.labels.isna().all():
@@ -185,27 +214,89 @@ def read_files(
             f"{data} has no labels, and there is no teacher. "
             "Give --teacher, or give the labels with --label-column or --labels."
         )
-    sources = [read_teacher(option, rows, id_column) for option in teachers or []]
-    spellings = [rows.spellings, *(source.spellings for source in sources)]
-    raw, held = None if rows.columns is None else RawTable(trained=rows.columns), {}
+
+    raw = None if rows.columns is None else RawTable(trained=rows.columns)
+    read = partial(read, features=rows.feature_names, shape=rows.shape, raw=raw)
+    held = {}
     for flag, (path, its_labels) in held_files.items():
         if path:
-            held[flag] = read(path, rows.feature_names, rows.shape, labels=its_labels, raw=raw)
+            ids = id_column if flag == "test" and test_teachers else None
+            held[flag] = read(path, labels=its_labels, id_column=ids)
             if not held[flag].spellings and not (flag == "validation" and by_agreement):
                 raise InputError(
                     f"{path} has no labels, which {flag} needs. "
                     f"Add them, or give --{flag}-labels for an array."
                 )
-    classes = _matched([*spellings, *(part.spellings for part in held.values())], renames)
-    learnable = {classes[name] for names in spellings for name in names}
-    for name, where in (pair for part in held.values() for pair in part.spellings.items()):
+
+    stand_ins = None
+    if test_teachers:
+        pairs = [read_tested_teacher(one, rows, held["test"], id_column) for one in teachers or []]
+        sources, stand_ins = map(list, zip(*pairs, strict=True))
+    else:
+        sources = [read_teacher(option, rows, id_column) for option in teachers or []]
+
+    own = start.classes if start else ()
+    spellings = [rows.spellings, *(source.spellings for source in sources)]
+    later = [one.spellings for one in (*held.values(), *(stand_ins or ()))]
+    classes = matched_classes([*spellings, *later], renames, own)
+    learnable = {*own, *(classes[name] for names in spellings for name in names)}
+    for name, where in (pair for names in later for pair in names.items()):
         if classes[name] not in learnable:
             raise InputError(
                 f"{where}: neither {data} nor a teacher has the class {name!r}. "
                 "Correct it, rename it with --class-map, or remove its rows."
             )
     parts = held.get("validation"), held.get("test")
-    return Files(rows, sources, *parts, weights, classes, fill, scale)
+    return Files(rows, sources, stand_ins, *parts, weights, classes, fill, scale, start)
+
+
+def _check_flags_suit(
+    start: kdjax.Student,
+    fill: str | None,
+    scale: bool,
+    image_size: int | None,
+    ignored_columns: Sequence[str] | None,
+    category_columns: Sequence[str] | None,
+) -> None:
+    """Those that trained the student may be given again."""
+    features = [column_key(name) for name in start.feature_names or ()]
+    trained = columns_of(start).values()
+    categories = [column_key(one.name) for one in trained if isinstance(one, Category)]
+    for flag, differs in [
+        ("--fill", fill not in (None, start.fill)),
+        ("--no-scale", not scale and start._encoder.scales),
+        ("--image-size", image_size and start.input_shape[:2] != (image_size, image_size)),
+        ("--ignore-column", any(column_key(one) in features for one in ignored_columns or ())),
+        ("--category-column", any(column_key(n) not in categories for n in category_columns or ())),
+    ]:
+        if differs:
+            raise InputError(
+                f"--start-from keeps the way that the student reads its rows, and this {flag} "
+                "would change it. Leave that out, or train a new student."
+            )
+
+
+def _layout_of(
+    start: kdjax.Student, raw: RawTable | None, weight_column: str | None
+) -> dict[str, Any]:
+    """The arguments of `read_data_file` that read new rows as the student's were read."""
+    features = start.feature_names
+    return {
+        "features": features and [*features, *filter(None, [weight_column])],
+        "shape": None if start.model.reads_lengths else start.input_shape,
+        "raw": raw and RawTable(trained=columns_of(start)),
+    }
+
+
+def _warn_of_new_columns(
+    path: Path, columns: str | None, features: Sequence[str] | None, used: Sequence[str | None]
+) -> None:
+    if not features or (table := open_table(path, columns)) is None:
+        return
+    known = table.find([*features, *filter(None, used)])
+    new = [name for column, name in table.names.items() if column not in known]
+    if new and None not in known[: len(features)]:
+        warn(f"{path}: the student does not read the columns {some(new)}, so they are left out.")
 
 
 def _apart_from_weights(rows: DataFile, name: str) -> tuple[DataFile, np.ndarray]:
@@ -225,68 +316,6 @@ def _apart_from_weights(rows: DataFile, name: str) -> tuple[DataFile, np.ndarray
     values = table if isinstance(rows.values, pd.DataFrame) else table.to_numpy()
     columns = rows.columns and {n: kind for n, kind in rows.columns.items() if n in table}
     return replace(rows, values=values, feature_names=tuple(table), columns=columns), weights
-
-
-def open_student(folder: Path, *, ensemble: bool) -> kdjax.Student:
-    return kdjax.load_sweep(folder).ensemble() if ensemble else kdjax.load(find_student(folder))
-
-
-def read_rows_for(
-    student: kdjax.Student,
-    path: Path,
-    *,
-    id_column: str | None,
-    columns: str | None,
-    labels: Path | None = None,
-    label_column: str | None = None,
-) -> DataFile:
-    """Reads rows to predict, as the student's training rows were read."""
-    trained = {column.name: column for column in student._encoder.columns}
-    return read_data_file(
-        path,
-        student.feature_names,
-        student.input_shape,
-        labels=labels,
-        label_column=label_column,
-        id_column=id_column,
-        keep_gaps=student.fill is not None,
-        column_names=parse_columns(columns),
-        raw=RawTable(trained=trained) if trained else None,
-        every_row=id_column is None,
-    )
-
-
-def evaluate(
-    student: kdjax.Student, rows: DataFile, teachers: Sequence[Source], class_map: Sequence[str]
-) -> dict[str, object]:
-    """Calls `student.evaluate`, with the files' class names matched to the student's."""
-    own = {str(name): name for name in student.classes}
-    spellings = [rows.spellings, *(source.spellings for source in teachers)]
-    renames = parse_class_map(class_map)
-    found = _matched(
-        [dict.fromkeys(own.keys() - renames.keys(), "the student"), *spellings], renames
-    )
-    known = {found.get(text, text): name for text, name in own.items()}
-    for name, where in (pair for source in teachers for pair in source.spellings.items()):
-        if found[name] not in known:
-            raise InputError(
-                f"{where}: the student has no class {name!r}. "
-                "Correct it, or rename it with --class-map."
-            )
-    classes = {text: known.get(name, name) for text, name in found.items()}
-    return student.evaluate(rows.x, rows.y(classes), [one.teacher(classes) for one in teachers])
-
-
-def _matched(files: Sequence[Spellings], renames: Mapping[str, str]) -> dict[str, ClassName]:
-    """The class of each name. Some files end each line with a full stop, and so each label."""
-    renames = dict(renames)
-    for file in files:
-        others = {name for other in files if other is not file for name in other}
-        stops = all(name.endswith(".") and name[:-1] in others for name in file)
-        if file and stops and file.keys().isdisjoint(others | renames.keys()):
-            say(f"{next(iter(file.values()))}: the labels' full stops are left out")
-            renames |= {name: renames.get(name[:-1], name[:-1]) for name in file}
-    return rename_classes(files, renames)
 
 
 def _kind(rows: DataFile) -> str:
@@ -321,25 +350,3 @@ def _question_placeholders(untaught: Mapping[ClassName, str]) -> None:
             )
         if str(name).lower() in _MAY_MEAN_NO_LABEL:
             warn(f"{where}: {name!r} is read as a class. {remedy}")
-
-
-def read_transforms(flags: Sequence[str]) -> AugmentLike:
-    """
-    >>> read_transforms(["shift=3, Flip", "time-warp"])
-    [Shift(distance=3.0), Flip(chance=0.5), TimeWarp(strength=0.5)]
-    """
-    given = [one.strip().lower() for flag in flags for one in flag.split(",")]
-    if given == ["auto"]:
-        return "auto"
-    transforms = []
-    for text in given:
-        name, has_number, number = (part.strip() for part in text.partition("="))
-        try:
-            kind = augment.BY_NAME[name.replace("-", "_")]
-            transforms.append(kind(float(number)) if has_number else kind())  # type: ignore[call-arg]
-        except (KeyError, ValueError):
-            raise InputError(
-                f"--augment takes auto alone, or any of {', '.join(augment.BY_NAME)}, each with "
-                f"=NUMBER or without, and not {text!r}."
-            ) from None
-    return transforms

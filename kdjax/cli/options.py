@@ -1,21 +1,18 @@
 """The arguments and flags that several commands share, and how their text is read."""
 
 import functools
-import itertools
 import pkgutil
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
 from kdjax.errors import InputError
-from kdjax.storage import RUNS, STUDENT, local_path
-
-Value = bool | int | float | str
+from kdjax.storage import local_path
 
 _MOST_COUNT = 2**31 - 1
 
@@ -38,8 +35,9 @@ Data = Annotated[
     ),
 ]
 Student = Annotated[
-    Path, Argument(metavar="DIR", parser=parse_path, help="What `fit` or `sweep` wrote.")
+    Path, Argument(metavar="DIR", parser=parse_path, help="A saved student, or what `sweep` wrote.")
 ]
+Sweep = Annotated[Path, Argument(metavar="DIR", parser=parse_path, help="What `sweep` wrote.")]
 Out = Annotated[
     Path, Option(metavar="DIR", parser=parse_path, help="The folder to save the student in.")
 ]
@@ -50,8 +48,8 @@ Teachers = Annotated[
         metavar="SOURCE",
         help="Saved probabilities (CSV, Parquet or .npy), an .onnx file, a student's folder or "
         "module:function. Add any of :classes=cat,dog :outputs=logits :positive=dog "
-        ":output_name=NAME :missing=skip :batch_size=64 :cache=DIR :concurrency=8 :retries=3, "
-        "with no blanks between. Repeat it for each teacher.",
+        ":output_name=NAME :missing=skip :batch_size=64 :cache=DIR :concurrency=8 :retries=3 "
+        ":test=FILE, with no blanks between. Repeat it for each teacher.",
     ),
 ]
 Queries = Annotated[
@@ -61,6 +59,10 @@ Queries = Annotated[
         metavar="N",
         help="The most rows that each teacher is sent. Rows are chosen or invented to suit.",
     ),
+]
+DryRun = Annotated[
+    bool,
+    Option("--dry-run", help="Only counts the rows that each teacher would be sent."),
 ]
 Invent = Annotated[
     str | None,
@@ -147,6 +149,23 @@ Test = Annotated[
 TestLabels = Annotated[
     Path | None, Option(metavar="FILE", parser=parse_path, help="As --labels, for --test.")
 ]
+TestTeachers = Annotated[
+    bool,
+    Option(
+        "--test-teachers",
+        help="Scores the teachers on --test too, within --queries. Saved answers about those rows "
+        "are found by --id-column, or in the teacher's :test=FILE.",
+    ),
+]
+Scores = Annotated[
+    list[str] | None,
+    Option(metavar="A,B", help="More metrics to report. They choose nothing."),
+]
+Latex = Annotated[bool, Option("--latex", help="Prints a LaTeX table in place of CSV.")]
+Weights = Annotated[
+    Literal["float32", "int8"],
+    Option(help="int8 first rounds the student's weights, as a small ONNX file holds them."),
+]
 Ensemble = Annotated[
     bool, Option("--ensemble", help="Takes all runs of a sweep's best setting as one student.")
 ]
@@ -158,13 +177,31 @@ Model = Annotated[
         show_default="lstm for series, cnn for images, auto for raw tables, else mlp",
     ),
 ]
+StartFrom = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        parser=parse_path,
+        help="A student to train further. New categories and classes get places of their own.",
+    ),
+]
+ClassPrior = Annotated[
+    str | None,
+    Option(
+        metavar="SHARES",
+        help="The classes' shares, for method auto: uniform, or as in cat=0.3,dog=0.7.",
+    ),
+]
 Method = Annotated[
     str, Option(metavar="NAME", help="How it learns, such as tc, dkdhtl, uhc or supervised.")
 ]
 Settings = Annotated[
     list[str] | None,
     Option(
-        "--set", metavar="NAME=VALUE", help="A setting of the method or model, such as lam=0.1."
+        "--set",
+        metavar="NAME=VALUE",
+        help="A setting of the method, model or optimiser, such as lam=0.1 or b2=0.99. A method's "
+        "may change as it trains: temperature=linear:4:1, or cosine:4:1. Repeatable.",
     ),
 ]
 Metric = Annotated[
@@ -194,6 +231,22 @@ WeightDecay = Annotated[float | None, Option(metavar="RATE", help="As in AdamW."
 Warmup = Annotated[
     float | None, Option(metavar="SHARE", help="The share of the steps over which the rate rises.")
 ]
+Schedule = Annotated[
+    Literal["cosine", "linear", "constant"] | None,
+    Option(help="How the learning rate falls.", show_default="cosine"),
+]
+Optimizer = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="One of optax's, such as adamw, lion or sgd.",
+        show_default="Adam, clipped at norm 5",
+    ),
+]
+Ema = Annotated[
+    float | None,
+    Option(metavar="DECAY", help="Makes the student the running average of its weights."),
+]
 Precision = Annotated[
     Literal["float32", "tf32", "bfloat16"] | None,
     Option(help="The precision of matrix products in training.", show_default="JAX's"),
@@ -215,40 +268,6 @@ Processes = Annotated[
 ProcessId = Annotated[
     int | None, Option(min=0, metavar="N", help="With no launcher: which this is, from 0.")
 ]
-
-
-def find_student(folder: Path) -> Path:
-    """The student of a sweep's folder, or else the folder itself."""
-    if not (folder / RUNS).is_file():
-        return folder
-    if not (folder / STUDENT).is_dir():
-        raise InputError(f"{folder} holds the table of a sweep that chose no student.")
-    return folder / STUDENT
-
-
-def parse_settings(options: Iterable[str]) -> dict[str, Value]:
-    """
-    >>> parse_settings(["lam=0.1", "scale-by-t2=true"])
-    {'lam': 0.1, 'scale_by_t2': True}
-    """
-    settings = {}
-    for name, (value, *others) in _assignments("--set", options):
-        if others:
-            raise InputError(
-                f"--set takes one value for {name}. Write decimals as 0.5, "
-                "and give several values to the --grid of `kdjax sweep`."
-            )
-        settings[name] = value
-    return settings
-
-
-def parse_grids(options: Iterable[str]) -> list[dict[str, list[Value]]]:
-    """
-    >>> parse_grids(["lam=0.1,0.5", "temperature=2, 4", "or", "method=uhc"])
-    [{'lam': [0.1, 0.5], 'temperature': [2, 4]}, {'method': ['uhc']}]
-    """
-    groups = itertools.groupby(options, lambda option: option.strip().lower() == "or")
-    return [dict(_assignments("--grid", group)) for is_or, group in groups if not is_or] or [{}]
 
 
 def import_function(name: str, role: str) -> Callable[..., Any]:
@@ -276,6 +295,21 @@ def import_function(name: str, role: str) -> Callable[..., Any]:
     return call
 
 
+def function_or_name(text: str, role: str) -> Callable[..., Any] | str:
+    return import_function(text, role) if ":" in text else text
+
+
+def parse_list(flag: str, options: Iterable[str]) -> list[str]:
+    """
+    >>> parse_list("--scores", ["auroc, auprc", "macro_f1"])
+    ['auroc', 'auprc', 'macro_f1']
+    """
+    names = [name.strip() for option in options for name in option.split(",")]
+    if not all(names):
+        raise InputError(f"{flag} has an empty name. Put one comma between names, and no blank.")
+    return names
+
+
 def parse_columns(option: str | None) -> list[str] | None:
     if option is None:
         return None
@@ -300,27 +334,3 @@ def parse_class_map(options: Iterable[str]) -> dict[str, str]:
         if renames.setdefault(old, new) != new:
             raise InputError(f"--class-map renames {old!r} twice.")
     return renames
-
-
-def _assignments(flag: str, options: Iterable[str]) -> Iterator[tuple[str, list[Value]]]:
-    seen = set()
-    for option in options:
-        name, _, text = option.partition("=")
-        name = name.strip().lower().replace("-", "_")
-        values = [value.strip() for value in text.split(",")]
-        if not name.isidentifier() or not all(values) or "=" in text:
-            example = "lam=0.1,0.5" if flag == "--grid" else "lam=0.1"
-            raise InputError(f"Cannot read {flag} {option!r}. Write each as {flag} {example}.")
-        if name in seen:
-            raise InputError(f"{flag} names {name} twice.")
-        seen.add(name)
-        yield name, [_value(value) for value in values]
-
-
-def _value(text: str) -> Value:
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,23 +1,25 @@
-"""From a `--teacher` option to a `Teacher`."""
+"""From a `--teacher` option to a `Teacher`, whose class names match the other files'."""
 
 import contextlib
 import functools
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 import kdjax
-from kdjax.cli.options import find_student, import_function
+from kdjax.cli.console import say
+from kdjax.cli.options import import_function
 from kdjax.data.datafile import DataFile
 from kdjax.data.predictions import read_predictions
 from kdjax.data.sheet import read_text
 from kdjax.errors import InputError
-from kdjax.problem.classes import ClassName, Spellings
+from kdjax.export.folder import find as find_student
+from kdjax.problem.classes import ClassName, Spellings, rename_classes
 from kdjax.storage import local_path
 from kdjax.teachers import onnx_file
 from kdjax.teachers.outputs import DECODERS, names_by_column
@@ -31,7 +33,7 @@ _CHOICES = {
     "check_repeatable": ("true", "false"),
 }
 _LEAST = {"batch_size": 1, "concurrency": 1, "retries": 0}
-_SETTINGS = ("classes", "positive", "output_name", "cache", "backoff", *_LEAST, *_CHOICES)
+_SETTINGS = ("classes", "positive", "output_name", "cache", "backoff", "test", *_LEAST, *_CHOICES)
 _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
@@ -48,6 +50,10 @@ class Source:
     """For saved answers, the place in their file of each row of the data."""
 
     @property
+    def is_saved(self) -> bool:
+        return self.lines is not None
+
+    @property
     def spellings(self) -> Spellings:
         return dict.fromkeys(self.names, self.place)
 
@@ -61,13 +67,56 @@ class Source:
 def read_teacher(option: str, data: DataFile, id_column: str | None) -> Source:
     """Opens what a `--teacher` names. Nothing is asked of it yet."""
     name, names, settings = parse_teacher(option)
+    if "test" in settings:
+        raise InputError(f"--teacher {name}: test= is for `kdjax sweep --test-teachers`.")
+    return _read(name, names, settings, data, id_column)
+
+
+def read_tested_teacher(
+    option: str, data: DataFile, test: DataFile, id_column: str | None
+) -> tuple[Source, Source]:
+    """The teacher, and what answers for it about the `test` rows."""
+    name, names, settings = parse_teacher(option)
+    path = settings.pop("test", None)
+    source = _read(name, names, settings, data, id_column)
+    if not source.is_saved:
+        if path is not None:
+            raise InputError(f"--teacher {name} can be asked about the test rows. Leave test= out.")
+        return source, source
+    if path is None and id_column is None:
+        raise InputError(
+            f"--test-teachers needs the answers of {name} about {test.path}. Add :test=FILE to its "
+            "--teacher, or put them in that one file and give --id-column."
+        )
+    if path is None:
+        _check_ids_differ(data, test)
+    stand_in = _read(str(path or name), names, settings, test, id_column)
+    if not stand_in.is_saved:
+        raise InputError(f"--teacher {name}: test= is a file of its answers, and {path} is none.")
+    return source, stand_in
+
+
+def _check_ids_differ(data: DataFile, test: DataFile) -> None:
+    """Two files that each number their rows from 1 would get the same answers."""
+    assert data.ids is not None and test.ids is not None
+    if (shared := test.ids.isin(data.ids)).any():
+        row = int(shared.argmax())
+        raise InputError(
+            f"{test.place(row)}: the id {test.ids.iloc[row]!r} is in {data.path} too, so one file "
+            "of answers cannot serve both. Add :test=FILE to the --teacher."
+        )
+
+
+def _read(
+    name: str, names: tuple[str, ...], settings: Settings, data: DataFile, id_column: str | None
+) -> Source:
     path, place, lines = local_path(name), f"--teacher {name}", None
     is_onnx = path.suffix.lower() == ".onnx" and not path.is_dir()
     if "output_name" in settings and not is_onnx:
         raise InputError(f"--teacher {name}: output_name= is for an .onnx file.")
     make: Callable[..., kdjax.Teacher]
     if path.is_dir():
-        student = kdjax.load(find_student(path))
+        student = kdjax.load(path)
         if settings.get("outputs", "probabilities") != "probabilities":
             raise InputError(
                 f"--teacher {name}: a student gives probabilities. Leave outputs= out."
@@ -95,6 +144,24 @@ def read_teacher(option: str, data: DataFile, id_column: str | None) -> Source:
     if not names:
         raise InputError(f"Name the classes of {name} in order: --teacher {name}:classes=cat,dog")
     return Source(name, make, names, place, settings, lines)
+
+
+def matched_classes(
+    files: Sequence[Spellings], renames: Mapping[str, str], own: Sequence[ClassName] = ()
+) -> dict[str, ClassName]:
+    """The class of each name in the files. It is one of a student's `own`, if one matches."""
+    texts = {str(name): name for name in own}
+    student = {text: "the student" for text in texts if text not in renames}
+    files, renames = [student, *files], dict(renames)
+    for file in files:  # Some end each line with a full stop, and so each label.
+        others = {name for other in files if other is not file for name in other}
+        stops = all(name.endswith(".") and name[:-1] in others for name in file)
+        if file and stops and file.keys().isdisjoint(others | renames.keys()):
+            say(f"{next(iter(file.values()))}: the labels' full stops are left out")
+            renames |= {name: renames.get(name[:-1], name[:-1]) for name in file}
+    found = rename_classes(files, renames)
+    known = {found[text] if text in student else text: name for text, name in texts.items()}
+    return {text: known.get(name, name) for text, name in found.items()}
 
 
 def parse_teacher(option: str) -> tuple[str, tuple[str, ...], Settings]:
@@ -137,7 +204,7 @@ def _value(teacher: str, key: str, text: str) -> str | float | Path:
                 f"--teacher {teacher}: backoff is in seconds, such as 0.5, not {text}."
             )
         return float(text)
-    if key == "cache":
+    if key in ("cache", "test"):
         return local_path(text)
     return unicodedata.normalize("NFC", text) if key == "positive" else text
 

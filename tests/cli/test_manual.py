@@ -1,3 +1,4 @@
+import inspect
 import re
 from pathlib import Path
 
@@ -8,25 +9,30 @@ from typer.main import get_command
 import kdjax
 from kdjax.cli.commands import app
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "command-line.md").read_text(encoding="utf-8")
 
 
-def block(language):
-    [text] = re.findall(f"```{language}\n(.*?)```", MANUAL, re.DOTALL)
-    return text
+def blocks(language):
+    return re.findall(f"```{language}\n(.*?)```", MANUAL, re.DOTALL)
 
 
-@pytest.mark.slow
-def test_the_example(kdjax_command):
-    exec(block("python"), {})
+def printed_by(script, kdjax_command):
     printed = []
-    for line in block("sh").replace("\\\n", "").splitlines():
+    for line in script.replace("\\\n", "").splitlines():
         command, _, output = line.removeprefix("kdjax").partition(" > ")
         run = kdjax_command(command)
         printed.append(run.out)
         assert run.status == 0, run.err
         if output:
             Path(output).write_text(run.out)
+    return printed
+
+
+@pytest.mark.slow
+def test_the_examples(kdjax_command):
+    exec(*blocks("python"), {})
+    printed, searched, promised = (printed_by(script, kdjax_command) for script in blocks("sh"))
 
     test, predictions = pd.read_csv("test.csv"), pd.read_csv("predictions.csv")
     assert list(predictions) == ["flower", "prediction", "setosa", "versicolor", "virginica"]
@@ -46,10 +52,30 @@ def test_the_example(kdjax_command):
     assert runs[["lam", "temperature", "seed"]].to_numpy().tolist() == points
     best = runs.loc[runs.groupby(["lam", "temperature"])["val_accuracy"].transform("mean").idxmax()]
     assert (kdjax.load("runs/student").predict(test) == test["label"]).mean() == best.val_accuracy
-    header, _, first = (line.split() for line in run.out.splitlines()[:3])
+    header, _, first = (line.split() for line in printed[-1].splitlines()[:3])
     leader = dict(zip(header, first, strict=False))
     assert (leader["lam"], leader["temperature"]) == (str(best.lam), str(best.temperature))
     assert kdjax_command("predict runs test.csv") == kdjax_command("predict runs/student test.csv")
+
+    rows = [line.partition(" &")[0] for line in searched[-1].splitlines()[4:-2]]
+    assert rows == ["uhc", "hinton", "teacher a.csv"]
+
+    routed = pd.read_csv("routed.csv")
+    assert "of these 50 rows" in promised[0] and Path("iris.onnx").is_file()
+    assert (routed["defer"] | (routed["prediction"] == test["label"])).mean() >= 0.9
+    assert (kdjax.load("updated").predict(test) == test["label"]).mean() > 0.85
+
+
+def test_the_reference_lists_every_argument():
+    words = set(re.findall(r"\w+", (DOCS / "reference.md").read_text(encoding="utf-8")))
+    calls = [kdjax.fit, kdjax.sweep, kdjax.load, kdjax.Teacher, kdjax.StudentClassifier]
+    calls += [kdjax.Split, kdjax.SweepResult.compare]
+    calls += [getattr(kdjax.Student, name) for name in ("evaluate", "deferring", "export")]
+    names = {name for call in calls for name in inspect.signature(call).parameters}
+    for kind in (kdjax.Student, kdjax.SweepResult, kdjax.Teacher):
+        members = inspect.getmembers(kind, inspect.isroutine)
+        names |= {name for name, _ in members if kind is not kdjax.Teacher or "from_" in name}
+    assert {name for name in names - {"self"} if not name.startswith("_")} <= words
 
 
 def test_the_manual_lists_every_flag():

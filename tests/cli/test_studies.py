@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn.metrics import accuracy_score, log_loss
 
 import kdjax
@@ -14,7 +15,10 @@ MODULE = """
 import json
 import numpy as np
 
+sent = []
+
 def teacher(rows):
+    sent.append(len(rows))
     scores = np.exp(2 * np.asarray(rows, float)[:, :4])
     return scores / scores.sum(1, keepdims=True)
 
@@ -80,6 +84,85 @@ def test_a_study_is_run_summarised_and_evaluated(run):
     np.testing.assert_allclose(exported, probs[list("abcd")], atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_sampled_search_is_compared_with_a_baseline(run):
+    grids = (
+        "--grid method=supervised --grid or --grid method=hinton --grid b2=uniform:0.9:0.99 "
+        "--grid learning-rate=loguniform:1e-3:0.1"
+    )
+    printed = run(
+        f"sweep train.csv {TEACHER} {grids} --samples 3 {SMALL} --seeds 3 --test test.csv "
+        "--test-teachers --scores auroc,study_code:first_recall --out out"
+    )
+    runs, test = pd.read_csv("out/runs.csv"), pd.read_csv("test.csv")
+    assert runs["b2"][3:].between(0.9, 0.99).all() and runs["learning_rate"].nunique() == 4
+    picks = np.array(list("abcd"))[test.iloc[:, :4].to_numpy().argmax(1)]
+    assert f"study_code:teacher {np.mean(picks == test.label):.4f}" in " ".join(printed.split())
+    assert "test_first_recall" in printed
+
+    line = "compare out --baseline method=supervised --score log_loss --confidence 0.9"
+    table = pd.read_csv(io.StringIO(run(line)))
+    losses = runs["test_log_loss"].to_numpy().reshape(4, 3)
+    expected = stats.ttest_rel(losses[1], losses[0])
+    assert table["p_uncorrected"][1] == pytest.approx(expected.pvalue)
+    assert [table["low"][1], table["high"][1]] == pytest.approx(expected.confidence_interval(0.9))
+
+    latex = run("compare out --baseline teacher=study_code:teacher --best-per method --latex")
+    assert latex.count("hinton &") == 1 and r"teacher study\_code:teacher" in latex
+    assert run("summary out --latex").count("hinton &") == 3
+
+
+@pytest.mark.slow
+def test_the_flags_of_training_are_those_of_fit(run):
+    flags = "--optimizer sgd --set momentum=0.9 --schedule linear --ema 0.5 --method hinton"
+    run(f"fit unlabelled.csv {TEACHER} {SMALL} {flags} --set temperature=linear:4:1 --out out")
+    rows = pd.read_csv("unlabelled.csv")
+    expected = kdjax.fit(
+        rows,
+        teachers=[kdjax.Teacher(sys.modules["study_code"].teacher, list("abcd"))],
+        method="hinton",
+        temperature=lambda progress: 4 - 3 * progress,
+        optimizer="sgd",
+        momentum=0.9,
+        schedule="linear",
+        ema=0.5,
+        hidden=8,
+        steps=12,
+    )
+    found = kdjax.load("out").predict_proba(rows)
+    np.testing.assert_allclose(found, expected.predict_proba(rows), atol=1e-5)
+
+
+def test_a_dry_run_counts_the_rows_that_are_then_sent(run):
+    line = f"sweep train.csv {TEACHER} {SMALL} --method uhc --test test.csv --test-teachers"
+    printed = run(f"{line} --out out --dry-run")
+    sent = sys.modules["study_code"].sent
+    assert not sent and not Path("out").exists()
+    run(f"{line} --out out")
+    assert f"study_code:teacher {sum(sent)} rows" in " ".join(printed.split())
+
+
+@pytest.mark.slow
+def test_saved_answers_about_the_test_rows(run, kdjax_command):
+    train, test = pd.read_csv("train.csv"), pd.read_csv("test.csv")
+    rows = pd.concat([train, test], ignore_index=True).rename_axis("id")
+    answers = pd.get_dummies(rows["label"].mask(rows.index >= 110, "a"), dtype=float)
+    expected = (answers.idxmax(axis=1) == rows["label"])[80:].mean()
+    files = {"x": rows[:80], "t": rows[80:], "all": answers[::-1], "a": answers[:80]}
+    for name, table in (files | {"b": answers[80:][list("dcba")]}).items():
+        table.to_csv(f"{name}.csv")
+
+    line = f"sweep x.csv --id-column id {SMALL} --method uhc --test-teachers"
+    for folder, teacher in enumerate(["all.csv", "a.csv:test=b.csv"]):
+        run(f"{line} --test t.csv --teacher {teacher} --out {folder}")
+        summary = kdjax.load_sweep(str(folder)).summary()
+        assert summary["test_accuracy_mean"].iloc[-1] == pytest.approx(expected)
+
+    test.to_csv("renumbered.csv", index_label="id")
+    refusal = kdjax_command(f"{line} --test renumbered.csv --teacher all.csv --out new")
+    assert "the id '0' is in x.csv too" in refusal.err
+
+
 def test_a_budget_and_a_generator(run):
     flags = f"{TEACHER}:concurrency=2:retries=1:backoff=0.1:batch_size=50 {SMALL} --method uhc"
     printed = run(f"fit unlabelled.csv {flags} --queries 300 --invent study_code:invent --out out")
@@ -112,6 +195,12 @@ def test_a_column_of_weights_is_no_feature(run, kdjax_command):
         ("--metric study_code:missing", "missing"),
         ("--test unlabelled.csv", "has no labels, which test needs"),
         ("--test-labels y.npy", "--test-labels needs --test"),
+        ("--test-teachers", "--test-teachers needs --test"),
+        ("--grid lam=uniform:0:1", "it needs --samples"),
+        ("--set lam=uniform:0:1", "--set takes one value for lam"),
+        ("--scores auroc,", "--scores has an empty name"),
+        ("--class-prior uniform --set class_prior=uniform", "has a flag of its own"),
+        ("--teacher a.csv:test=b.csv", "test= is for `kdjax sweep --test-teachers`"),
         ("--weight-column w", "has no column 'w'"),
     ],
 )
