@@ -1,12 +1,14 @@
 """`fit` as a scikit-learn estimator."""
 
 import copy
+import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
+import optax
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
@@ -20,8 +22,13 @@ from kdjax.models.catalogue import ModelLike
 from kdjax.problem.classes import ClassName
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, feature_names
+from kdjax.student import Student, load
 from kdjax.teachers.queries import Teachers
 from kdjax.teachers.teacher import Teacher
+from kdjax.training.optimizer import Optimizer
+
+#: Programs older than these arguments pass them in `options`.
+_LATER_ARGUMENTS = {"class_prior", "start_from", "schedule", "optimizer", "ema"}
 
 
 class StudentClassifier(ClassifierMixin, BaseEstimator):
@@ -35,7 +42,7 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         student_: The fitted `Student`, which saves and exports.
-        classes_: The teachers' classes and the labels', sorted.
+        classes_: The teachers' classes and the labels', with those of `start_from`, sorted.
     """
 
     def __init__(
@@ -44,6 +51,8 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         *,
         model: ModelLike | None = "auto",
         method: str | Method = "auto",
+        class_prior: str | Sequence[float] | Mapping[ClassName, float] | None = None,
+        start_from: Student | str | os.PathLike[str] | None = None,
         queries: int | None = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -51,12 +60,17 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         warmup: float | None = None,
+        schedule: str | optax.Schedule | None = None,
+        optimizer: Optimizer | str | None = None,
+        ema: float | None = None,
         seed: int = 0,
         options: Mapping[str, Any] | None = None,
     ):
         self.teachers = teachers
         self.model = model
         self.method = method
+        self.class_prior = class_prior
+        self.start_from = start_from
         self.queries = queries
         self.epochs = epochs
         self.steps = steps
@@ -64,6 +78,9 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.warmup = warmup
+        self.schedule = schedule
+        self.optimizer = optimizer
+        self.ema = ema
         self.seed = seed
         self.options = options
 
@@ -71,50 +88,64 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         self, X: RawRows, y: Labels | None = None, sample_weight: npt.ArrayLike | None = None
     ) -> Self:
         """Rows whose label is None or NaN are unlabelled. With teachers, `y` may be left out."""
-        arguments, options = self.get_params(deep=False), dict(self.options or {})
-        if twice := options.keys() & {*arguments, "sample_weight"}:
-            raise InputError(f"{min(twice)}= has an argument of its own. Take it out of options=.")
-        del arguments["options"]
+        arguments = self._arguments()
         if y is None and not self.teachers:
             raise InputError(
                 "With no teachers, it requires y to be passed, but the target y is None."
             )
-        x = self._checked(X, reset=True)
+        start = arguments.get("start_from")
+        x = self._checked(X, arguments.get("fill") or getattr(start, "fill", None), reset=True)
         if y is not None:
             y = y if isinstance(y, pd.Series) else column_or_1d(y, warn=True)
             check_classification_targets(pd.Series(y).dropna().tolist())
             if _labels_were_recoded():
-                _check_codes(set(pd.Series(y)), self._named_classes())
-        self.student_ = api.fit(x, y, sample_weight=sample_weight, **arguments, **options)
-        self.classes_ = np.array(self.student_.classes)
+                _check_codes(set(pd.Series(y)), _named_classes(arguments))
+        self.student_ = api.fit(x, y, sample_weight=sample_weight, **arguments)
+        classes = np.array(self.student_.classes)
+        # An updated student has its new classes last, and scikit-learn's scorers assume an order.
+        self.classes_ = np.sort(classes) if isinstance(start, Student) else classes
         return self
 
     def predict_proba(self, X: RawRows) -> np.ndarray:
         """`[rows, classes]`, in the order of `classes_`."""
         check_is_fitted(self)
-        probs = self.student_.predict_proba(self._checked(X, reset=False)).astype(np.float64)
+        student = self.student_
+        columns = pd.Index(student.classes).get_indexer(self.classes_)
+        probs = student.predict_proba(self._checked(X, student.fill, reset=False))
+        probs = probs[:, columns].astype(np.float64)
         return probs / probs.sum(1, keepdims=True)
 
     def predict(self, X: RawRows) -> np.ndarray:
         picks = self.predict_proba(X).argmax(1)
         return self.classes_[picks]
 
-    def _named_classes(self) -> set[ClassName]:
-        teachers = self.teachers if isinstance(self.teachers, list | tuple) else [self.teachers]
-        named = [teacher.classes for teacher in teachers if isinstance(teacher, Teacher)]
-        named.append((self.options or {}).get("classes"))
-        return {name for classes in named if classes is not None for name in classes}
+    def _arguments(self) -> dict[str, Any]:
+        """Those for `kdjax.fit`."""
+        arguments = self.get_params(deep=False)
+        options = dict(self.options or {})
+        for name in _LATER_ARGUMENTS:
+            if arguments[name] is None:
+                del arguments[name]
+        if twice := options.keys() & {*arguments, "sample_weight"}:
+            raise InputError(f"{min(twice)}= has an argument of its own. Take it out of options=.")
+        del arguments["options"]
+        if isinstance(self.start_from, str | os.PathLike):
+            arguments["start_from"] = load(self.start_from)
+        return arguments | options
 
-    def _checked(self, x: RawRows, *, reset: bool) -> RawRows:
+    def _checked(self, x: RawRows, fill: str | None, *, reset: bool) -> RawRows:
         """Arrays pass scikit-learn's checks. Tables and lists of series are left to kdjax's."""
         if feature_names(x) is not None:
             return validate_data(self, x, reset=reset, skip_check_array=True)
         if isinstance(x, list) and all(np.ndim(row) for row in x) and len(set(map(len, x))) > 1:
             return x
-        finite = "allow-nan" if (self.options or {}).get("fill") else True
+        finite = "allow-nan" if fill else True
         least = 2 if reset else 1
         checks = {"allow_nd": True, "ensure_all_finite": finite, "ensure_min_samples": least}
         return validate_data(self, x, reset=reset, **checks)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(dict.fromkeys(_LATER_ARGUMENTS) | state)
 
     def __sklearn_clone__(self) -> Self:
         arguments = self.get_params(deep=False)
@@ -126,6 +157,15 @@ class StudentClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array, tags.target_tags.required = True, not self.teachers
         return tags
+
+
+def _named_classes(arguments: Mapping[str, Any]) -> set[ClassName]:
+    teachers, prior = arguments["teachers"], arguments.get("class_prior")
+    teachers = teachers if isinstance(teachers, list | tuple) else [teachers]
+    owners = [*teachers, arguments.get("start_from")]
+    named = [one.classes for one in owners if isinstance(one, Teacher | Student)]
+    named += [arguments.get("classes"), tuple(prior) if isinstance(prior, Mapping) else None]
+    return {name for classes in named if classes is not None for name in classes}
 
 
 def _labels_were_recoded() -> bool:
@@ -141,8 +181,8 @@ def _check_codes(codes: set[int], named: set[ClassName]) -> None:
         return
     message = (
         "For probabilities, scikit-learn's cross_val_predict recodes the labels as 0, 1, 2 and so "
-        f"on, while the teachers or classes= still name {sorted(named, key=str)[:10]}. Number the "
-        "classes from 0 without gaps, both there and in y."
+        f"on, while the teachers or other arguments still name {sorted(named, key=str)[:10]}. "
+        "Number the classes from 0 without gaps, both there and in y."
     )
     if not named <= codes:
         raise InputError(message)

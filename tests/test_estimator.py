@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import numpy as np
 import optax
@@ -72,6 +73,29 @@ def test_a_raw_table_with_a_few_labels():
 def test_an_option_cannot_be_given_twice(blobs):
     with pytest.raises(kdjax.InputError, match="steps= has an argument of its own"):
         StudentClassifier(options={"steps": 3}).fit(*blobs)
+
+
+def test_a_later_argument_may_still_be_an_option(blobs):
+    options = {"layers": 0, "devices": 1}
+    own = StudentClassifier(**SMALL | {"options": options}, optimizer=SGD(), ema=0.9).fit(*blobs)
+    older = StudentClassifier(**SMALL | {"options": OPTIONS | {"ema": 0.9}}).fit(*blobs)
+    np.testing.assert_array_equal(own.predict_proba(blobs[0]), older.predict_proba(blobs[0]))
+    with pytest.raises(kdjax.InputError, match="optimizer= has an argument of its own"):
+        StudentClassifier(**SMALL, optimizer="lion").fit(*blobs)
+
+
+def test_an_estimator_that_was_pickled_without_the_later_arguments():
+    older = StudentClassifier(steps=3)
+    del older.ema
+    assert pickle.loads(pickle.dumps(older)).get_params()["ema"] is None
+
+
+def test_an_updated_students_classes_are_sorted(blobs, tmp_path):
+    x, y = blobs
+    StudentClassifier(**SMALL).fit(x[y > 0], y[y > 0]).student_.save(tmp_path)
+    fitted = clone(StudentClassifier(**SMALL, start_from=tmp_path)).fit(x, y)
+    assert fitted.student_.classes == (1, 2, 3, 0) and list(fitted.classes_) == [0, 1, 2, 3]
+    assert np.mean(fitted.predict_proba(x).argmax(1) == y) > 0.95
 
 
 def renamed(blob_teacher, names):
