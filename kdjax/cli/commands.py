@@ -259,7 +259,7 @@ def sweep(
 
 @app.command()
 def summary(folder: options.Sweep, latex: options.Latex = False) -> None:
-    """Print each setting's mean and deviation in a saved sweep, as CSV."""
+    """Print each setting's mean and deviation in a sweep, as CSV."""
     from kdjax import load_sweep
     from kdjax.cli.results import print_frame
 
@@ -321,7 +321,10 @@ def predict(
     columns: options.ColumnNames = None,
     ensemble: options.Ensemble = False,
 ) -> None:
-    """Print each row's class and probabilities, and whether to defer it, as CSV."""
+    """Print each row's class and probabilities, as CSV.
+
+    If the student defers, a column says which rows to send to its teacher.
+    """
     from kdjax import runtime
     from kdjax.cli.results import print_predictions
     from kdjax.cli.saved import open_student, read_rows_for
@@ -392,7 +395,7 @@ def calibrate(
     ensemble: options.Ensemble = False,
     weights: options.Weights = "float32",
 ) -> None:
-    """Fit a student's probabilities to labelled rows that it has not seen."""
+    """Calibrate a student on labelled rows that it has not seen."""
     from kdjax import runtime
     from kdjax.cli.results import print_calibration
     from kdjax.cli.saved import check_is_kept, open_student, read_held_out
@@ -432,9 +435,10 @@ def defer(
     ensemble: options.Ensemble = False,
     weights: options.Weights = "float32",
 ) -> None:
-    """Find which rows a student should leave to its teacher, to keep a promise.
+    """Let a student leave its doubtful rows to the teacher.
 
-    DATA is a random sample of the rows that it will meet, and it must not have seen them.
+    Together they then agree with that teacher at a promised rate. DATA is a random sample of the
+    rows that the student will meet, and it must not have seen them.
     """
     from kdjax import runtime
     from kdjax.cli.results import print_promise

@@ -111,7 +111,8 @@ def open_table(path: Path, columns: str | None) -> Table | None:
 
 def read_subgroups(rows: DataFile, name: str, columns: str | None) -> np.ndarray:
     """Each row's cell in a column, as written, whether or not the student reads that column."""
-    if (table := open_table(rows.path, columns)) is None:
+    table = None if rows.is_series else open_table(rows.path, columns)
+    if table is None:
         raise InputError(f"--by needs a table with a header, and {rows.path} is none.")
     column = table.require(name, "--by")
     assert column is not None

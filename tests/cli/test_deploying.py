@@ -117,6 +117,18 @@ def test_an_update_reads_the_columns_as_the_student_does(kdjax_command, student,
     assert (updated.predict(held) == student.predict(held)).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--no-scale --model mlp", "--fill interpolate"])
+def test_an_update_needs_no_flag_again(run, flags):
+    rows = np.c_[np.arange(12) % 2, np.random.default_rng(0).normal(size=(12, 5))]
+    rows[0, 3] = np.nan if "fill" in flags else 0
+    np.savetxt("series.tsv", rows, delimiter="\t")
+    line = "fit series.tsv --method supervised --steps 2"
+    run(f"{line} {flags} --set hidden=4 --out old")
+    run(f"{line} --start-from old --learning-rate 0 --out new")
+    assert run("predict new series.tsv") == run("predict old series.tsv")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
