@@ -279,7 +279,6 @@ def _plan(given: SimpleNamespace, asker: type[Queries] = Queries) -> Plan:
     if given.callback is not None and not callable(given.callback):
         raise InputError(f"callback must be a function of one dict, not {given.callback!r}.")
     options = Options.of(
-        given.optimizer,
         given.metric,
         given.precision,
         given.devices,

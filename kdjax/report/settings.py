@@ -12,6 +12,7 @@ from kdjax.storage import SWEEP_FORMAT
 from kdjax.sweeping.grid import Setting
 from kdjax.sweeping.plain import plain
 from kdjax.sweeping.record import Record
+from kdjax.training.optimizer import arguments_of
 from kdjax.training.runs import Outcome, Run
 
 VERSION = 2
@@ -29,6 +30,7 @@ def versions() -> dict[str, str]:
 
 def dumps(record: Record) -> str:
     plan = record.plan
+    first, *others = (setting.training.optimizer for setting in plan.settings)
     document = {
         "format": SWEEP_FORMAT,
         "version": VERSION,
@@ -44,7 +46,7 @@ def dumps(record: Record) -> str:
         "weighted": plan.dataset.weights is not None,
         "prune": plan.options.prune,
         "patience": plan.options.patience,
-        "optimizer": plan.options.optimizer,
+        "optimizer": first if all(other is first for other in others) else None,
         "precision": plan.options.precision,
         "augment": plan.augment,
         "pretrained": plan.options.initial_variables is not None,
@@ -57,10 +59,12 @@ def dumps(record: Record) -> str:
 
 
 def _setting(setting: Setting, classes: int) -> dict[str, Any]:
+    training = setting.training
     return {
         "method": plain(setting.method) | {"name": setting.method.name},
         "model": setting.model.sized(classes),
-        **setting.training._asdict(),
+        **training._asdict(),
+        "arguments": {**arguments_of(training.optimizer), **dict(training.arguments)},
     }
 
 

@@ -63,7 +63,6 @@ class TestRows(NamedTuple):
         plan: Plan,
         teachers: bool | Teachers | None = None,
         cap: int | None = None,
-        progress: bool | None = None,
     ) -> Self | None:
         """Refuses now whatever would fail once the sweep has trained."""
         if test is None and not teachers:

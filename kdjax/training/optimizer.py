@@ -49,9 +49,10 @@ def as_optimizer(optimizer: Optimizer | str) -> Optimizer:
         name = optimizer.lower()
         found = getattr(optax, name, None) or getattr(optax.contrib, name, None)
         found = clipped_adam if name == clipped_adam.__name__ else found
-        is_alias = inspect.isfunction(found) and not name.startswith("scale_by")
-        if is_alias and next(iter(inspect.signature(found).parameters), "") == "learning_rate":
-            return found
+        if inspect.isfunction(found) and not name.startswith("scale_by"):
+            first = next(iter(inspect.signature(found).parameters), "")
+            if first == "learning_rate":
+                return found
     elif is_ready(optimizer) or callable(optimizer):
         return optimizer
     raise InputError(

@@ -9,7 +9,6 @@ import numpy as np
 from kdjax.errors import InputError, warn
 from kdjax.models.base import Variables
 from kdjax.training.metrics import Metric, MetricLike, as_metric
-from kdjax.training.optimizer import Optimizer
 
 Devices: TypeAlias = Sequence[jax.Device] | int | None
 
@@ -30,7 +29,6 @@ class Options(NamedTuple):
         updates: Whether the runs start from an earlier student.
     """
 
-    optimizer: Optimizer
     metric: Metric
     precision: str | None
     devices: Sequence[jax.Device]
@@ -43,7 +41,6 @@ class Options(NamedTuple):
     @classmethod
     def of(
         cls,
-        optimizer: Optimizer,
         metric: MetricLike,
         precision: str | None,
         devices: Devices,
@@ -58,9 +55,7 @@ class Options(NamedTuple):
             whole_number("prune", prune, least=2),
             whole_number("patience", patience, least=1),
         )
-        return cls(
-            optimizer, as_metric(metric), precision, local, chosen, initial_variables, *stopping
-        )
+        return cls(as_metric(metric), precision, local, chosen, initial_variables, *stopping)
 
     @property
     def rungs(self) -> tuple[float, ...]:

@@ -70,6 +70,8 @@ def test_settings_include_the_defaults(saved):
     assert (run["seed"], run["batch_size"], run["validation_rows"]) == (1, 32, 42)
     setting = document["settings"][run["setting"]]
     assert setting["model"]["settings"] == {"hidden": 8, "layers": 1, "outputs": 4, "dropout": 0}
+    assert document["optimizer"] == setting["optimizer"] == "kdjax.training.optimizer.clipped_adam"
+    assert setting["arguments"]["b2"] == 0.999
     method, default = setting["method"]["settings"], kdjax.methods.DKDHTL()
     assert (method["lam"], method["temperature"], method["delta"]) == (0.05, 2, default.delta)
 
