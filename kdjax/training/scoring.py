@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import chex
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kdjax.models import Model
+from kdjax.models import Model, dropout
 from kdjax.models.trained import Trained, predict, rows_a_call
 from kdjax.problem.rows import Rows
 from kdjax.problem.scaling import Scaling
@@ -214,19 +214,12 @@ def score_trained(
     metrics: Sequence[Metric],
     devices: Sequence[jax.Device],
 ) -> np.ndarray:
-    """`[students, metrics]`. Those of one model are scored together, as they were validated."""
-    kinds = defaultdict(list)
-    for number, student in enumerate(students):
-        arrays, structure = jax.tree.flatten(student.scaling)
-        kinds[student.model, structure, *map(np.shape, arrays)].append(number)
-
+    """`[students, metrics]`. Those that predict alike share a compilation, as in training."""
     scores = np.empty((len(students), len(metrics)))
-    for numbers in kinds.values():
-        first = students[numbers[0]]
-        row = jax.eval_shape(first.scaling.__call__, rows.take(held.rows[:1]).values)
+    for model, row, numbers in _by_kind(students, rows.take(held.rows[:1])):
         batch_shape = (_PLANNED_BATCH, *row.shape[1:])
-        layout = layouts.plan(first.model, batch_shape, len(numbers), devices, dtype=row.dtype)
-        scorer = Scorer(layout.suited(first.model), layout, metrics, rows, [held], len(held.rows))
+        layout = layouts.plan(model, batch_shape, len(numbers), devices, dtype=row.dtype)
+        scorer = Scorer(layout.suited(model), layout, metrics, rows, [held], len(held.rows))
         for start in range(0, len(numbers), layout.group_size):
             members = numbers[start : start + layout.group_size]
             group = [students[number] for number in layout.filled(members)]
@@ -235,6 +228,22 @@ def score_trained(
             read = score(variables, np.arange(len(group)) < len(members))
             scores[members] = read()[: len(members)]
     return scores
+
+
+def _by_kind(
+    students: Sequence[Trained], example: Rows
+) -> Iterator[tuple[Model, jax.ShapeDtypeStruct, list[int]]]:
+    """A model, the `example` as it gets it, and the places of the students that it stands for."""
+    by_scaling: dict[Hashable, dict[int, Model]] = defaultdict(dict)
+    for number, student in enumerate(students):
+        arrays, structure = jax.tree.flatten(student.scaling)
+        by_scaling[structure, *map(np.shape, arrays)][number] = student.model
+    for models in by_scaling.values():
+        row = jax.eval_shape(students[min(models)].scaling.__call__, example.values)
+        common, kinds = dropout.shared(models.values(), row), defaultdict(list)
+        for number, model in models.items():
+            kinds[common[model][0]].append(number)
+        yield from ((model, row, numbers) for model, numbers in kinds.items())
 
 
 def _classes(model: Model) -> int:

@@ -14,6 +14,7 @@ from kdjax import InputError
 from kdjax.models import MLP, dropout
 from kdjax.models.custom import Custom
 from kdjax.sweeping.grid import Grid
+from kdjax.training import scoring
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(int)
@@ -84,6 +85,15 @@ def test_dropout_shares_a_compilation_and_drops_the_same_units(model, name, comp
     np.testing.assert_allclose(curves(together)[2], curves(alone)[0], rtol=1e-5)
     assert len({tuple(curve) for curve in curves(together)}) == 3
     assert together.student(2).model == alone.best.model
+
+
+def test_dropout_shares_a_compilation_of_the_test_scores(monkeypatch):
+    models, scorer = [], scoring.Scorer
+    monkeypatch.setattr(scoring, "Scorer", lambda *given: models.append(given[0]) or scorer(*given))
+    grid = {"dropout": [0, 0.25, 0.5]}
+    table = kdjax.sweep(X, Y, model=MLP(8), grid=grid, test=(X, Y), **SMALL).table
+    assert len(models) == 1
+    np.testing.assert_allclose(table["test_log_loss"], table["val_log_loss"], rtol=1e-6)
 
 
 def test_a_number_that_prediction_reads_or_that_code_branches_on_is_not_traced():
