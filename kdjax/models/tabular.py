@@ -17,7 +17,7 @@ from kdjax.problem.scaling import RANK_REACH
 
 # Wider rows tend to be pixels or embeddings, on which an MLP did as well, in half the time.
 _MOST_NUMBERS = 48
-_FINE_BINS = 200
+FINE_BINS = 200
 _ROWS_FOR_FINE_BINS = 2000
 _TRAINING = {"learning_rate": 0.015, "weight_decay": 0.05, "warmup": 0.05}
 
@@ -121,5 +121,5 @@ def auto_tabular(encoder: Encoder, x: np.ndarray, fine: bool) -> tuple[Model, Ma
         return MLP(hidden=96, layers=2), _TRAINING | {"learning_rate": 0.005}
     most_values = max((len(np.unique(column)) for column in x.T[:numbers]), default=0)
     if fine and len(x) >= _ROWS_FOR_FINE_BINS and most_values > Tabular.bins:
-        return Tabular(bins=_FINE_BINS), _TRAINING
+        return Tabular(bins=FINE_BINS), _TRAINING
     return Tabular(), _TRAINING

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from kdjax.checkpoint.differences import DIGEST, MEASURED, Identity, Places, differences, nearest
-from kdjax.models.tabular import Tabular
+from kdjax.models.tabular import FINE_BINS, Tabular
 from kdjax.problem import lazy
 from kdjax.problem.dataset import Dataset
 from kdjax.problem.rows import Rows
@@ -84,7 +84,7 @@ class Sweep:
 def has_fine_bins(earlier: Identity) -> bool:
     """False for a sweep that began when the model "auto" gave every table its default bins."""
     bins = earlier.get(f"{_SETTING}bins of the model") or []
-    return Tabular.bins not in bins or 200 in bins
+    return Tabular.bins not in bins or FINE_BINS in bins
 
 
 def _updated(earlier: Identity) -> Identity:

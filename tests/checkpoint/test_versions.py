@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import kdjax
-from tests.checkpoint import stored
+from tests.checkpoint import stored, stored_table
 
 FOLDERS = sorted(Path(os.environ.get("KDJAX_STORED", Path(__file__).parent / "sweeps")).iterdir())
 
@@ -25,3 +25,12 @@ def test_a_checkpoint_resumes_and_a_student_predicts(folder, tmp_path, steps_tak
     for student in (result.student(1), kdjax.load(folder / "student")):
         probs = student.predict_proba(stored.X[:3])
         np.testing.assert_allclose(probs, expected["probs"], atol=1e-5)
+
+
+def test_a_large_table_keeps_the_bins_that_its_checkpoint_began_with(tmp_path, steps_taken):
+    old = shutil.copytree(Path(__file__).parent / "table", tmp_path / "old")
+    assert stored_table.fit(old).model.bins == 48
+    assert sum(steps_taken) == stored_table.STEPS / 2
+    for _ in ("begun", "resumed"):
+        assert stored_table.fit(tmp_path / "new").model.bins == 200
+    assert sum(steps_taken) == 1.5 * stored_table.STEPS
