@@ -1,6 +1,8 @@
 """Each setting's difference from a baseline, by Student's paired t-test."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,10 @@ from scipy import stats
 from kdjax.errors import InputError, warn
 from kdjax.evaluation import check_confidence
 from kdjax.problem.classes import some
+from kdjax.sweeping.plain import label
 from kdjax.sweeping.record import Record
+from kdjax.training.optimizer import is_ready
+from kdjax.training.schedules import Schedule
 
 _PAIR = ["split", "seed"]
 
@@ -123,11 +128,28 @@ def _baseline(record: Record, wanted: Mapping[str, object]) -> int | str:
             )
         return str(wanted["teacher"])
     _check_axes(record, list(wanted))
+    wanted = {name: _as_shown(record, name, value) for name, value in wanted.items()}
     matches = record.matching(wanted)
     if not matches:
         axes = (f"{name} has {some(list(record.labels[name].unique()))}" for name in wanted)
         raise InputError(f"No setting matches {dict(wanted)}: {', and '.join(axes)}.")
     return _best(record, [0 if n in matches else None for n in range(len(record.points))])[0]
+
+
+def _as_shown(record: Record, name: str, value: Any) -> object:
+    """An optimizer or a schedule as the table has it, which is all that a reopened sweep knows."""
+    if dataclasses.is_dataclass(value) or not (callable(value) or is_ready(value)):
+        return value
+    shown = set(record.labels[name])
+    text = str(value) if str(value) in shown else label(value)
+    if text not in shown and name != "optimizer":
+        text = label(Schedule.of(name, value))
+    if f"{text} (2)" in shown:
+        raise InputError(
+            f"Several values of {name} are called {text}. Give the baseline's as the table shows "
+            f"it, such as '{text} (2)'."
+        )
+    return text
 
 
 def _best_per(record: Record, names: str | Sequence[str]) -> list[int]:

@@ -233,7 +233,7 @@ def short(values: Iterable[object]) -> list[str]:
 def _is_same(cell: object, value: object) -> bool:
     if isinstance(cell, numbers.Real) and isinstance(value, numbers.Real):
         return cell == value
-    return str(cell) in (str(value), getattr(value, "__name__", None))
+    return str(cell) == str(value)
 
 
 def _history(outcomes: Sequence[Outcome]) -> pd.DataFrame:

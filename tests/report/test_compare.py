@@ -1,4 +1,7 @@
+import functools
+
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from scipy import stats
@@ -78,6 +81,27 @@ def test_a_lone_setting_that_is_called_p():
     record = Record(table, [{"p": 0.1}], np.zeros(3, int), "val_log_loss", -1, None, None)
     found = kdjax.SweepResult(record).compare({"p": 0.1})
     assert found[["p_setting", "difference", "pairs"]].to_numpy().tolist() == [[0.1, 0, 3]]
+
+
+CODE = [
+    ("optimizer", "lion", optax.lion),
+    ("optimizer", "sgd(momentum=0.9)", functools.partial(optax.sgd, momentum=0.9)),
+    ("optimizer", "ready", optax.sgd(0.1)),
+    ("temperature", "4 to 2.5 to 1", optax.linear_schedule(4, 1, 1)),
+]
+
+
+@pytest.mark.parametrize(("name", "shown", "given"), CODE, ids=[shown for _, shown, _ in CODE])
+def test_an_optimizer_or_a_schedule_as_the_baseline(name, shown, given):
+    def compare(*values):
+        points = [{name: value} for value in values]
+        table = result().table[:12].assign(**{name: np.repeat(values, 6)})
+        record = Record(table, points, np.arange(12) // 6, "val_log_loss", -1, None, None)
+        return kdjax.SweepResult(record).compare({name: given})
+
+    assert_is_scipys(compare("other", shown).loc[0], LOSSES[0].ravel(), LOSSES[1].ravel())
+    with pytest.raises(kdjax.InputError, match="as the table shows it"):
+        compare(shown, f"{shown} (2)")
 
 
 def test_a_teacher_as_the_baseline():
