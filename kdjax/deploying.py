@@ -54,7 +54,7 @@ def deferral(
         if rows < (needed := rows_needed(agreement, confidence)):
             raise InputError(
                 f"To promise {100 * agreement:g}% agreement with {100 * confidence:g}% confidence "
-                f"takes at least {needed:,} rows, and x has {rows:,}{which}. With "
+                f"takes at least {needed:,} rows, and there are {rows:,}{which}. With "
                 f"{20 * needed:,} or more, the student defers little more than it must."
             )
 

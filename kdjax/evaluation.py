@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, distinct, some
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
@@ -128,8 +128,8 @@ def _subgroups(by: Labels, x: RawRows) -> dict[object, np.ndarray]:
         raise InputError("by must give each row of x the name of its subgroup.") from None
     if len(names) > MOST_SUBGROUPS:
         raise InputError(
-            f"by has {len(names):,} subgroups, over the limit of {MOST_SUBGROUPS:,}. If it "
-            "measures an amount, cut it into a few ranges."
+            f"{option('by', '--by')} has {len(names):,} subgroups, over the limit of "
+            f"{MOST_SUBGROUPS:,}. If it measures an amount, cut it into a few ranges."
         )
     named = {name: np.flatnonzero(codes == code) for code, name in enumerate(pd.Index(names))}
     return named | {None: np.flatnonzero(codes < 0)} if (codes < 0).any() else named

@@ -100,11 +100,11 @@ def test_rounding_cannot_keep_the_rows_that_set_the_threshold():
 def test_too_few_rows_are_refused_before_a_teacher_is_asked():
     assert stats.binom.cdf(0, 149, 0.02) <= 0.05 < stats.binom.cdf(0, 148, 0.02)
     assert rows_needed(0.98, 0.95) == 149
-    with pytest.raises(kdjax.InputError, match="at least 149 rows, and x has 148"):
+    with pytest.raises(kdjax.InputError, match="at least 149 rows, and there are 148"):
         echo().deferring(rows(0, 148), teachers=[never])
     labels = named(rows(0).argmax(1))
     labels[148:] = None
-    with pytest.raises(kdjax.InputError, match="x has 148 with a label"):
+    with pytest.raises(kdjax.InputError, match="are 148 with a label"):
         echo().deferring(rows(0), labels)
 
 

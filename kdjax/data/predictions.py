@@ -17,6 +17,7 @@ from kdjax.data.writing import unescaped
 from kdjax.errors import InputError
 
 _PREDICTION = "prediction"
+_DEFER = "defer"
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ def _read_answers(
     if len(classes) > 1:
         cells, index = table.read(list(classes), [likeliest, *ids], keep_gaps=True)
         if cells.text[likeliest].dropna().isin(list(classes.values())).all():
-            if min(names) < likeliest:
+            before = (name for column, name in names.items() if column < likeliest)
+            if strays := [name for name in before if name != _DEFER]:
                 raise InputError(
-                    f"{table.header}: the column {names[min(names)]!r} is no class. "
+                    f"{table.header}: the column {strays[0]!r} is no class. "
                     "Name it with --id-column, or remove it."
                 )
             text = cells.text[ids].map(unescaped, na_action="ignore")

@@ -65,10 +65,15 @@ def checked(student: Description, variables: Variables) -> Variables:
     # A mean, since even a harmless rounding moves the odd row that lies between two classes.
     difference = np.abs(new - old).max(axis=1).mean()
     if difference > _TOLERANCE:
+        remedy = option(
+            "student.rounded() scores well enough on your own, export that",
+            "`kdjax evaluate --weights int8` shows it to be good enough on your own, export what "
+            "`kdjax calibrate --weights int8` saves",
+        )
         raise InputError(
             f"int8 weights move this student's probabilities by {difference:.2g} on average, "
             f"where {_TOLERANCE:g} is allowed, so nothing was written. That is on random rows: if "
-            "student.rounded() scores well enough on your own, export that."
+            f"{remedy}."
         )
     return after
 

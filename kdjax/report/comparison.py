@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.evaluation import check_confidence
 from kdjax.problem.classes import some
 from kdjax.sweeping.plain import label
@@ -44,7 +44,7 @@ def compare(
     if runs["base"].isna().all():
         raise InputError(
             f"The baseline has no {column} to compare. Nor does a run that diverged or was pruned "
-            "count, so train the baseline to its end, without prune=."
+            f"count, so train the baseline to its end, without {option('prune=')}."
         )
 
     runs["gain"] = runs["score"] - runs["base"]
@@ -107,13 +107,18 @@ def _column(record: Record, score: str | None) -> str:
     name = record.metric.removeprefix("val_") if score is None else score
     known = [c for c in record.scores if c != "train_loss" and record.table[c].notna().any()]
     if not known:
-        raise InputError("No run has a score to compare. Give the sweep test= or validation=.")
+        raise InputError(
+            f"No run has a score to compare. Give the sweep {option('test=')} or "
+            f"{option('validation=')}."
+        )
     # Without labels agreement chooses, and test rows may have no such score.
     usual = ["test_accuracy"] if score is None else []
     for column in (name, f"test_{name}", *usual, f"val_{name}"):
         if column in known:
             return column
-    raise InputError(f"The sweep has no score {name!r}, only {some(known, 20)}. See scores=.")
+    raise InputError(
+        f"The sweep has no score {name!r}, only {some(known, 20)}. See {option('scores=')}."
+    )
 
 
 def _baseline(record: Record, wanted: Mapping[str, object]) -> int | str:
@@ -124,7 +129,8 @@ def _baseline(record: Record, wanted: Mapping[str, object]) -> int | str:
         names = [] if record.teachers is None else list(record.teachers.index)
         if len(wanted) > 1 or wanted["teacher"] not in names:
             raise InputError(
-                f"A baseline may name one teacher that test_teachers= has scored: {names}."
+                f"A baseline may name one teacher that {option('test_teachers=')} has scored: "
+                f"{names}."
             )
         return str(wanted["teacher"])
     _check_axes(record, list(wanted))
@@ -167,7 +173,7 @@ def _best(record: Record, kinds: Sequence[Hashable]) -> list[int]:
         if kind in best and not record.validated:
             raise InputError(
                 "Several settings match, and the sweep has no validation scores to choose by. "
-                "Name the baseline in full, and leave best_per= out."
+                f"Name the baseline in full, and leave {option('best_per=')} out."
             )
         best.setdefault(kind, setting)
     return list(best.values())

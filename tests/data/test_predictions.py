@@ -116,6 +116,7 @@ def test_a_hash_may_be_part_of_a_name(read, header, names):
     ("content", "names"),
     [
         ("prediction,x,y\nx,1,0\ny,0,1\n", ("x", "y")),
+        ("defer,prediction,x,y\nTrue,x,1,0\nFalse,y,0,1\n", ("x", "y")),
         ("prediction,-1,1\n-1,1,0\n1,0,1\n", ("-1", "1")),
         ("prediction,'=1,prediction\n'=1,1,0\nprediction,0,1\n", ("=1", "prediction")),
         ("prediction,rumour\n1,0\n0,1\n", ("prediction", "rumour")),
