@@ -287,7 +287,9 @@ def check_size(runs: int) -> None:
 
 
 def _axis(name: str, values: Any) -> Any:
-    if sampling.is_distribution(values) and name not in (*_KINDS, "optimizer"):
+    if sampling.is_distribution(values):
+        if name in (*_KINDS, "optimizer"):
+            raise InputError(f"grid[{name!r}] must be a list of values, not a distribution.")
         return values
     listed = isinstance(values, Iterable) and not isinstance(values, str)
     listed = listed and not optimizers.is_ready(values)  # which is a tuple

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kdjax.errors import InputError
+from kdjax.errors import InputError, option
 from kdjax.sweeping.fields import MOST_COUNT
 from kdjax.training import optimizer as optimizers
 from kdjax.training.optimizer import Optimizer, Training
@@ -24,7 +24,7 @@ def checked(
     optimizer: Optimizer, given: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Training:
     """`given` has settings of training's, and arguments of the `optimizer`."""
-    arguments = sorted(given.keys() - Training._fields)
+    arguments = {name: x for name, x in given.items() if name not in Training._fields}
     own = {n: _value(n, x) for n, x in given.items() if n not in arguments and x is not None}
     # The shorter of two budgets wins, so a default one must not cut the user's short.
     dropped = {"epochs", "steps"} if own.keys() & {"epochs", "steps"} else set()
@@ -38,9 +38,7 @@ def checked(
     return Training(
         **{name: value for name, value in defaults.items() if name not in dropped} | own,
         optimizer=optimizer,
-        arguments=tuple(
-            (name, optimizers.checked_argument(optimizer, name, given[name])) for name in arguments
-        ),
+        arguments=optimizers.checked_arguments(optimizer, arguments),
     )
 
 
@@ -65,7 +63,8 @@ def _schedule(value: Any) -> str | Schedule:
 
 def _rate(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not float(value) >= 0:
-        hint = " For its shape, use schedule." * (name == "learning_rate" and callable(value))
+        is_schedule = name == "learning_rate" and callable(value)
+        hint = f" For its shape, use {option('schedule=')}." if is_schedule else ""
         raise InputError(f"{name} must be a number, 0 or more, not {value!r}.{hint}")
     if name == "warmup" and float(value) > 1:
         raise InputError(f"warmup is a share of the steps, from 0 to 1, not {value!r}.")

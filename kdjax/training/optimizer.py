@@ -17,10 +17,17 @@ from kdjax.training.schedules import SHAPES, Schedule, Shape
 
 #: A ready one, or a function of the learning rate and perhaps of further arguments.
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Arguments: TypeAlias = tuple[tuple[str, Hashable], ...]
 
 _LEAST_STEPS = 1500
 _LEAST_EPOCHS = 20
 _MANY_ROWS = 10_000
+_SPANS: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "b1": ("at least 0 and under 1", lambda x: 0 <= x < 1),
+    "b2": ("at least 0 and under 1", lambda x: 0 <= x < 1),
+    "eps": ("0 or more", lambda x: x >= 0),
+    "clip_norm": ("over 0", lambda x: x > 0),
+}
 
 
 def clipped_adam(
@@ -88,7 +95,7 @@ class Training(NamedTuple):
     schedule: str | Schedule = "cosine"
     ema: float | None = None
     optimizer: Optimizer = clipped_adam
-    arguments: tuple[tuple[str, Hashable], ...] = ()
+    arguments: Arguments = ()
 
     @property
     def values(self) -> dict[str, object]:
@@ -101,10 +108,10 @@ class Training(NamedTuple):
         """Those in which runs may differ and yet share a compilation."""
         own = {name: x for name, x in self.arguments if isinstance(x, float)}
         others = tuple(pair for pair in self.arguments if pair[0] not in own)
-        return own if own and _takes_tracers(self.optimizer, tuple(own), others) else {}
+        return own if own and _updates(self.optimizer, tuple(own), others) else {}
 
     @property
-    def static_arguments(self) -> tuple[tuple[str, Hashable], ...]:
+    def static_arguments(self) -> Arguments:
         traced = self.traced_arguments
         return tuple(pair for pair in self.arguments if pair[0] not in traced)
 
@@ -115,7 +122,20 @@ class Training(NamedTuple):
         return min(self.epochs * epoch, self.steps or self.epochs * epoch)
 
 
-def checked_argument(optimizer: Optimizer, name: str, value: object) -> Hashable:
+def checked_arguments(optimizer: Optimizer, given: Mapping[str, object]) -> Arguments:
+    """Refuses those with which its first update would fail."""
+    checked = {name: _checked(optimizer, name, given[name]) for name in sorted(given)}
+    for name, value in checked.items():
+        # A mask or a tuple may fit only the model's own parameters.
+        is_number = isinstance(arguments_of(optimizer)[name], float)
+        is_doubtful = value is None or isinstance(value, str) or (is_number and callable(value))
+        if is_doubtful and not _updates(optimizer, (), ((name, value),)) and _updates(optimizer):
+            kind = "a function" if callable(value) else repr(value)
+            raise InputError(f"The optimizer does not work with {kind} for {name}.")
+    return tuple(checked.items())
+
+
+def _checked(optimizer: Optimizer, name: str, value: object) -> Hashable:
     """A number is a float, unless the default shows that it counts something."""
     default = arguments_of(optimizer)[name]
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -123,25 +143,28 @@ def checked_argument(optimizer: Optimizer, name: str, value: object) -> Hashable
         raise InputError(f"{name} must be a number, not {value!r}.")
     if not isinstance(value, Hashable):
         raise InputError(f"{name} must be hashable, for jit: use a tuple for a list.")
+    if isinstance(default, bool) and value not in (False, True):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
     if not isinstance(value, numbers.Real) or not is_number or isinstance(default, int):
         return value
-    if np.isnan(number := float(value)) or (name in ("b1", "b2") and not 0 <= number < 1):
-        span = "at least 0 and under 1" if name in ("b1", "b2") else "a number"
+    number = float(value)
+    span, allows = _SPANS.get(name, ("a number", lambda x: not np.isnan(x)))
+    if not allows(number):
         raise InputError(f"{name} must be {span}, not {value!r}.")
     return number if isinstance(default, float) or not isinstance(value, int) else value
 
 
 @functools.lru_cache
-def _takes_tracers(
-    optimizer: Optimizer, names: tuple[str, ...], others: tuple[tuple[str, Hashable], ...]
-) -> bool:
-    def update(traced: Mapping[str, chex.Numeric], params: optax.Params) -> optax.Updates:
-        built = build(optimizer, rate(0.1, 1), dict(others) | dict(traced))
+def _updates(optimizer: Optimizer, traced: tuple[str, ...] = (), others: Arguments = ()) -> bool:
+    """Whether it takes a step with tracers for the arguments `traced`, and with these `others`."""
+
+    def update(numbers: Mapping[str, chex.Numeric], params: optax.Params) -> optax.Updates:
+        built = build(optimizer, rate(0.1, 1), dict(others) | dict(numbers))
         return built.update(params, built.init(params), params, value=0.0)[0]
 
     try:
-        jax.eval_shape(update, dict.fromkeys(names, np.float32(0)), np.ones((2, 2), np.float32))
-    except Exception:  # Its code needs a number's value, or the model's own parameters.
+        jax.eval_shape(update, dict.fromkeys(traced, np.float32(0)), np.ones((2, 2), np.float32))
+    except Exception:  # Its code may also need a number's value, or the model's own parameters.
         return False
     return True
 

@@ -1,7 +1,7 @@
 """How one run starts and steps: what is compiled, and the numbers that are traced."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import chex
@@ -102,7 +102,7 @@ class Recipe(NamedTuple):
     model: Model
     rates: tuple[str, ...]
     optimizer: optimizers.Optimizer
-    arguments: tuple[tuple[str, Hashable], ...]
+    arguments: optimizers.Arguments
     shapes: tuple[Shape, ...]
     schedules: tuple[tuple[Schedule, ...], ...]
     updates: bool

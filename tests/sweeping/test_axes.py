@@ -15,6 +15,7 @@ from kdjax.models import MLP, dropout
 from kdjax.models.custom import Custom
 from kdjax.sweeping.grid import Grid
 from kdjax.training import scoring
+from kdjax.training.optimizer import checked_arguments
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(int)
@@ -77,7 +78,9 @@ class Net(nn.Module):
         return self.gain * nn.Dense(self.outputs)(x)
 
 
-@pytest.mark.parametrize(("model", "name"), [(MLP(8), "dropout"), (Net(), "rate")])
+@pytest.mark.parametrize(
+    ("model", "name"), [pytest.param(MLP(8), "dropout", marks=pytest.mark.slow), (Net(), "rate")]
+)
 def test_dropout_shares_a_compilation_and_drops_the_same_units(model, name, compilations):
     together = kdjax.sweep(X, Y, model=model, grid={name: [0, 0.25, 0.5]}, **SMALL)
     assert compilations() == 1
@@ -87,6 +90,7 @@ def test_dropout_shares_a_compilation_and_drops_the_same_units(model, name, comp
     assert together.student(2).model == alone.best.model
 
 
+@pytest.mark.slow
 def test_dropout_shares_a_compilation_of_the_test_scores(monkeypatch):
     models, scorer = [], scoring.Scorer
     monkeypatch.setattr(scoring, "Scorer", lambda *given: models.append(given[0]) or scorer(*given))
@@ -146,6 +150,7 @@ def test_a_sampled_search_compiles_once_prunes_and_grows(tmp_path, compilations)
     assert {check["run"] for check in checks if check["step"] <= 2} == {3}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_knows_optimizers_and_schedules_by_what_they_do(tmp_path):
     def sweep(**options):
         checks = []
@@ -174,11 +179,22 @@ def test_a_checkpoint_knows_optimizers_and_schedules_by_what_they_do(tmp_path):
         ({"grid": {"optimizer": ["adam", "sgd"], "b2": [0.9]}}, "sgd, has .'momentum'"),
         ({"optimizer": "apply_updates"}, "the name of one of optax's"),
         ({"b2": "high"}, "b2 must be a number"),
+        ({"b2": None}, "does not work with None for b2"),
+        ({"b2": lambda progress: 0.9}, "does not work with a function for b2"),
+        ({"optimizer": "sgd", "momentum": "fast"}, "does not work with 'fast' for momentum"),
+        ({"optimizer": "sgd", "nesterov": "maybe"}, "nesterov must be True or False"),
+        ({"clip_norm": -1}, "clip_norm must be over 0"),
+        ({"grid": {"method": stats.uniform()}, "samples": 2}, "list of values, not a distribution"),
     ],
 )
 def test_refusals(options, message):
     with pytest.raises(InputError, match=message):
         kdjax.sweep(X, Y, **SMALL | options)
+
+
+def test_an_argument_may_be_none_or_text_where_the_optimizer_takes_that():
+    for name, value in ("clipping_threshold", None), ("dtype_momentum", "bfloat16"):
+        assert checked_arguments(optax.adafactor, {name: value}) == ((name, value),)
 
 
 def test_unused_options_are_named():
