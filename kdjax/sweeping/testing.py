@@ -184,8 +184,11 @@ def checked_scores(scores: ScoresLike | None, plan: Plan, test: TestRows | None)
                 f"Two metrics are called {metric.name!r}. Give each a name of its own, as in "
                 "scores={'brier': function}."
             )
-    held = [plan.dataset.validation_of(split) for split in plan.dataset.splits]
-    if more and test is None and not any(held):
+    if not more:
+        return []
+    # Labels cannot be read yet if only the teachers' answers will show the classes.
+    held = list(map(plan.dataset.validation_of, plan.dataset.splits)) if plan.classes else []
+    if test is None and not len(plan.dataset.held_out_rows):
         warn(f"{option('scores=')} is not used without validation or test rows.")
     can_agree = plan.options.metric.asks_teachers or (test and test.queries)
     for metric in more.values():

@@ -37,6 +37,7 @@ def parts(blobs):
     return (x[:60], y[:60]), (x[60:90], y[60:90]), (x[90:], y[90:])
 
 
+@pytest.mark.slow
 def test_more_scores_train_nothing_again(parts, tmp_path):
     (train, validation, test), checks = parts, []
     options = SMALL | {"teachers": [votes], "validation": validation, "checkpoint_dir": tmp_path}
