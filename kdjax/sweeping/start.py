@@ -31,6 +31,7 @@ from kdjax.problem.dataset import Dataset, Taught
 from kdjax.problem.encoder import Encoder
 from kdjax.problem.frames import as_pandas
 from kdjax.problem.rows import RawRows, Rows, by_name, feature_names, select
+from kdjax.sweeping import fields
 
 _SAME = 1e-4  # of a probability
 
@@ -156,7 +157,7 @@ class Start(NamedTuple):
         own = self._with_encoder(dataset.encoder).described
         for model in {model.sized(len(own.classes)) for model in models} - {own.model}:
             if _program(own._replace(model=model)) != _program(own):
-                theirs, ours = (" ".join(repr(one).split()) for one in (model, own.model))
+                theirs, ours = _shown(model), _shown(own.model)
                 raise InputError(
                     f"{option('start_from=')} keeps the student's model, {ours}, and {theirs} is "
                     f"another. Leave out {option('model=')} and the settings of its size."
@@ -185,8 +186,7 @@ class Start(NamedTuple):
 
     @property
     def _name(self) -> str:
-        model = self.described.model
-        return getattr(model, "module_class", type(model)).__name__
+        return _name(self.described.model)
 
     def _with_encoder(self, encoder: Encoder) -> Self:
         model = self.described.model.reading(encoder)
@@ -273,6 +273,15 @@ def _warn_of_promises(student: Description) -> None:
             f"defers no rows. Use {option('.deferring()', 'kdjax defer')} on it, with rows that "
             "neither student trained on."
         )
+
+
+def _shown(model: Model) -> str:
+    settings = (f"{name}={value!r}" for name, value in fields.values(model).items())
+    return f"{_name(model)}({', '.join(settings)})"
+
+
+def _name(model: Model) -> str:
+    return getattr(model, "module_class", type(model)).__name__
 
 
 def _program(student: Description) -> str:

@@ -73,8 +73,8 @@ def _is_number(name: str) -> bool:
 
 def class_columns(table: pd.DataFrame) -> pd.DataFrame:
     """Of the output of `kdjax predict`, the probabilities. Any other table is left whole."""
-    leading = list(table.columns[:2])  # an id may come first
-    if "prediction" not in leading:
+    leading = list(table.columns[:3])  # An id and "defer" may come first.
+    if "prediction" not in (leading if "defer" in leading else leading[:2]):
         return table
     probs = table.iloc[:, leading.index("prediction") + 1 :]
     totals = probs.select_dtypes("number").sum(axis="columns")

@@ -201,6 +201,7 @@ def test_students_of_either_release_start_as_they_were(name):
     assert_answers_alike(started(old, x), old, x)
 
 
+@pytest.mark.slow
 def test_batch_statistics_move_only_with_the_weights():
     old, x = stored("v2-conv1d")
     shifted = [2 * np.array(row, float) + 1 for row in x] * 2
@@ -255,6 +256,7 @@ def test_every_stage_and_split_starts_from_the_student(method, blobs, blob_teach
         assert_answers_alike(result.student(run), of_blobs, x)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_knows_its_student(blobs, of_blobs, tmp_path):
     def sweep(student):
         return kdjax.sweep(*blobs, start_from=student, checkpoint_dir=tmp_path / "work", **STILL)
@@ -306,7 +308,7 @@ def test_arguments_that_agree_with_the_student_are_taken(options, blobs, of_blob
     ("options", "message"),
     [
         ({"model": "tabular"}, "keeps the student's model"),
-        ({"grid": {"hidden": [8, 16]}}, "keeps the student's model"),
+        ({"grid": {"hidden": [8, 16]}}, r"model, MLP\(hidden=8, .*and MLP\(hidden=16, "),
         ({"scale": False}, "Leave scale= out"),
         ({"fill": "interpolate"}, "Leave fill= out"),
         ({"classes": [2, 1, 0]}, "must begin with the student's classes"),

@@ -59,6 +59,7 @@ def test_scores_by_label_need_their_classes(ask, classes, message):
     [
         ("prediction,a,b,c\na,0.7,0.2,0.1\nc,0.1,0.3,0.6", ("a", "b", "c")),
         ("id,prediction,0,1,2\n7,0,0.7,0.2,0.1\n8,2,0.1,0.3,0.6", ("0", "1", "2")),
+        ("id,defer,prediction,a,b,c\n7,True,a,0.7,0.2,0.1\n8,False,c,0.1,0.3,0.6", ("a", "b", "c")),
         ("prediction,'=1,NA,z\n'=1,0.7,0.2,0.1\nz,0.1,0.3,0.6", ("=1", "NA", "z")),
         ("prediction,q,r\n0.7,0.2,0.1\n0.1,0.3,0.6", ("prediction", "q", "r")),
     ],
