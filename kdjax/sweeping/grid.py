@@ -82,16 +82,18 @@ class Grid:
         if not any(owners):
             return value
         if not all(owners):
+            first = next(filter(None, owners))
+            owner = getattr(first, "module_class", type(first)).__name__
             warn(
-                f"{name}= sets the field of that name in {next(filter(None, owners))}, so kdjax's "
-                f"own {name}= is off in every run, even where there is no such field. Rename the "
-                "field to have both."
+                f"{name}= sets the field of that name in {owner}, "
+                f"so kdjax's own {name}= is off in every run, even where there is no such field. "
+                "Rename the field to have both."
             )
         self.fixed[name] = value
         return None
 
-    def _owners(self, field: str, of_modules: bool) -> list[str | None]:
-        """For each pair of a method and a model, the class that has the field, if one has."""
+    def _owners(self, field: str, of_modules: bool) -> list[Method | Model | None]:
+        """For each pair of a method and a model, the one that has the field, if one has."""
         kinds = ([one.get(kind, [self.fixed.get(kind)]) for kind in _KINDS] for one in self._axes)
         pairs = (pair for both in kinds for pair in itertools.product(*both))
         return [_owner(field, *pair, of_modules) for pair in pairs]
@@ -228,12 +230,12 @@ def _labelled(settings: Sequence[Setting]) -> list[Setting]:
     return [setting._replace(point=setting.point | columns(setting)) for setting in settings]
 
 
-def _owner(field: str, method: object, model: Any, of_modules: bool) -> str | None:
+def _owner(field: str, method: object, model: Any, of_modules: bool) -> Method | Model | None:
     if of_modules and model is not None and not isinstance(model, str):
         model = as_model(model)
     for one in method, model:
         if isinstance(one, Method | Model) and field in fields.defaults(one):
-            return getattr(one, "module_class", type(one)).__name__
+            return one
     return None
 
 
