@@ -11,7 +11,7 @@ PACKAGE = Path(kdjax.__file__).parent
 PARTS = sorted({Path(path.relative_to(PACKAGE).parts[0]).stem for path in PACKAGE.rglob("*.py")})
 #: A part may import only from the layers before its own.
 LAYERS = [
-    "errors",
+    "errors hashing",
     "augment losses kernels progress runtime",
     "storage",
     "problem checkpoint",

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -14,6 +16,7 @@ from kdjax.checkpoint.store import LATEST, Version
 from kdjax.errors import InputError, option, warn
 from kdjax.methods import check_suits
 from kdjax.methods.base import check_memory
+from kdjax.models import Model, dropout
 from kdjax.models.catalogue import check_reads
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName
 from kdjax.problem.dataset import Dataset
@@ -216,7 +219,7 @@ def make_plan(
     teachers = len(queries.teachers)
     for setting in settings:
         check_suits(setting.method, teachers=teachers, labels=fewest_labels)
-        _check_model(setting, dataset, teachers)
+    _check_models(settings, dataset, teachers)
     if start is not None:
         start.check_models((setting.model for setting in settings), dataset)
         options = options._replace(initial_variables=start.variables_for(dataset), updates=True)
@@ -345,17 +348,32 @@ def _encoder(dataset: Dataset, integers: bool) -> Encoder:
     return dataset.encoder if integers else dataset.encoder.with_floats()
 
 
-def _check_model(setting: Setting, dataset: Dataset, teachers: int) -> None:
-    encoder = _encoder(dataset, setting.model.takes_integers)
+def _check_models(settings: Sequence[Setting], dataset: Dataset, teachers: int) -> None:
+    """One trace does for the models that will share a compilation."""
+    families = defaultdict(list)
+    for setting in settings:
+        trusted = setting.method.earlier_outputs(teachers=teachers)
+        families[dropout.family(setting.model), trusted].append(setting.model)
+    shape = dataset.encoder.model_shape(steps=dataset.rows.values.shape[1])
+    row = jax.ShapeDtypeStruct((1, *shape), dataset.encoder.dtype)
+    for (_, trusted), models in families.items():
+        _check_model(models[0], dataset, trusted)  # before anything else traces it
+        sized = {model.sized(max(len(dataset.classes.names), 2)): model for model in models}
+        for common in dict.fromkeys(common for common, _ in dropout.shared(sized, row).values()):
+            _check_model(sized.get(common, common), dataset, trusted)
+
+
+def _check_model(model: Model, dataset: Dataset, trusted: int) -> None:
+    encoder = _encoder(dataset, model.takes_integers)
     check_reads(
-        setting.model,
+        model,
         encoder.model_shape(steps=dataset.rows.values.shape[1]),
         dtype=encoder.dtype,
         ragged=encoder.ragged,
         classes=len(dataset.classes.names),
-        trusted=setting.method.earlier_outputs(teachers=teachers),
+        trusted=trusted,
     )
-    if encoder.fills_gaps and not setting.model.reads_lengths:
+    if encoder.fills_gaps and not model.reads_lengths:
         fill = option("fill='interpolate'", "--fill interpolate")
         raise InputError(
             f"{fill} closes gaps along time, so it needs a model of sequences: 'lstm', or a module "

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from chex import Array
 
+from kdjax.hashing import hashed
+
 _ROUNDS = 24
 
 
@@ -23,7 +25,7 @@ def batch_positions(seed: Array, steps: Array, rows: Array, batch_size: int) -> 
     epoch, batch = xp.divmod(steps, (rows + batch_size - 1) // batch_size)
     offsets = xp.arange(batch_size, dtype=steps.dtype).reshape(*[1] * steps.ndim, -1)
     slots = batch[..., None] * batch_size + offsets
-    seeds = _hash(seed ^ _hash(epoch.astype(np.uint32)))[..., None]
+    seeds = hashed(seed ^ hashed(epoch.astype(np.uint32)))[..., None]
     rows = rows[..., None] if rows.ndim else rows
     positions = _permute((slots % rows).astype(np.uint32), rows.astype(np.uint32), seeds)
     return positions.astype(np.int32), slots < rows
@@ -34,19 +36,12 @@ def _permute(x: Array, size: Array, seed: Array) -> Array:
     xp = x.__array_namespace__()
 
     def swap_or_not(x: Array, round_key: Array) -> Array:
-        round_seed = _hash(seed + round_key)
+        round_seed = hashed(seed + round_key)
         pivot = round_seed % size
         partner = xp.where(pivot >= x, pivot - x, pivot + size - x)
-        return xp.where(_hash(round_seed ^ xp.maximum(x, partner)) >> 31, partner, x)
+        return xp.where(hashed(round_seed ^ xp.maximum(x, partner)) >> 31, partner, x)
 
     round_keys = np.arange(_ROUNDS, dtype=np.uint32) * np.uint32(0x9E3779B9)
     if xp is np:
         return functools.reduce(swap_or_not, round_keys, x)
     return jax.lax.scan(lambda x, key: (swap_or_not(x, key), None), x, round_keys)[0]
-
-
-def _hash(x: Array) -> Array:
-    """MurmurHash3's finaliser: ample for a shuffle, and far cheaper than Threefry."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
+from scipy import stats
 from scipy.special import expit, softmax
 
 import kdjax
@@ -90,6 +91,23 @@ def test_the_mlp_drops_units_only_in_training():
     np.testing.assert_allclose(np.unique(features), [0, 4 / 3])
     assert np.mean(features == 0) == pytest.approx(0.25, abs=0.03)
     np.testing.assert_array_equal(model.apply(variables, x).features, 1)
+
+
+def test_the_mlp_drops_each_unit_independently():
+    model, x = MLP(hidden=64, outputs=2, dropout=0.3), np.zeros((64, 1), "f4")
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda array: np.ones(array.shape, "f4"), shapes)
+
+    def mask(step):
+        key = jax.random.fold_in(jax.random.key(0), step)
+        return model.apply(variables, x, train=True, rngs=key).features == 0
+
+    dropped = np.asarray(jax.jit(jax.vmap(mask))(np.arange(64)))
+    assert stats.binomtest(dropped.sum(), dropped.size, 0.3).pvalue > 0.01
+    for axis in range(3):  # steps, rows and units
+        samples = np.moveaxis(dropped, axis, 0).reshape(64, -1)
+        scores = np.corrcoef(samples)[np.triu_indices(64, 1)] * np.sqrt(samples.shape[1])
+        assert stats.kstest(scores, "norm").pvalue > 0.01
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,8 @@ def test_a_checkpoint_knows_optimizers_and_schedules_by_what_they_do(tmp_path):
         ({"grid": {"b2": stats.uniform(1, -1)}, "samples": 2}, "needs valid parameters"),
         ({"grid": {"b2": stats.uniform(0.9, 0.999)}, "samples": 8}, "at least 0 and under 1"),
         ({"grid": {"dropout": stats.uniform(0, 2)}, "samples": 8}, "at least 0 and under 1"),
+        ({"grid": {"dropout": [0.1, 1.0]}}, "at least 0 and under 1"),
+        ({"grid": {"dropout": [0, 0.1]}, "layers": 0}, "has none"),
         ({"grid": {"optimizer": optax.sgd(1)}}, "must be a list of values"),
         ({"grid": {"optimizer": ["adam", "sgd"], "b2": [0.9]}}, "sgd, has .'momentum'"),
         ({"optimizer": "apply_updates"}, "the name of one of optax's"),
