@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kdjax.errors import InputError, warn
+from kdjax.errors import InputError, option, warn
 from kdjax.problem.classes import ClassName
 from kdjax.training.stage import Problem, Stage
 
@@ -92,5 +92,6 @@ def warn_of_disjoint_teachers(problem: Problem) -> None:
     if connected_components(known @ known.T, return_labels=False) > 1:
         warn(
             "Some teachers are disjoint: no shared class links them, so without labels nothing "
-            "says which to believe for a row. Label a few rows, for method 'auto' or 'tc'."
+            "says which to believe for a row. Label a few rows, for method 'auto' or 'tc', or "
+            f"give 'auto' the classes' shares in {option('class_prior=')}."
         )

@@ -238,6 +238,9 @@ def make_plan(
     if callable(augment) and plan.asks:
         queries.check_live("augmented rows. The transforms of kdjax.augment keep its answers")
     plan = plan if budget is None else _with_checked_budget(plan)
+    if plan.classes:  # Otherwise only the teachers' answers will show them.
+        for setting in settings:
+            setting.method.check_classes(plan.classes)
     _check_room(plan)
     return plan
 

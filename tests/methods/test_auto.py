@@ -38,11 +38,11 @@ def labels(each=2, classes=range(10)):
     return np.where((rank < each) & np.isin(Y, classes), Y, None)
 
 
-def targets(y, *teachers, x=X, model="mlp"):
+def targets(y, *teachers, x=X, model="mlp", prior=None):
     """What the student would be trained on."""
     teachers = [t if isinstance(t, Teacher) else Teacher.from_probs(t) for t in teachers]
     (run,) = planned(x, y, teachers=teachers, model=model).runs
-    found = Auto().prepare(run.problem, ())
+    found = Auto(class_prior=prior).prepare(run.problem, ())
     np.testing.assert_allclose(found.arrays.sum(1), 1, atol=1e-5)
     return found
 
@@ -116,6 +116,91 @@ def test_with_no_labels_similar_rows_mend_a_teacher_and_keep_its_confidence():
 def test_with_no_labels_disjoint_teachers_warn():
     with pytest.warns(UserWarning, match="disjoint"):
         targets(None, expert(range(5)), expert(range(5, 10)))
+
+
+@pytest.mark.filterwarnings("ignore:Some teachers are disjoint")
+def test_a_teacher_of_two_classes_does_not_win_every_doubtful_row():
+    few, rest = expert([1, 4]), expert([0, 2, 3, 5, 6, 7, 8, 9])
+    found = targets(None, few, rest)
+    assert np.mean(pd.concat([few, rest], axis=1).idxmax(axis=1) == Y) < 0.8
+    assert accuracy(found) > 0.86
+    assert found.arrays.max(1).mean() < 0.92
+
+
+@pytest.mark.filterwarnings("ignore:Some teachers are disjoint")
+def test_a_rare_class_of_a_specialist_stays_rare():
+    rows = np.flatnonzero((Y != 3) | (np.arange(len(Y)) < 30))
+    halves = expert(range(5)).iloc[rows], expert(range(5, 10)).iloc[rows]
+    chosen = targets(None, *halves, x=X[rows]).arrays.argmax(1)
+    assert np.mean(Y[rows] == 3) < 0.01 and np.mean(chosen == 3) < 0.05
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("y", "teachers"),
+    [
+        (None, [expert(range(5)), expert(range(5, 10))]),
+        (None, [Teacher.from_probs(ALL.idxmax(axis=1), range(10), outputs="labels")]),
+        (labels(), [LOW, HIGH]),
+        (labels(), []),
+    ],
+    ids=["disjoint", "hard", "both", "labels"],
+)
+def test_the_targets_have_the_shares_of_a_class_prior(y, teachers):
+    shares = np.bincount(Y) / len(Y)
+    found = targets(y, *teachers, prior=np.bincount(Y))
+    np.testing.assert_allclose(found.arrays.mean(0), shares, atol=0.004)
+    assert accuracy(found) > 0.78
+
+
+def test_a_class_prior_undoes_a_teachers_lean():
+    leaning = ALL * np.where(np.arange(10) == 8, 200, 1)
+    leaning = leaning.div(leaning.sum(axis=1), axis=0)
+    assert np.mean(leaning.idxmax(axis=1) == Y) < 0.85
+    assert accuracy(targets(None, leaning, prior="Uniform")) > 0.93
+
+
+def test_a_class_prior_may_name_the_classes_in_any_order():
+    shares = np.arange(1, 11)
+    by_name = {str(name): shares[name] for name in reversed(range(10))}
+    expected = targets(None, ALL, prior=shares).arrays
+    for prior in (by_name, pd.Series(by_name) / 55):
+        np.testing.assert_allclose(targets(None, ALL, prior=prior).arrays, expected, atol=1e-5)
+    assert hash(Auto(class_prior=by_name)) == hash(Auto(class_prior=pd.Series(by_name)))
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        ("balanced", "must be 'uniform', or a positive share"),
+        (0.5, "must be 'uniform'"),
+        ([0.5, -0.1, 0.6], "positive"),
+        ([0.5, np.nan, 0.5], "positive"),
+        ([0.5, 0.5], "has 2 shares, but there are 3 classes"),
+        ({"a": 0.5, "b": 0.5}, "no share for the classes 'c'"),
+        ({"a": 1, "b": 1, "c": 1, "d": 1}, "has the class 'd'"),
+    ],
+)
+def test_a_bad_class_prior_is_refused_before_a_teacher_is_asked(prior, message):
+    teacher = Teacher(lambda x: pytest.fail("It was asked."), ["a", "b", "c"])
+    with pytest.raises(kdjax.InputError, match=message):
+        kdjax.fit(X, teachers=[teacher], class_prior=prior)
+
+
+def test_a_class_prior_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="not used: every row has a label"):
+        targets(Y, ALL, prior="uniform")
+    (run,) = planned(X, teachers=[Teacher.from_probs(LOW)], classes=range(7)).runs
+    with pytest.warns(UserWarning, match=r"classes \[6\], so their shares"):
+        found = Auto(class_prior="uniform").prepare(run.problem, ())
+    np.testing.assert_allclose(found.arrays.mean(0), [1 / 6] * 6 + [0], atol=1e-3)
+
+
+def test_a_subclass_keeps_its_positional_settings():
+    class Mine(Auto):
+        weight: float
+
+    assert Mine(2.0).weight == 2
 
 
 def test_with_every_label_and_no_teacher_it_is_supervised():

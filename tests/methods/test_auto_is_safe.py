@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss
 
 import kdjax
 from experiments.datasets import load_adult, load_letter
+from experiments.field import tasks
 from kdjax import Teacher
 from kdjax.methods import Auto
 
@@ -208,3 +209,11 @@ def test_a_few_rows_of_many_classes_do_not_outvote_a_good_teacher(prepare, data_
     x, y = (part[:rows] for part in load_letter())
     probs = 0.7 * np.eye(26)[y] + 0.3 / 26
     np.testing.assert_allclose(prepare(Auto(), x, None, [probs]).arrays, probs, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_learners_that_miss_a_tables_thresholds_do_not_outvote_its_teacher(prepare, data_dir):
+    task = tasks.DEVELOPMENT["Diamonds, strong trees"]()
+    probs = task.teachers[0][0][: task.pool]
+    found = prepare(Auto(), task.x[: task.pool], None, [probs])
+    np.testing.assert_allclose(found.arrays, probs, atol=1e-5)

@@ -12,16 +12,25 @@ from scipy.special import entr, expit, softmax
 from kdjax.geometry.simplex import choices, leaders, normalised, with_labels
 from kdjax.geometry.structure import Structure
 from kdjax.methods.auto import learners
-from kdjax.methods.auto.calibration import agreement, confidence, log_lift, scale_to
+from kdjax.methods.auto.calibration import (
+    SURE,
+    agreement,
+    bias_for,
+    confidence,
+    evened,
+    log_lift,
+    scale_to,
+)
 from kdjax.methods.auto.committee import Committee
 
 _MOST_SHARPENING = 3
 _SMOOTHING_ROUNDS = 4
 _ODDS_OF_SMOOTHING = 10
 _LEAST_SMOOTHING = 0.1
-_POOR_LEARNERS, _FEW_ROWS_A_CLASS = 0.3, 40
+_POOR_LEARNERS = 0.3
+_FEW_ROWS_A_CLASS = 40
+_MOST_UNASKED_TO_OUTVOTE = 0.25
 _LEAST_LIKELIHOOD = 0.02
-_SURE = 0.9
 _FEW_ROWS_A_DIMENSION = 3
 
 
@@ -62,22 +71,36 @@ def infer(
     everyone: Committee | None,
     labels: np.ndarray,
     classes: int,
-    outvoting: bool = True,
+    unasked: np.ndarray,
+    shares: np.ndarray | None = None,
 ) -> Beliefs:
-    """`labels` is -1 for an unlabelled row. There is a label, or `everyone` has a teacher."""
+    """There is a label, or `everyone` has a teacher.
+
+    Args:
+        labels: -1 for an unlabelled row.
+        unasked: The rows whose lack of an answer says nothing about them.
+        shares: Those of the classes, if they are known.
+    """
     labelled, has_label = labels >= 0, np.isin(np.arange(classes), labels)
-    committee = None
-    if everyone:
-        found = learners.taught_by(structure, choices(everyone.probs))
-        committee, corrections, evidence = _judged(everyone, found, labels)
-    if not (everyone and committee):
+    if not everyone:
         found = learners.taught_by_labels(structure, labels, classes)
         probs = softmax(np.where(has_label, found.scores(), -np.inf), axis=1)
+        probs = _with_shares(probs, shares, ~unasked)
         known = with_labels(0 * probs, labels)
         return Beliefs(probs, _worth_training(structure, probs, labelled, found.graph_leads(known)))
 
+    taught = choices(everyone.probs)
+    found = learners.taught_by(structure, taught)
+    committee, corrections, evidence = _judged(everyone, found, labels)
+    if len(committee.members) < len(everyone.members):
+        taught = choices(committee.probs)
+        found = learners.taught_by(structure, taught)
     answered, say = committee.answered, 1.0
+    possible = has_label | committee.answers.class_mask.any(0)
     scores = _pooled(committee, has_label)
+    if shares is not None:
+        scale = scale_to(scores[answered], SURE)
+        scores += bias_for(shares * possible, softmax(scale * scores[~unasked], axis=1)) / scale
     if labelled.any():
         agreed = agreement(found.scores(), choices(committee.probs))
         del found  # With many classes, the learners' opinions are most of the memory.
@@ -85,32 +108,42 @@ def infer(
         found = learners.beside_teachers(structure, labels, committee, scores, evidence)
         scores, say = found.scores(), found.share_of_first(answered)
 
-    possible = has_label | committee.answers.class_mask.any(0)
-    sure = confidence(committee.surest)
     chosen = leaders(scores) * answered[:, None]
-    if labelled.any() or not np.array_equal(chosen, choices(everyone.probs)):
+    if labelled.any() or not np.array_equal(chosen, taught):
         del found
         found = learners.taught_by(structure, chosen)
-    smoothed = _smoothed(structure, scores, chosen, found, labels) if outvoting else scores
-    if smoothed is scores and not labelled.any() and len(committee.members) == 1:
-        return Beliefs(committee.probs, answered, committee, say)  # nothing speaks against it
+    smoothed = scores
+    if unasked.mean() < _MOST_UNASKED_TO_OUTVOTE:  # Among few answers, any would look like noise.
+        smoothed = _smoothed(structure, scores, committee, found, labels)
+    unchanged = smoothed is scores and shares is None and not labelled.any()
+    if unchanged and len(committee.members) == 1:
+        return Beliefs(committee.probs, answered, committee, say)
 
     def calibrated(scores: np.ndarray) -> np.ndarray:
-        return _calibrated(np.where(possible, scores, -np.inf), sure, answered, labels, evidence)
+        scores = np.where(possible, scores, -np.inf)
+        return _calibrated(scores, committee.confidence, answered, labels, evidence)
 
     probs = calibrated(scores)
     if smoothed is not scores:
         probs = _blended(probs, calibrated(smoothed), answered, labels, evidence)
+    probs = _with_shares(probs, shares, ~unasked)
     where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
     return Beliefs(probs, where, committee, say, corrections)
 
 
+def _with_shares(probs: np.ndarray, shares: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """Scales each class so that it has its share of `rows`. An impossible class stays so."""
+    if shares is None:
+        return probs
+    return normalised(probs * np.exp(bias_for(shares * probs.any(0), probs[rows])))
+
+
 def _judged(
     committee: Committee, found: learners.Learners, labels: np.ndarray
-) -> tuple[Committee | None, float, float]:
+) -> tuple[Committee, float, float]:
     """The teachers that count, the chance that the labels are corrections, and a label's worth."""
     expected, labelled = softmax(found.scores(), axis=1), labels >= 0
-    unaided = committee.judged(expected, labels, evidence=0) or committee
+    unaided = committee.judged(expected, labels, evidence=0)
     corrections = unaided.chance_of_corrections(expected, labels)
     evidence = (1 - corrections) * _typicality(expected, labelled)
     aided = committee.judged(expected, labels, evidence) if labelled.any() else unaided
@@ -133,9 +166,10 @@ def _pooled(committee: Committee, has_label: np.ndarray) -> np.ndarray:
     """The teachers' scores: stronger where more of them answer, and open to untaught classes."""
     untaught = has_label & ~committee.answers.class_mask.any(0)
     opening = np.outer(committee.answered, untaught) / np.float32(len(untaught))
-    voices = committee.answers.answered @ committee.weights
-    strength = np.sqrt(voices / voices[committee.answered].mean())
-    return strength[:, None] * log_lift(normalised(committee.probs + opening))
+    scores = log_lift(normalised(committee.probs + opening))
+    if committee.lacks_a_generalist:
+        scores[committee.answered] = evened(scores[committee.answered])
+    return committee.strength[:, None] * scores
 
 
 def _face_value(committee: Committee, scores: np.ndarray, agreed: float) -> float:
@@ -151,16 +185,17 @@ def _face_value(committee: Committee, scores: np.ndarray, agreed: float) -> floa
 def _smoothed(
     structure: Structure,
     scores: np.ndarray,
-    chosen: np.ndarray,
+    committee: Committee,
     found: learners.Learners,
     labels: np.ndarray,
 ) -> np.ndarray:
-    """Lets other rows outvote a row's `chosen` class, as far as disagreement is the row's fault.
+    """Lets other rows outvote a row's class, as far as disagreement is the row's fault.
 
     The learners' own errors grow with their reach, and noise in what they are taught does not.
     So their kappa, extrapolated from far through near to no reach, measures that noise.
     """
-    answered, classes = chosen.any(1), chosen.shape[1]
+    answered, classes = committee.answered, scores.shape[1]
+    chosen = leaders(scores) * answered[:, None]
     near, far, _, skill = found.kappas(chosen)
     disagreement = max(1 - agreement(found.scores(), chosen), 1e-3)
     noise = min(1, (1 - near**2 / far) / max(1 - skill, 1e-3))
@@ -171,7 +206,10 @@ def _smoothed(
     weight = room * skill * max(0, noise) ** 2
     # If a class has few rows, even near reaches out of it, and poor learners would pass for noise.
     in_the_dark = disagreement > _POOR_LEARNERS and answered.sum() < _FEW_ROWS_A_CLASS * classes
-    weight = weight if weight > _LEAST_SMOOTHING and not in_the_dark else 0
+    # Specialists err on whole regions of others' classes, however good they are.
+    outclassed = not committee.lacks_a_generalist and found.are_outclassed(chosen)
+    if weight < _LEAST_SMOOTHING or in_the_dark or outclassed:
+        weight = 0
     weights = np.where(answered, weight, 1).astype(np.float32)[:, None]
     if not weights.any():
         return scores
@@ -229,4 +267,4 @@ def _worth_training(
     """
     if structure.sequential or known.sum() < _FEW_ROWS_A_DIMENSION * structure.points.shape[1]:
         return np.ones_like(known)
-    return known | (graph_leads & (probs.max(1) >= _SURE))
+    return known | (graph_leads & (probs.max(1) >= SURE))

@@ -12,6 +12,8 @@ from kdjax.geometry.simplex import leaders
 _FITTED_ROWS = 3000
 _LARGEST_LOG_SCALE = 4.0
 _LEAST_LIFT = 1e-3
+#: The confidence at which a row is as good as decided.
+SURE = 0.9
 
 
 def kappa(said: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
@@ -59,6 +61,23 @@ def scale_to(scores: np.ndarray, wanted: float) -> float:
     if excess(high) <= 0 or excess(low) >= 0:
         return float(np.exp(high if excess(high) <= 0 else low))
     return float(np.exp(brentq(excess, low, high, xtol=1e-4)))
+
+
+def evened(scores: np.ndarray) -> np.ndarray:
+    """Moves the classes some way towards equal shares of the rows. A rare class stays rare."""
+    scale = scale_to(scores, SURE)
+    lifts = scores.shape[1] * softmax(scale * scores, axis=1).mean(0)
+    return scores - 2 * np.log((1 + lifts) / 2) / scale
+
+
+def bias_for(shares: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """What to add to the log of `probs` so that their mean is `shares`, by Sinkhorn's scaling."""
+    sample = probs[shuffled(len(probs))[: 10 * _FITTED_ROWS]].astype(np.float64) + 1e-30
+    odds = shares
+    for _ in range(200):
+        odds = shares / (1 / (sample @ odds) @ sample)
+        odds /= odds.max()
+    return np.log(odds + 1e-30).astype(np.float32)
 
 
 def fit_weights(

@@ -10,20 +10,18 @@ from scipy.special import betaln, softmax
 from kdjax.geometry.distances import squared_distances
 from kdjax.geometry.embedding import shuffled
 from kdjax.geometry.simplex import choices, normalised, with_labels
-from kdjax.methods.auto.calibration import kappa
+from kdjax.methods.auto.calibration import SURE, confidence, kappa
 from kdjax.methods.voting import tally
 from kdjax.teachers.answers import Answers
 
-_POOLING_STEPS = 3
 _JUDGING_ROUNDS = 4
 _COMPARED_ROWS = 4000
 _COPY_DISTANCE = 1e-3  # squared, as a share of the answers' variance
 _AGREEMENT_WORTH = 10  # in labels
-_FEW_ROWS = 5
-_USELESS_KAPPA = 0.1
 _USELESS_BESIDE_PEER = 0.2
 _RIVAL_CLAIM = 0.7
 _CORRECTIONS_SOUND_UNSOUND = (0.2, 0.75, 0.05)  # prior probabilities
+_NEXT_TO_NOTHING = 0.1  # Smaller probabilities say more of a teacher's boldness than of a row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Committee:
             members.append(())
         return cls(answers, tuple(members), np.ones(len(members), np.float32))
 
-    def judged(self, structure: np.ndarray, labels: np.ndarray, evidence: float) -> Self | None:
+    def judged(self, structure: np.ndarray, labels: np.ndarray, evidence: float) -> Self:
         """The committee with each teacher weighed by its kappa, and the useless ones gone.
 
         Args:
@@ -81,9 +79,7 @@ class Committee:
 
         weights = self.weights
         for _ in range(_JUDGING_ROUNDS):
-            on_rows, rows = np.array(self._agreements(weights, structure)).T
-            typical = np.average(on_rows, weights=rows + 1e-9)
-            on_rows = (rows * on_rows + _FEW_ROWS * typical) / (rows + _FEW_ROWS)
+            on_rows = self._agreements(weights, structure)
             kappas = (_AGREEMENT_WORTH * on_rows + counted * on_labels) / (
                 _AGREEMENT_WORTH + counted
             )
@@ -94,22 +90,19 @@ class Committee:
             weights[kappas < _USELESS_BESIDE_PEER * (peers * kappas).max(1)] = 0
             if np.array_equal(weights, before):
                 break
-        weights[(kappas < _USELESS_KAPPA) & (counted >= _FEW_ROWS)] = 0
 
-        if not len(kept := np.flatnonzero(weights)):
-            return None
         if np.array_equal(weights, self.weights):
             return self
-        answers, own = self.answers, self.answers.own()
+        answers, own, kept = self.answers, self.answers.own(), np.flatnonzero(weights)
         if len(kept) < len(weights):
             classes = [columns[k] for k in kept]
             answers = Answers.align([own[k] for k in kept], classes, answers.num_classes)
         return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept])
 
-    def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> list[tuple[float, float]]:
+    def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> np.ndarray:
         """Each teacher's `kappa` with its peers and the structure, on rows of its own classes."""
         ballots = [weight * vote for weight, vote in zip(weights, self._votes, strict=True)]
-        found = {}
+        found = np.zeros(len(weights))
         for group in np.unique(self._peers, axis=0):
             counted = [ballot * peer for ballot, peer in zip(ballots, group, strict=True)]
             total = structure + tally(self.answers, counted)
@@ -117,8 +110,8 @@ class Committee:
                 own = self.answers.columns[k]
                 others = normalised(np.maximum(total.take(own, 1) - ballots[k], 0))
                 others *= structure.take(own, 1).sum(1, keepdims=True)
-                found[k] = kappa(self._votes[k], others)
-        return [found[k] for k in sorted(found)]
+                found[k], _ = kappa(self._votes[k], others)
+        return found
 
     @functools.cached_property
     def _votes(self) -> list[np.ndarray]:
@@ -146,9 +139,8 @@ class Committee:
     def probs(self) -> np.ndarray:
         """Each row's class probabilities, or zeros where nobody answered.
 
-        For teachers of the same classes it is their weighted mean. Otherwise it moves from there
-        towards the least `uhc_loss`, by minorisation: a few steps, since teachers guess about rows
-        of classes that they do not know.
+        For teachers of the same classes it is their weighted mean. Others are compared by their
+        centred logs, since a teacher of two classes is always at least half sure.
         """
         return self._pooled(self.answers)
 
@@ -160,16 +152,24 @@ class Committee:
         return self._pooled(Answers.align(said, self.answers.columns, teachers.num_classes))
 
     def _pooled(self, answers: Answers) -> np.ndarray:
-        said = [loud * probs for loud, probs in zip(self.loudness, answers.own(), strict=True)]
-        total = tally(answers, said)
-        probs = normalised(total)
-        for _ in range(_POOLING_STEPS if len(set(answers.columns)) > 1 else 0):
-            exposure = [
-                own.sum(1, keepdims=True) / (probs[:, known].sum(1, keepdims=True) + 1e-12)
-                for own, known in zip(said, answers.columns, strict=True)
-            ]
-            probs = normalised(total / (tally(answers, exposure) + 1e-12))
-        return probs
+        own = answers.own()
+        if len(set(answers.columns)) == 1:
+            return normalised(tally(answers, list(map(np.multiply, self.loudness, own))))
+        logs = [np.log(probs + _NEXT_TO_NOTHING) for probs in own]
+        centred = [one - one.mean(1, keepdims=True) for one in logs]
+        spoken_for = answers.answered @ answers.class_mask > 0
+        return normalised(np.exp(self._mean(answers, centred)) * spoken_for)
+
+    def _mean(self, answers: Answers, said: list[np.ndarray]) -> np.ndarray:
+        """Of an array for each teacher, among those who answer a row and know a class."""
+        voices = answers.answered * self.weights @ answers.class_mask
+        return tally(answers, list(map(np.multiply, self.weights, said))) / (voices + 1e-9)
+
+    @property
+    def lacks_a_generalist(self) -> bool:
+        """Whether none knows all of the others' classes. Nothing then says how common each is."""
+        known = self.answers.class_mask
+        return bool(known.sum(1).max() < known.any(0).sum())
 
     @functools.cached_property
     def surest(self) -> np.ndarray:
@@ -181,22 +181,30 @@ class Committee:
             surest[speaker == k, : probs.shape[1]] = probs[speaker == k]
         return surest[self.answered]
 
+    @functools.cached_property
+    def confidence(self) -> float:
+        """The surest teacher's, but a specialist may be sure of a row of none of its classes."""
+        return min(confidence(self.surest), SURE if self.lacks_a_generalist else 1)
+
+    @property
+    def strength(self) -> np.ndarray:
+        """How much each row's answer counts, for the weight of those who gave it."""
+        voices = self.answers.answered @ self.weights
+        return np.sqrt(voices / voices[self.answered].mean())
+
     def claims(self) -> np.ndarray:
         """`[rows, C]`: the pooled choice, and rival choices that nobody speaks against."""
         answers = self.answers
-        said = [weight * probs for weight, probs in zip(self.weights, answers.own(), strict=True)]
-        support = tally(answers, said) / (
-            answers.answered * self.weights @ answers.class_mask + 1e-9
-        )
+        support = self._mean(answers, answers.own())
         strong = support >= _RIVAL_CLAIM * support.max(1, keepdims=True)
         return (strong & (tally(answers, self._votes) > 0)) | (choices(self.probs) > 0)
 
     def chance_of_corrections(self, structure: np.ndarray, labels: np.ndarray) -> float:
         """The probability that the labelled rows were picked because the teachers got them wrong.
 
-        Such labels nearly all contradict the teachers, and name a class that was in doubt. In a
-        random sample, sound teachers are right about as often as the `structure` agrees with
-        them. Unsound ones may be right any share of the time, and their doubts mean nothing.
+        Such labels nearly all contradict the teachers. In a random sample, sound teachers are
+        right about as often as the `structure` agrees with them, and unsound ones any share of
+        the time.
         """
         if not len(rows := np.flatnonzero((labels >= 0) & self.answered)):
             return 0.0
@@ -206,14 +214,11 @@ class Committee:
         missed = max((choice[rows, labels] < 1 for choice in seen), key=np.sum)
         hits, misses = np.sum(~missed), np.sum(missed)
 
-        doubts = (structure + self.probs) * (1 - chosen) + 1e-6
-        typical = doubts[self.answered].sum(1).mean() / (chosen.shape[1] - 1)
-        foreseen = np.log(0.25 + 0.75 * doubts[rows, labels][missed] / typical).sum()
         backed = (structure * chosen)[self.answered].sum(1).mean()
         right, wrong = 0.1 + 4 * backed, 0.1 + 4 * (1 - backed)
         likelihoods = [
-            foreseen + misses * np.log(0.95) + hits * np.log(0.05),
-            foreseen + betaln(right + hits, wrong + misses) - betaln(right, wrong),
+            misses * np.log(0.95) + hits * np.log(0.05),
+            betaln(right + hits, wrong + misses) - betaln(right, wrong),
             betaln(1 + hits, 1 + misses),
         ]
         return float(softmax(np.log(_CORRECTIONS_SOUND_UNSOUND) + likelihoods)[0])

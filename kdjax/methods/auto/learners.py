@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from kdjax.geometry.embedding import shuffled
 from kdjax.geometry.simplex import choices, leaders, with_labels
@@ -20,8 +19,7 @@ _SPREAD_ALONE = 0.5
 #: Of the teachers' weight, and of the three learners'.
 _SPREADS = np.array([0.5, 0.3, 0.3, 0.3])
 _BIAS_SPREAD = 0.3
-#: The share of labels that are random: for the first pass, as a prior, and that prior's worth.
-_FIRST_NOISE, _PRIOR_NOISE, _PRIOR_LABELS = 0.2, 0.05, 10
+_RANDOM_LABELS = 0.2  # the share that is allowed for
 
 
 class Learners(NamedTuple):
@@ -43,6 +41,16 @@ class Learners(NamedTuple):
         opinions = *np.moveaxis(self.opinions, -1, 0), self.scores()
         chosen = chosen[rows]
         return [max(1e-3, kappa(chosen, leaders(opinion[rows]))[0]) for opinion in opinions]
+
+    def are_outclassed(self, chosen: np.ndarray) -> bool:
+        """Whether the near and linear learners each agree more with `chosen` than with the other.
+
+        Of three witnesses, the one who is left out of the worst pair is the most reliable.
+        """
+        near, _, linear, _ = self.kappas(chosen)
+        opinions = self.opinions[chosen.any(1)]
+        between, _ = kappa(leaders(opinions[..., 0]), leaders(opinions[..., 2]))
+        return between < min(near, linear)
 
     def graph_leads(self, chosen: np.ndarray) -> bool:
         """Whether the near or far learner beats the linear one by more than chance."""
@@ -81,9 +89,7 @@ def taught_by_labels(structure: Structure, labels: np.ndarray, classes: int) -> 
         priors = _WEIGHTS_ALONE, _SPREAD_ALONE, _SPREAD_ALONE
         return Learners(opinions, *fit_weights(opinions, held, likelihood, *priors))
 
-    return _allowing_for_noise(
-        structure, labels, np.zeros((len(labels), classes), np.float32), weigh
-    )
+    return _taught_labels(structure, labels, np.zeros((len(labels), classes), np.float32), weigh)
 
 
 def beside_teachers(
@@ -103,31 +109,33 @@ def beside_teachers(
     claims = (committee.claims() | untaught)[answered]
     covered = committee.probs[answered].mean(0) @ has_label
 
-    def earned(opinions: np.ndarray) -> np.ndarray:
-        weights, bias = fit_weights(opinions, np.flatnonzero(answered), claims)
-        guesses = leaders((opinions @ weights + bias)[answered])
-        chance = guesses.mean(0) @ claims.mean(0)
-        skill = max(0, (guesses * claims).sum(1).mean() - chance) / max(1 - chance, 1e-4)
-        return (skill * covered) ** 2 * weights
-
     def weigh(opinions: np.ndarray, held: np.ndarray, likelihood: np.ndarray) -> Learners:
-        priors = np.r_[1, earned(opinions)], _SPREADS, _BIAS_SPREAD * has_label + untaught
+        priors = (
+            np.r_[1, covered**2 * _earned(opinions, answered, claims)],
+            _SPREADS,
+            _BIAS_SPREAD * has_label + untaught,
+        )
         opinions = np.dstack([pooled, opinions])
         return Learners(opinions, *fit_weights(opinions, held, likelihood, *priors, evidence))
 
     # The teachers' choices stand in for the labels of a class that has none.
     stand_ins = choices(committee.probs) * committee.probs**2 * ~has_label
-    return _allowing_for_noise(structure, labels, stand_ins, weigh)
+    return _taught_labels(structure, labels, stand_ins, weigh)
 
 
-def _allowing_for_noise(
+def _earned(opinions: np.ndarray, rows: np.ndarray, claims: np.ndarray) -> np.ndarray:
+    """The weights that best foresee the `claims` about `rows`, shrunk if they do so poorly."""
+    weights, bias = fit_weights(opinions, np.flatnonzero(rows), claims)
+    guesses = leaders((opinions @ weights + bias)[rows])
+    chance = guesses.mean(0) @ claims.mean(0)
+    skill = max(0, (guesses * claims).sum(1).mean() - chance) / max(1 - chance, 1e-4)
+    return skill**2 * weights
+
+
+def _taught_labels(
     structure: Structure, labels: np.ndarray, stand_ins: np.ndarray, weigh: Weigh
 ) -> Learners:
-    """Teaches the learners the labels twice, with every class weighted alike.
-
-    The first pass allows for many wrong labels, and finds how many and which. The second gives
-    each label the weight of its chance of being right.
-    """
+    """Teaches the learners the labels, with every class weighted alike."""
     classes, labelled = stand_ins.shape[1], np.flatnonzero(labels >= 0)
     counts = np.bincount(labels[labelled], minlength=classes)
     held = labelled[counts[labels[labelled]] > 1]  # never a class's only label
@@ -135,22 +143,8 @@ def _allowing_for_noise(
     folds = np.full(len(labels), -1)
     folds[held] = np.arange(len(held)) % _FOLDS
 
-    def examples(wrong: np.ndarray | float) -> np.ndarray:
-        weights = with_labels(stand_ins, labels)
-        weights[held, labels[held]] -= wrong
-        weights *= counts[counts > 0].mean() / (weights.sum(0) + 1e-9)
-        return weights
-
-    def teach(wrong: np.ndarray | float, noise: float) -> Learners:
-        likelihood = np.full((len(held), classes), noise / classes, np.float32)
-        likelihood[np.arange(len(held)), labels[held]] += 1 - noise
-        return weigh(structure.opinions(examples(wrong), folds), held, likelihood)
-
-    if not len(held):
-        return teach(0, _FIRST_NOISE)
-    scores, noise = teach(0, _FIRST_NOISE).scores()[held], _PRIOR_NOISE
-    expected = softmax(scores, axis=1)[np.arange(len(held)), labels[held]]
-    for _ in range(20):
-        wrong = noise / (noise + classes * (1 - noise) * expected)
-        noise = float(wrong.sum() + _PRIOR_LABELS * _PRIOR_NOISE) / (len(held) + _PRIOR_LABELS)
-    return teach(wrong, noise)
+    examples = with_labels(stand_ins, labels)
+    examples *= counts[counts > 0].mean() / (examples.sum(0) + 1e-9)
+    likelihood = np.full((len(held), classes), _RANDOM_LABELS / classes, np.float32)
+    likelihood[np.arange(len(held)), labels[held]] += 1 - _RANDOM_LABELS
+    return weigh(structure.opinions(examples, folds), held, likelihood)

@@ -66,7 +66,7 @@ def mean_trust(teachers: Answers, beliefs: np.ndarray) -> np.ndarray:
 
 def worth_labelling(points: np.ndarray, beliefs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`rows` by their doubt, which counts for less with each row taken from the same region."""
-    doubt = 1 - beliefs[rows].max(1).astype(np.float64) + 1e-9
+    doubt = np.maximum(1 - beliefs[rows].max(1).astype(np.float64), 1e-9)
     order = np.argsort(-doubt, kind="stable")
     rows, doubt = rows[order], doubt[order]
     if len(rows) <= _REGIONS:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from kdjax.errors import warn
+from kdjax.errors import option, warn
 from kdjax.geometry import unasked
 from kdjax.geometry.simplex import with_labels
 from kdjax.geometry.structure import Structure, structure_of
@@ -14,10 +14,11 @@ from kdjax.training.stage import Problem
 
 _OVERRULED = 0.05
 _FEW_CORRECTIONS = 5
-_MOST_UNASKED_TO_OUTVOTE = 0.25
 
 
-def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
+def build(
+    whole: Problem, shares: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Report]:
     """The targets, the rows to train on, what multiplies each teacher's answers, and the report."""
     problem = whole.without_invented() if whole.invented.any() else whole
     labels, labelled, classes = problem.labels, problem.labelled, len(problem.classes)
@@ -28,7 +29,7 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
         structure = structure_of(
             problem, committee.answered if committee else np.zeros_like(labelled)
         )
-        beliefs, points = _beliefs(problem, structure, committee), structure.points
+        beliefs, points = _beliefs(problem, structure, committee, shares), structure.points
     else:  # Every row has a label, or there is nothing to learn from.
         beliefs = Beliefs(np.zeros((len(labels), classes), np.float32), labelled)
         points = beliefs.probs
@@ -41,6 +42,14 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
             )
             loudness[list(copies)] = loud / max(len(copies), 1)
     _warn(problem, beliefs, weights)
+    unknown = [
+        name for name, seen in zip(problem.classes, beliefs.probs.any(0), strict=True) if not seen
+    ]
+    if shares is not None and unknown:
+        warn(
+            f"No teacher or label gives the classes {unknown}, so their shares in "
+            f"{option('class_prior=')} go to the others."
+        )
 
     probs, names = with_labels(beliefs.probs, labels), list(problem.teacher_names)
     trust = report.mean_trust(teachers, probs) if teachers else np.zeros((0, classes))
@@ -58,14 +67,14 @@ def build(whole: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray, report.Re
     return probs, where, loudness, found
 
 
-def _beliefs(problem: Problem, structure: Structure, committee: Committee | None) -> Beliefs:
+def _beliefs(
+    problem: Problem, structure: Structure, committee: Committee | None, shares: np.ndarray | None
+) -> Beliefs:
     """Where silence says nothing about a row, its target comes from the targets around it."""
     silent = ~committee.answered if committee else np.zeros(len(problem.labels), bool)
     if not (silent.any() and unasked.is_at_random(structure, ~silent)):
         silent = silent & problem.unasked
-    # With few answers among its neighbours, any row would look like noise.
-    outvoting = bool(silent.mean() < _MOST_UNASKED_TO_OUTVOTE)
-    beliefs = infer(structure, committee, problem.labels, len(problem.classes), outvoting)
+    beliefs = infer(structure, committee, problem.labels, len(problem.classes), silent, shares)
     if not beliefs.committee or not (rows := silent & ~problem.labelled).any():
         return beliefs
     examples = beliefs.targets(problem.labels) * (beliefs.where & ~rows)[:, None]
