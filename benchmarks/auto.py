@@ -1,13 +1,15 @@
-"""What each part of method `auto` is worth, and how the cost of its targets grows."""
+"""What each rule of method `auto` is worth, and how the cost of its targets grows."""
 
 import argparse
 import contextlib
+import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 from unittest import mock
 
+import joblib
 import numpy as np
 import pandas as pd
 
@@ -16,11 +18,19 @@ from benchmarks import tables
 from benchmarks.memory import each_alone, peak_megabytes
 from experiments.field import contenders, tasks
 from experiments.hardware import describe
+from kdjax.geometry.simplex import choices, normalised, with_labels
+from kdjax.geometry.structure import Structure
 from kdjax.methods import Auto, Problem, Targets, Trained
-from kdjax.methods.auto import beliefs, learners
+from kdjax.methods.auto import beliefs, committee, learners
 from kdjax.methods.auto.committee import Committee
+from kdjax.methods.voting import tally
+from kdjax.problem.rows import select
+from kdjax.teachers.answers import Answers
 
 _SEED = 100  # not one of the field's
+_VARIED = ("Letter, a forest", "AG News, zero-shot models", "YouTube, rules")
+
+Patch: TypeAlias = contextlib.AbstractContextManager[object]
 
 
 class _Caught(Exception):
@@ -34,7 +44,7 @@ class _Catch(Auto):
         raise _Caught(problem)
 
 
-def _problem(x: np.ndarray, y: np.ndarray, **options: Any) -> Problem:
+def _problem(x: np.ndarray | pd.DataFrame, y: np.ndarray, **options: Any) -> Problem:
     try:
         kdjax.sweep(x, y, method=_Catch(), **options)
     except _Caught as caught:
@@ -42,51 +52,135 @@ def _problem(x: np.ndarray, y: np.ndarray, **options: Any) -> Problem:
     raise AssertionError("The method was not prepared.")
 
 
-def _patches() -> dict[str, contextlib.AbstractContextManager[object]]:
-    """For each part, a context in which it is missing."""
+def _patches() -> dict[str, Patch]:
+    """For each rule that shapes an unlabelled row's target, a context in which it is missing."""
     replace = mock.patch.object
+    calibrated, taught_labels = beliefs._calibrated, learners._taught_labels
+
+    def having(name: str, value: Callable[[Committee], object]) -> Patch:
+        return replace(Committee, name, property(value))
+
+    def plain_mean(self: Committee, answers: Answers) -> np.ndarray:
+        return normalised(tally(answers, list(map(np.multiply, self.loudness, answers.own()))))
 
     def teachers_only(structure: object, labels: object, _: object, pooled: Any, *more: Any) -> Any:
         return learners.Learners(pooled[..., None], np.ones(1), np.zeros(1))
 
+    def no_stand_ins(structure: Any, labels: Any, stand_ins: np.ndarray, weigh: Any) -> Any:
+        return taught_labels(structure, labels, 0 * stand_ins, weigh)
+
     return {
         "nothing": contextlib.nullcontext(),
+        "counting copies once": replace(committee, "_originals", lambda said: np.arange(len(said))),
+        "silence as a vote": replace(committee, "_silence", lambda *_: np.zeros(1)),
         "judging the teachers": replace(Committee, "judged", lambda self, *_, **__: self),
+        "setting the worst aside": replace(committee, "_USELESS_BESIDE_PEER", 0),
+        "discounting boldness": having("loudness", lambda self: self.weights),
+        "counting the answers": having("strength", lambda self: np.float32(self.answered)),
+        "centred logs": replace(Committee, "_pooled", plain_mean),
+        "evening the classes": replace(beliefs, "evened", lambda scores: scores),
+        "doubting specialists": replace(committee, "SURE", 1),
         "noticing corrections": replace(Committee, "chance_of_corrections", lambda *_: 0.0),
+        "noticing doubtful rows": replace(beliefs, "_typicality", lambda *_: 1.0),
+        "scaling the teachers": replace(beliefs, "_face_value", lambda *_: 1.0),
         "the labels' learners": replace(learners, "beside_teachers", teachers_only),
-        "allowing for wrong labels": mock.patch.multiple(
-            learners, _FIRST_NOISE=1e-4, _PRIOR_NOISE=1e-4, _PRIOR_LABELS=1e9
-        ),
+        "teachers vouching for them": replace(learners, "_earned", lambda *_: np.zeros(3)),
+        "rival claims": replace(Committee, "claims", lambda self: choices(self.probs) > 0),
+        "stand-ins for labels": replace(learners, "_taught_labels", no_stand_ins),
+        "allowing for wrong labels": replace(learners, "_RANDOM_LABELS", 1e-4),
         "smoothing": replace(beliefs, "_smoothed", lambda structure, scores, *_: scores),
+        "sparing better teachers": replace(learners.Learners, "are_outclassed", lambda *_: False),
+        "sparing small classes": replace(beliefs, "_FEW_ROWS_A_CLASS", 0),
+        "sparing rows not outvoted": replace(beliefs, "_blended", lambda plain, new, *_: new),
+        "calibrating by labels": replace(beliefs, "_calibrated", lambda *a: calibrated(*a[:-1], 0)),
     }
 
 
-def _trials() -> Iterator[tuple[str, str, Problem, np.ndarray]]:
-    """The field's development tasks in four regimes, each with its true classes."""
-    for name, make in tasks.DEVELOPMENT.items():
-        task = make()
-        x, truth = task.x[: task.pool], task.y[: task.pool]
-        teachers = [
-            kdjax.Teacher.from_probs(probs[: task.pool], classes, missing="skip")
-            for probs, classes in task.teachers
-        ]
-        for regime in (contenders.NONE, "100", contenders.CORRECTIONS, contenders.NOISY):
-            rows, given = contenders.labels(task, regime, _SEED)
-            y = np.full(len(x), np.nan)
-            y[rows] = given
-            yield name, regime, _problem(x, y, teachers=teachers, model=task.student), truth
+def _patches_for_students() -> dict[str, Patch]:
+    """The rules whose worth shows only in a student."""
+
+    def labels_as_given(self: beliefs.Beliefs, labels: np.ndarray) -> np.ndarray:
+        return with_labels(self.probs, labels)
+
+    def every_row(structure: object, probs: object, known: np.ndarray, *_: object) -> np.ndarray:
+        return np.ones_like(known)
+
+    return {
+        "nothing": contextlib.nullcontext(),
+        "softening labels": mock.patch.object(beliefs.Beliefs, "targets", labels_as_given),
+        "leaving out unknown rows": mock.patch.object(beliefs, "_worth_training", every_row),
+    }
+
+
+def _remembering(owner: object, name: str) -> Patch:
+    """Most rules leave most of the work as it was, so it is done once."""
+    compute, known = getattr(owner, name), {}
+
+    def remembered(*arguments: object) -> object:
+        key = joblib.hash([one for one in arguments if not isinstance(one, Structure)])
+        if key not in known:
+            known[key] = compute(*arguments)
+        return known[key]
+
+    return mock.patch.object(owner, name, remembered)
+
+
+def _tasks() -> Iterator[tuple[str, tasks.Task]]:
+    """The field's development tasks, and variants of some that invite a particular mistake."""
+    made = {name: make() for name, make in tasks.DEVELOPMENT.items()}
+    yield from made.items()
+
+    letter, news, youtube = (made[name] for name in _VARIED)
+    yield "Letter, 250 rows", letter._replace(pool=250)
+    guesses = np.random.default_rng(0).dirichlet(np.full(4, 0.1), len(news.y))
+    misnamed = np.roll(news.teachers[0][0], 1, axis=1)
+    useless = [(probs, np.arange(4)) for probs in (guesses, misnamed)]
+    yield "AG News, two useless teachers", news._replace(teachers=news.teachers + useless)
+    one_sided = [rule for rule in youtube.teachers if np.nansum(rule[0][:, 0]) == 0]
+    yield "YouTube, rules for one class", youtube._replace(teachers=one_sided)
+
+
+def _scores_of_targets(task: tasks.Task, regime: str) -> pd.DataFrame:
+    """A row for each rule, on the unlabelled rows."""
+    pool, (rows, given) = np.arange(task.pool), contenders.labels(task, regime, _SEED)
+    y = np.full(task.pool, np.nan)
+    y[rows] = given
+    teachers = [kdjax.Teacher.from_probs(p[pool], own, missing="skip") for p, own in task.teachers]
+    classes = range(task.y.max() + 1)
+    problem = _problem(
+        select(task.x, pool), y, teachers=teachers, model=task.student, classes=classes
+    )
+    hidden, scores = np.isnan(y), {}
+    opinions, weights = _remembering(Structure, "opinions"), _remembering(learners, "fit_weights")
+    for rule, patch in _patches().items():
+        with opinions, weights, patch:
+            probs = Auto().prepare(problem, ()).arrays
+        scores[rule] = contenders.scores(task.y[pool][hidden], probs[hidden])
+    return pd.DataFrame(scores).T.rename_axis("without").reset_index().assign(regime=regime)
+
+
+def _scores_of_students(task: tasks.Task) -> pd.DataFrame:
+    tables = []
+    for rule, patch in _patches_for_students().items():
+        with patch:
+            budget = contenders.Budget(seeds=(_SEED,))
+            table = contenders.train(task, contenders.CONTENDERS["auto"], budget, None)
+        tables.append(table.drop(columns="seed").assign(without=rule))
+    return pd.concat(tables)
 
 
 def ablation() -> pd.DataFrame:
-    """The targets' accuracy on the unlabelled rows, with one part taken out at a time."""
+    """The accuracy and log loss of the targets or a student, with one rule taken out at a time."""
     warnings.simplefilter("ignore", UserWarning)
-    rows = []
-    for task, regime, problem, truth in _trials():
-        for part, patch in _patches().items():
-            with patch:
-                chosen = np.array(problem.classes)[Auto().prepare(problem, ()).arrays.argmax(1)]
-            rows.append((part, task, regime, np.mean((chosen == truth)[~problem.labelled])))
-    return pd.DataFrame(rows, columns=["without", "task", "regime", "accuracy"])
+    tables = []
+    for name, task in _tasks():
+        print(name, file=sys.stderr)
+        for regime in contenders.REGIMES[task.kind]:
+            if regime != contenders.ALL:
+                tables.append(_scores_of_targets(task, regime).assign(task=name, of="targets"))
+        if name.startswith(("Adult", "Churn", "TREC, rules", "YouTube")):
+            tables.append(_scores_of_students(task).assign(task=name, of="students"))
+    return pd.concat(tables)[["of", "without", "task", "regime", "accuracy", "log_loss"]]
 
 
 def _cost(rows: int) -> dict[str, Any]:

@@ -7,7 +7,17 @@ import pandas as pd
 from experiments import pages
 from experiments.dkdhtl.page import gains_over_td
 from experiments.field import results as field
-from experiments.field.contenders import LINEAR, NONE, TEACHERS
+from experiments.field.contenders import (
+    ALL,
+    INFORMED,
+    LINEAR,
+    NONE,
+    PLAIN,
+    REGIMES,
+    TEACHERS,
+    TREES,
+)
+from experiments.field.tasks import DISJOINT, STRONG
 from experiments.options import CHECKOUT
 from experiments.ska.page import distinct
 
@@ -47,24 +57,15 @@ def write(results: Path, docs: Path) -> None:
 
 def _field(summary: pd.DataFrame) -> dict[str, object]:
     leads = field.leads(summary)
-    text = pd.Series([f"{cell.auto:.1f} ({cell.lead:+.1f})" for cell in leads.itertuples()])
-    parts = {part: leads[leads["part"] == part] for part in ("set aside", "development")}
-    alike = field.leads(summary[summary["method"] != LINEAR])
+    alike = field.leads(summary[~summary["method"].isin([LINEAR, TREES])])
+    parts = ("set aside", "development")
     overview = {
-        name: {
-            "cells": str(len(cells)),
-            "auto": f"{cells['auto'].mean():.1f}",
-            "best baseline": f"{cells['best'].mean():.1f}",
-            "mean lead": f"{cells['lead'].mean():+.1f}",
-            "median lead": f"{cells['lead'].median():+.1f}",
-            "worst lead": f"{cells['lead'].min():+.1f}",
-            "cells more than 2 under": str((cells["lead"] < -2).sum()),
-        }
+        f"{part}: {kind}": _overview(*(_rows(one, part, kind) for one in (leads, alike)))
         for part in parts
-        for name, cells in (
-            (f"{part}: the same student", alike[alike["part"] == part]),
-            (f"{part}: logistic regression too", parts[part]),
-        )
+        for kind in REGIMES
+    }
+    tables = {
+        part: "\n\n".join(_tasks(_rows(summary, part, kind)) for kind in REGIMES) for part in parts
     }
     office = summary[summary["task"].str.startswith("Office") & (summary["regime"] == NONE)]
     office = pages.wide(office, "task", "method", "mean")[[TEACHERS, "uhc", "vote", "auto"]]
@@ -72,10 +73,48 @@ def _field(summary: pd.DataFrame) -> dict[str, object]:
         "hardware": "; ".join(summary["hardware"].unique()),
         "task_count": leads["task"].nunique(),
         "field_summary": pages.markdown(pd.DataFrame(overview).T),
-        "set_aside": pages.markdown(field.by_regime(parts["set aside"], text)),
-        "development": pages.markdown(field.by_regime(parts["development"], text)),
+        "set_aside": tables["set aside"],
+        "development": tables["development"],
         "office": _percent(100 * office.rename(columns={TEACHERS: "teacher alone"})),
     }
+
+
+def _rows(table: pd.DataFrame, part: str, kind: str) -> pd.DataFrame:
+    return table[(table["part"] == part) & (table["kind"] == kind)]
+
+
+def _overview(leads: pd.DataFrame, alike: pd.DataFrame) -> dict[str, str]:
+    return {
+        "cells": str(len(leads)),
+        "auto": f"{leads['auto'].mean():.1f}",
+        "best baseline": f"{leads['best'].mean():.1f}",
+        "mean lead": f"{leads['lead'].mean():+.1f}",
+        "worst lead": f"{leads['lead'].min():+.1f}",
+        "cells more than 2 under": str((leads["lead"] < -2).sum()),
+        "mean lead over the same student": f"{alike['lead'].mean():+.1f}",
+        "worst such": f"{alike['lead'].min():+.1f}",
+    }
+
+
+def _tasks(summary: pd.DataFrame) -> str:
+    """A row for each task of one kind."""
+    kind = summary["kind"].iloc[0]
+    summary = summary.assign(column=summary["method"] + ", " + summary["regime"])
+    summary["text"] = [f"{100 * row.mean:.1f} / {row.log_loss:.3f}" for row in summary.itertuples()]
+    both = pages.wide(summary, "task", "column")
+    if kind == STRONG:
+        columns = [f"{method}, {NONE}" for method in (TEACHERS, TREES, PLAIN, "auto")]
+        table = both[[*columns, f"auto, {ALL}"]]
+        return pages.markdown(table.rename_axis("accuracy / log loss"))
+    leads = field.leads(summary)
+    text = pd.Series([f"{cell.auto:.1f} ({cell.lead:+.1f})" for cell in leads.itertuples()])
+    table = field.by_regime(leads, text)
+    if kind == DISJOINT:
+        informed = pages.wide(summary[summary["method"] == INFORMED], "task", "regime", "mean")
+        table = table.join(
+            (100 * informed[NONE]).map("{:.1f}".format).rename("no labels, `class_prior=`")
+        )
+    return pages.markdown(table.rename_axis(kind))
 
 
 def _ska(rows: pd.DataFrame) -> dict[str, object]:
@@ -95,10 +134,20 @@ def _ska(rows: pd.DataFrame) -> dict[str, object]:
 
 
 def _ablation(rows: pd.DataFrame) -> str:
-    wide = 100 * pages.wide(rows, ["regime", "task"], "without", "accuracy")
-    changes = wide.sub(wide.pop("nothing"), axis=0).groupby("regime", sort=False)
-    table = changes.agg(lambda change: f"{change.mean():+.1f} ({change.min():+.1f})").T
-    return pages.markdown(table.rename_axis(index="without", columns=None))
+    rows = rows.assign(accuracy=100 * rows["accuracy"]).set_index(["of", "task", "regime"])
+    whole = rows[rows["without"] == "nothing"]
+    table = {}
+    for rule, own in rows[rows["without"] != "nothing"].groupby("without", sort=False):
+        accuracy, loss = (own[name] - whole[name][own.index] for name in ("accuracy", "log_loss"))
+        _, task, regime = accuracy.idxmin()
+        table[rule] = {
+            "accuracy": f"{accuracy.mean():+.2f}",
+            "at worst": f"{accuracy.min():+.1f}",
+            "where": f"{task}; {regime}",
+            "log loss": f"{loss.mean():+.3f}",
+            "at its worst": f"{loss.max():+.2f}",
+        }
+    return pages.markdown(pd.DataFrame(table).T.rename_axis("without"))
 
 
 def _percent(table: pd.DataFrame) -> str:

@@ -30,7 +30,7 @@ REGIMES = {
 }
 _SOME = ("10", "40", "100", CORRECTIONS, NOISY)
 LINEAR, TREES, TEACHERS = "labels alone, linear", "boosted trees", "teachers alone"
-PLAIN = "plain distillation"
+PLAIN, INFORMED = "plain distillation", "auto, class_prior"
 _LEAST_PROBABILITY = 1e-6
 
 
@@ -45,6 +45,7 @@ class Contender(NamedTuple):
 #: With every label, a vote, Dawid-Skene and `auto` without teachers all are the labels alone.
 CONTENDERS = {
     "auto": Contender(Auto(), (NONE, *_SOME, ALL)),
+    INFORMED: Contender(Auto(), (NONE, *_SOME)),
     PLAIN: Contender(Hinton(temperature=1.0), (NONE, *_SOME, ALL)),
     "vote": Contender(Vote(), (NONE, *_SOME)),
     "mean": Contender(Vote(soft=True), (NONE, *_SOME)),
@@ -97,17 +98,19 @@ def measure(
     if task.is_table:
         tables.append(cells.cell(f"{TREES} on {name}", digest, lambda: _trees(task)))
     for label, contender in CONTENDERS.items():
+        if label == INFORMED:
+            contender = contender._replace(method=Auto(class_prior=task.shares))
         if label in methods and not _is_redundant(label, task):
             table = cells.cell(
                 f"{label} on {name}",
                 (digest, task.pool, student, budget, contender, cells.version(contender.method)),
-                functools.partial(_train, task, contender, budget, devices),
+                functools.partial(train, task, contender, budget, devices),
             )
             tables.append(table.assign(method=label))
     table = pd.concat(tables).astype({"regime": str})
     unlabelled = table[table["method"].isin(["uhc", TREES])]  # They stand in every regime.
     repeated = [unlabelled.assign(regime=regime) for regime in REGIMES[task.kind][1:]]
-    alone = _scores(task, normalised(teachers_mean(task)[task.pool :]))
+    alone = _tested(task, normalised(teachers_mean(task)[task.pool :]))
     return pd.concat([table, *repeated, pd.DataFrame([alone]).assign(method=TEACHERS, regime=NONE)])
 
 
@@ -116,6 +119,7 @@ def _is_redundant(label: str, task: Task) -> bool:
     alone = len(task.teachers) == 1
     return {
         "tc": len({tuple(classes) for _, classes in task.teachers}) == 1,
+        INFORMED: task.shares is None,
         "Dawid-Skene": alone,
         PLAIN: not alone,  # With several teachers, it is their mean.
         "mean": task.kind == STRONG,
@@ -124,13 +128,16 @@ def _is_redundant(label: str, task: Task) -> bool:
     }.get(label, False)
 
 
-def _scores(task: Task, probs: np.ndarray) -> dict[str, float]:
-    """Of the test rows' `probs`. A row of zeros is wrong."""
-    y = task.y[task.pool :]
+def scores(y: np.ndarray, probs: np.ndarray) -> dict[str, float]:
+    """A row of zeros is wrong."""
     return {
         "accuracy": np.mean(probs.any(1) & (probs.argmax(1) == y)),
         "log_loss": -np.log(probs[np.arange(len(y)), y].clip(_LEAST_PROBABILITY)).mean(),
     }
+
+
+def _tested(task: Task, probs: np.ndarray) -> dict[str, float]:
+    return scores(task.y[task.pool :], probs)
 
 
 def _numbers(task: Task) -> np.ndarray:
@@ -140,7 +147,7 @@ def _numbers(task: Task) -> np.ndarray:
     return task.x.reshape(len(task.x), -1)
 
 
-def _train(task: Task, contender: Contender, budget: Budget, devices: int | None) -> pd.DataFrame:
+def train(task: Task, contender: Contender, budget: Budget, devices: int | None) -> pd.DataFrame:
     regimes = [regime for regime in REGIMES[task.kind] if regime in contender.regimes]
     # A sweep has one label a row, so each seed's wrong labels go on its own copy of the pool.
     pool = np.arange(task.pool)
@@ -172,14 +179,14 @@ def _train(task: Task, contender: Contender, budget: Budget, devices: int | None
             devices=devices,
         )
     x = task.x[task.pool :]
-    scores = [_scores(task, result.student(row).predict_proba(x)) for row in result.table.index]
+    found = [_tested(task, result.student(row).predict_proba(x)) for row in result.table.index]
     runs = result.table[["split", "seed"]].rename(columns={"split": "regime"})
-    return runs.join(pd.DataFrame(scores, runs.index))
+    return runs.join(pd.DataFrame(found, runs.index))
 
 
 def _linear(task: Task, budget: Budget) -> pd.DataFrame:
     """Logistic regression on the labels: what a user would try before any student."""
-    x, scores = _numbers(task), []
+    x, found = _numbers(task), []
     for regime in REGIMES[task.kind][1:]:
         for seed in budget.seeds[: 1 if regime == ALL else None]:
             rows, given = labels(task, regime, seed)
@@ -191,8 +198,8 @@ def _linear(task: Task, budget: Budget) -> pd.DataFrame:
                     warnings.simplefilter("ignore", UserWarning)
                     model.fit(x[rows], given)
                 probs[:, model.classes_] = model.predict_proba(x[task.pool :])
-            scores.append({"method": LINEAR, "regime": regime, "seed": seed} | _scores(task, probs))
-    return pd.DataFrame(scores)
+            found.append({"method": LINEAR, "regime": regime, "seed": seed} | _tested(task, probs))
+    return pd.DataFrame(found)
 
 
 def _trees(task: Task) -> pd.DataFrame:
@@ -204,4 +211,4 @@ def _trees(task: Task) -> pd.DataFrame:
     probs = np.zeros((len(x) - task.pool, mean.shape[1]))
     # Given one class, scikit-learn still answers with two columns.
     probs[:, trees.classes_] = trees.predict_proba(x[task.pool :])[:, : len(trees.classes_)]
-    return pd.DataFrame([{"method": TREES, "regime": NONE, "seed": 0} | _scores(task, probs)])
+    return pd.DataFrame([{"method": TREES, "regime": NONE, "seed": 0} | _tested(task, probs)])

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from experiments.field.contenders import REGIMES, TEACHERS
+from experiments.field.contenders import INFORMED, REGIMES, TEACHERS
 
 _CELL = ["part", "kind", "task", "regime"]
 
@@ -17,7 +17,8 @@ def leads(summary: pd.DataFrame) -> pd.DataFrame:
     """For each cell, in percent: `auto`, the `best` baseline and its name, and the `lead`."""
     wide = summary.pivot_table("mean", _CELL, "method", sort=False)
     wide = wide.dropna(subset="auto")
-    baselines = 100 * wide.drop(columns=["auto", TEACHERS])  # the teachers are no small student
+    # The teachers are no small student.
+    baselines = 100 * wide.drop(columns=["auto", INFORMED, TEACHERS], errors="ignore")
     table = pd.DataFrame(
         {"auto": 100 * wide["auto"], "best": baselines.max(axis=1), "by": baselines.idxmax(axis=1)}
     )
