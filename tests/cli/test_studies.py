@@ -133,6 +133,25 @@ def test_the_flags_of_training_are_those_of_fit(run):
     np.testing.assert_allclose(found, expected.predict_proba(rows), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_the_classes_shares(run):
+    flags = f"unlabelled.csv {TEACHER} {SMALL} --class-map a=z"
+    run(f"fit {flags} --class-prior z=0.7,b=0.1,c=0.1,d=0.1 --out named")
+    run(f"fit {flags} --class-prior 0.1,0.1,0.1,0.7 --out listed")
+    rows = pd.read_csv("unlabelled.csv")
+    teacher = kdjax.Teacher(sys.modules["study_code"].teacher, list("zbcd"))
+    options = {"model": "mlp", "steps": 12, "options": {"hidden": 8}}
+
+    def probs(prior):
+        estimator = kdjax.StudentClassifier([teacher], class_prior=prior, **options)
+        return estimator.fit(rows).predict_proba(rows)
+
+    expected = probs([0.1, 0.1, 0.1, 0.7])
+    assert expected[:, -1].mean() > probs("uniform")[:, -1].mean()
+    for folder in ("named", "listed"):
+        np.testing.assert_allclose(kdjax.load(folder).predict_proba(rows), expected, atol=1e-5)
+
+
 def test_a_dry_run_counts_the_rows_that_are_then_sent(run):
     line = f"sweep train.csv {TEACHER} {SMALL} --method uhc --test test.csv --test-teachers"
     printed = run(f"{line} --out out --dry-run")
