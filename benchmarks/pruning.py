@@ -1,26 +1,30 @@
-"""What `prune=3` saves and costs on three real sweeps, beside Optuna's pruner over PyTorch.
+"""What pruning and sampling save and cost on real sweeps, beside Optuna over PyTorch.
 
 Each contender runs in a new process, so its time includes compilation. The results go to
-benchmarks/results and to the table in docs/results/pruning.md.
+benchmarks/results and to the tables in docs/results/pruning.md.
 """
 
 import argparse
+import itertools
 import math
 import multiprocessing
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 
-import kdjax
 from benchmarks import tables
-from benchmarks.studies import STUDIES, Data, Pick, Study
+from benchmarks.studies import SEARCHES, STUDIES, Data, Pick, Range, Study
 from experiments import datasets, pages
+from kdjax import Teacher, fit, sweep
 
 _TEACHER_ROWS, _TRAINING_ROWS, _VALIDATION_ROWS = 3000, 4000, 1500
+_FIXED_DROPOUT = 0.25
 
 
 def load(study: Study) -> Data:
@@ -39,7 +43,7 @@ def load(study: Study) -> Data:
     # Every contender gets the rows as kdjax would scale them.
     shape = (-1, *study.work.row_shape)
     options: dict[str, Any] = {"method": "supervised", "model": study.work.kind, "steps": 1}
-    scaling = kdjax.fit(x[train].reshape(shape), y[train], **options).scaling
+    scaling = fit(x[train].reshape(shape), y[train], **options).scaling
 
     def part(x: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = np.asarray(scaling(x.reshape(shape).astype(np.float32)))
@@ -49,38 +53,55 @@ def load(study: Study) -> Data:
     return Data(part(x[train], y[train]), probs, part(x[held], y[held]), part(*test))
 
 
-def with_kdjax(study: Study, data: Data, prune: int | None) -> Pick:
+def with_kdjax(study: Study, data: Data, **options: Any) -> Pick:
+    compiled = []
+
+    def note(event: str, duration_secs: float, **details: object) -> None:
+        if event.endswith("backend_compile_duration"):
+            compiled.append(str(details["fun_name"]))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    grid = {n: x.distribution() if isinstance(x, Range) else x for n, x in study.grid.items()}
     start = time.perf_counter()
-    result = kdjax.sweep(
+    result = sweep(
         *data.train,
-        teachers=[kdjax.Teacher.from_probs(data.probs)],
+        teachers=[Teacher.from_probs(data.probs)],
         method="hinton",
         model=study.work.kind,
-        grid=study.grid,
+        grid=grid,
+        samples=study.samples,
+        seeds=[study.seed],
         validation=data.validation,
         steps=study.steps,
         batch_size=study.work.batch_size,
-        prune=prune,
         scale=False,
         progress=False,
+        **options,
     )
     seconds, row = time.perf_counter() - start, result.table.loc[result.best_row]
-    accuracy = np.mean(result.best.predict(data.test[0]) == data.test[1])
-    return Pick(seconds, int(result.table["steps"].sum()), row["val_accuracy"], float(accuracy))
+    counts = sum("advance" in name for name in compiled), len(compiled)
+    accuracy = float(np.mean(result.best.predict(data.test[0]) == data.test[1]))
+    return Pick(seconds, int(result.table["steps"].sum()), row["val_accuracy"], accuracy, *counts)
 
 
 def measure(contender: str, study: Study, data: Data) -> Pick:
-    if contender == "Optuna":
+    if contender.startswith("Optuna"):
         from benchmarks import with_optuna
 
-        return with_optuna.search(study, data)
+        return with_optuna.search(study, data, halving=contender == "Optuna")
+    if contender.startswith("rates"):
+        rates = study._replace(grid={"learning_rate": study.grid["learning_rate"]})
+        return with_kdjax(rates, data, dropout=0.0 if contender == "rates" else _FIXED_DROPOUT)
     return with_kdjax(study, data, prune=3 if contender == "pruned" else None)
 
 
-def write_page(table: pd.DataFrame) -> None:
-    seconds, accuracy = (
-        table.pivot_table(name, "study", "contender", sort=False) for name in ("seconds", "test")
-    )
+def by_contender(table: pd.DataFrame, *names: str) -> list[pd.DataFrame]:
+    """The means over seeds."""
+    return [table.pivot_table(name, "study", "contender", sort=False) for name in names]
+
+
+def grids_table(table: pd.DataFrame) -> dict[str, pd.Series]:
+    seconds, accuracy = by_contender(table, "seconds", "test")
     shown = {
         "whole sweep": seconds["whole"].map("{:.0f} s".format),
         "`prune=3`": seconds["pruned"].map("{:.1f} s".format),
@@ -88,27 +109,86 @@ def write_page(table: pd.DataFrame) -> None:
         "Optuna": seconds["Optuna"].map("{:.0f} s".format),
     }
     names = {"whole": "whole", "pruned": "pruned", "Optuna": "Optuna's"}
-    shown |= {f"{names[n]} pick": (100 * accuracy[n]).map("{:.1f}".format) for n in names}
-    text = pages.markdown(pd.DataFrame(shown).rename_axis(None))
-    tables.insert("pruning.md", "pruning", f"{text}\n\nMeasured on {table['hardware'][0]}.")
+    return shown | {f"{names[n]} pick": (100 * accuracy[n]).map("{:.1f}".format) for n in names}
+
+
+def axes_table(table: pd.DataFrame) -> dict[str, pd.Series]:
+    seconds, compilations = by_contender(table, "seconds", "compilations")
+    shown = {
+        "five settings": seconds["whole"].map("{:.1f} s".format),
+        "its compilations": compilations["whole"].map("{:.0f}".format),
+    }
+    for name in ("rates", "rates with dropout"):
+        ratios = (seconds["whole"] / seconds[name]).map(" ({:.2f}×)".format)
+        shown[name] = seconds[name].map("{:.1f} s".format) + ratios
+    return shown
+
+
+def searches_table(table: pd.DataFrame) -> dict[str, pd.Series]:
+    names = {"pruned": "kdjax", "Optuna": "Optuna, halving", "Optuna, median": "Optuna, median"}
+    runs = table.groupby([table["study"], table["contender"].map(names)], sort=False)
+    seconds, picks = runs["seconds"].mean(), 100 * runs["test"].agg(["mean", "min", "max"])
+    ours = seconds.groupby("study", sort=False).transform("first")
+    return {
+        "time": seconds.map("{:.1f} s".format),
+        "times kdjax's": (seconds / ours).map("{:.1f}".format),
+        "steps": runs["steps"].mean().map("{:,.0f}".format),
+        "pick": picks.apply(lambda row: "{:.1f} ({:.1f} to {:.1f})".format(*row), axis="columns"),
+    }
+
+
+class Part(NamedTuple):
+    """One table of the page."""
+
+    studies: list[Study]
+    contenders: tuple[str, ...]
+    seeds: int
+    columns: Callable[[pd.DataFrame], dict[str, pd.Series]]
+
+
+# Dropout and planning weigh most where the steps are small.
+_SMALL = [study._replace(steps=1500) for study in SEARCHES[1:]]
+PARTS = {
+    "pruning": Part(STUDIES, ("pruned", "whole", "Optuna"), 1, grids_table),
+    "axes": Part(_SMALL, ("whole", "rates", "rates with dropout"), 1, axes_table),
+    "searches": Part(SEARCHES, ("pruned", "Optuna", "Optuna, median"), 2, searches_table),
+}
+
+
+def run(part: Part) -> pd.DataFrame:
+    rows = []
+    for study in part.studies:
+        data = load(study)
+        settings = study.samples or math.prod(map(len, study.grid.values()))
+        for seed, contender in itertools.product(range(part.seeds), part.contenders):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                pick = process.submit(measure, contender, study._replace(seed=seed), data).result()
+            row = {"study": study.name, "settings": settings, "contender": contender, "seed": seed}
+            rows.append(row | pick._asdict())
+            print(rows[-1], flush=True)
+    return pd.DataFrame(rows)
+
+
+def as_text(part: Part, table: pd.DataFrame) -> str:
+    shown = pd.DataFrame(part.columns(table))
+    shown = shown.rename_axis([""] * shown.index.nlevels).reset_index(allow_duplicates=True)
+    return pages.markdown(shown, index=False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--quick", action="store_true", help="a trial, which writes nothing")
-    quick = parser.parse_args().quick
-    rows = []
-    for study in [STUDIES[1].shrunk()] if quick else STUDIES:
-        data, settings = load(study), math.prod(map(len, study.grid.values()))
-        for contender in ("pruned", "whole", "Optuna"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                pick = process.submit(measure, contender, study, data).result()
-            rows.append({"study": study.name, "settings": settings, "contender": contender})
-            rows[-1] |= pick._asdict()
-            print(rows[-1], flush=True)
-    if not quick:
-        tables.write("pruning", pd.DataFrame(rows))
-        write_page(pd.read_csv(tables.FOLDER / "pruning.csv"))
+    options = parser.parse_args()
+    for name in options.only:
+        part = PARTS[name]
+        if options.quick:
+            print(as_text(part, run(part._replace(studies=[part.studies[1].shrunk()], seeds=1))))
+            continue
+        tables.write(name, run(part))
+        table = pd.read_csv(tables.FOLDER / f"{name}.csv")
+        text = f"{as_text(part, table)}\n\nMeasured on {table['hardware'][0]}."
+        tables.insert("pruning.md", "pruning", text, part=name)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,11 @@ def write(name: str, table: pd.DataFrame) -> None:
     print(table.to_string())
 
 
-def insert(page: str, script: str, text: str) -> None:
-    """Puts `text` between the marks that `script` has in a page of results."""
+def insert(page: str, script: str, text: str, part: str = "") -> None:
+    """Puts `text` between the marks that `script`, or a `part` of it, has in a page of results."""
     path = CHECKOUT / "docs/results" / page
-    between = rf"(<!-- Written by benchmarks/{script}.py -->\n).*?(<!-- End -->)"
+    command = f"{script}.py --only {part}" if part else f"{script}.py"
+    between = rf"(<!-- Written by benchmarks/{command} -->\n).*?(<!-- End -->)"
     old = path.read_text(encoding="utf-8")
     new = re.sub(between, lambda found: f"{found[1]}{text}\n{found[2]}", old, flags=re.S)
     path.write_text(new, encoding="utf-8")

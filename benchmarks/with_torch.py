@@ -25,9 +25,10 @@ def check_platform(jax_platform: str) -> None:
 class Network(nn.Module):
     """The same function as kdjax's student, on rows in the same layout."""
 
-    def __init__(self, work: Workload):
+    def __init__(self, work: Workload, dropout: float = 0.0):
         super().__init__()
         self.kind = work.kind
+        self.dropout = dropout
         if work.kind == "lstm":
             sizes = (work.row_shape[-1], work.hidden, work.layers)
             self.lstm = nn.LSTM(*sizes, batch_first=True, bidirectional=work.directions == 2)
@@ -41,7 +42,8 @@ class Network(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.kind == "mlp":
-            return self.head(self.dense0(x.flatten(1)).relu())
+            x = self.dense0(x.flatten(1)).relu()
+            return self.head(nn.functional.dropout(x, self.dropout, self.training))
         if self.kind == "lstm":
             final = self.lstm(x)[1][0]
             return self.head(
