@@ -85,10 +85,10 @@ def with_kdjax(study: Study, data: Data, **options: Any) -> Pick:
 
 
 def measure(contender: str, study: Study, data: Data) -> Pick:
-    if contender.startswith("Optuna"):
+    if contender == "Optuna":
         from benchmarks import with_optuna
 
-        return with_optuna.search(study, data, halving=contender == "Optuna")
+        return with_optuna.search(study, data)
     if contender.startswith("rates"):
         rates = study._replace(grid={"learning_rate": study.grid["learning_rate"]})
         return with_kdjax(rates, data, dropout=0.0 if contender == "rates" else _FIXED_DROPOUT)
@@ -125,15 +125,16 @@ def axes_table(table: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def searches_table(table: pd.DataFrame) -> dict[str, pd.Series]:
-    names = {"pruned": "kdjax", "Optuna": "Optuna, halving", "Optuna, median": "Optuna, median"}
-    runs = table.groupby([table["study"], table["contender"].map(names)], sort=False)
-    seconds, picks = runs["seconds"].mean(), 100 * runs["test"].agg(["mean", "min", "max"])
-    ours = seconds.groupby("study", sort=False).transform("first")
+    seconds, steps, accuracy = by_contender(table, "seconds", "steps", "test")
+    names = {"pruned": "kdjax", "Optuna": "Optuna"}
     return {
-        "time": seconds.map("{:.1f} s".format),
-        "times kdjax's": (seconds / ours).map("{:.1f}".format),
-        "steps": runs["steps"].mean().map("{:,.0f}".format),
-        "pick": picks.apply(lambda row: "{:.1f} ({:.1f} to {:.1f})".format(*row), axis="columns"),
+        **{name: seconds[key].map("{:.1f} s".format) for key, name in names.items()},
+        "times faster": (seconds["Optuna"] / seconds["pruned"]).map("{:.1f}".format),
+        **{f"{name}'s steps": steps[key].map("{:,.0f}".format) for key, name in names.items()},
+        **{
+            f"{name}'s pick": (100 * accuracy[key]).map("{:.1f}".format)
+            for key, name in names.items()
+        },
     }
 
 
@@ -142,25 +143,24 @@ class Part(NamedTuple):
 
     studies: list[Study]
     contenders: tuple[str, ...]
-    seeds: int
     columns: Callable[[pd.DataFrame], dict[str, pd.Series]]
 
 
 # Dropout and planning weigh most where the steps are small.
 _SMALL = [study._replace(steps=1500) for study in SEARCHES[1:]]
 PARTS = {
-    "pruning": Part(STUDIES, ("pruned", "whole", "Optuna"), 1, grids_table),
-    "axes": Part(_SMALL, ("whole", "rates", "rates with dropout"), 1, axes_table),
-    "searches": Part(SEARCHES, ("pruned", "Optuna", "Optuna, median"), 2, searches_table),
+    "pruning": Part(STUDIES, ("pruned", "whole", "Optuna"), grids_table),
+    "axes": Part(_SMALL, ("whole", "rates", "rates with dropout"), axes_table),
+    "searches": Part(SEARCHES, ("pruned", "Optuna"), searches_table),
 }
 
 
-def run(part: Part) -> pd.DataFrame:
+def run(part: Part, seeds: int) -> pd.DataFrame:
     rows = []
     for study in part.studies:
         data = load(study)
         settings = study.samples or math.prod(map(len, study.grid.values()))
-        for seed, contender in itertools.product(range(part.seeds), part.contenders):
+        for seed, contender in itertools.product(range(seeds), part.contenders):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 pick = process.submit(measure, contender, study._replace(seed=seed), data).result()
             row = {"study": study.name, "settings": settings, "contender": contender, "seed": seed}
@@ -170,22 +170,21 @@ def run(part: Part) -> pd.DataFrame:
 
 
 def as_text(part: Part, table: pd.DataFrame) -> str:
-    shown = pd.DataFrame(part.columns(table))
-    shown = shown.rename_axis([""] * shown.index.nlevels).reset_index(allow_duplicates=True)
-    return pages.markdown(shown, index=False)
+    return pages.markdown(pd.DataFrame(part.columns(table)).rename_axis(None))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seeds", type=int, default=1, help="over which the tables take means")
     parser.add_argument("--quick", action="store_true", help="a trial, which writes nothing")
     options = parser.parse_args()
     for name in options.only:
         part = PARTS[name]
         if options.quick:
-            print(as_text(part, run(part._replace(studies=[part.studies[1].shrunk()], seeds=1))))
+            print(as_text(part, run(part._replace(studies=[part.studies[1].shrunk()]), seeds=1)))
             continue
-        tables.write(name, run(part))
+        tables.write(name, run(part, options.seeds))
         table = pd.read_csv(tables.FOLDER / f"{name}.csv")
         text = f"{as_text(part, table)}\n\nMeasured on {table['hardware'][0]}."
         tables.insert("pruning.md", "pruning", text, part=name)

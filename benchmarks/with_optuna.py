@@ -20,19 +20,16 @@ from benchmarks.with_torch import Network
 _UNSET = {"temperature": 4.0, "weight": 1.0, "weight_decay": 0.0, "b2": 0.999}
 
 
-def search(study: Study, data: Data, *, halving: bool = True) -> Pick:
-    """A process of one thread on each core, which is how Optuna advises to fill a machine.
-
-    Its pruner is successive halving, or else its default, which follows the median.
-    """
+def search(study: Study, data: Data) -> Pick:
+    """A process of one thread on each core, which is how Optuna advises to fill a machine."""
     torch.set_num_threads(1)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)])  # It imports much on first use.
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        search, fork = _open(study, Path(folder), halving), multiprocessing.get_context("fork")
+        search, fork = _open(study, Path(folder)), multiprocessing.get_context("fork")
         workers = [
-            fork.Process(target=_work, args=(study, data, Path(folder), halving, number))
+            fork.Process(target=_work, args=(study, data, Path(folder), number))
             for number in range(joblib.cpu_count())
         ]
         for worker in workers:
@@ -54,27 +51,26 @@ def _rungs(study: Study) -> list[int]:
     return [max(1, study.steps // 3**count) * 3**power for power in range(count)]
 
 
-def _open(study: Study, folder: Path, halving: bool, worker: int = 0) -> optuna.Study:
+def _open(study: Study, folder: Path, worker: int = 0) -> optuna.Study:
     sampler: optuna.samplers.BaseSampler
     if study.samples:  # Workers with one seed would begin with the same points.
         sampler = optuna.samplers.TPESampler(seed=1000 * study.seed + worker)
     else:
         sampler = optuna.samplers.GridSampler(study.grid, seed=0)
-    by_rungs = optuna.pruners.SuccessiveHalvingPruner(_rungs(study)[0], reduction_factor=3)
     return optuna.create_study(
         study_name="search",
         storage=JournalStorage(JournalFileBackend(str(folder / "journal"))),
         sampler=sampler,
-        pruner=by_rungs if halving else optuna.pruners.MedianPruner(),
+        pruner=optuna.pruners.SuccessiveHalvingPruner(_rungs(study)[0], reduction_factor=3),
         direction="maximize",
         load_if_exists=True,
     )
 
 
-def _work(study: Study, data: Data, folder: Path, halving: bool, worker: int) -> None:
+def _work(study: Study, data: Data, folder: Path, worker: int) -> None:
     (x, y), held = _tensors(data.train), _tensors(data.validation)
     probs, size = torch.tensor(data.probs), study.work.batch_size
-    rungs = _rungs(study) if halving else []
+    rungs = _rungs(study)
 
     def objective(trial: optuna.Trial) -> float:
         setting = _UNSET | {name: _suggest(trial, name, one) for name, one in study.grid.items()}
@@ -105,14 +101,14 @@ def _work(study: Study, data: Data, folder: Path, halving: bool, worker: int) ->
             if step % interval == 0 or step in (*rungs, study.steps):
                 if (accuracy := _accuracy(network, held)) >= best:
                     best, weights = accuracy, copy.deepcopy(network.state_dict())
-                if step in (*rungs, study.steps) or not halving:
+                if step in (*rungs, study.steps):
                     trial.report(best, step)
-                    if step < study.steps and trial.should_prune():
-                        raise optuna.TrialPruned
+                if step in rungs and trial.should_prune():
+                    raise optuna.TrialPruned
         torch.save(weights, folder / f"{trial.number}.pt")
         return best
 
-    search = _open(study, folder, halving, worker)
+    search = _open(study, folder, worker)
     # A grid stops by itself. Running trials count, so that no more than the samples begin.
     enough = [optuna.study.MaxTrialsCallback(study.samples, None)] if study.samples else []
     search.optimize(objective, callbacks=enough)
