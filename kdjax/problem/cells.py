@@ -191,7 +191,8 @@ def as_seconds(cells: pd.Series, where: Where, format: str | None) -> np.ndarray
 def have_zones(cells: pd.Series) -> np.ndarray:
     """Whether each of these dates names its time zone."""
     if types.is_datetime64_any_dtype(cells):
-        return np.full(len(cells), cells.dt.tz is not None)
+        is_naive = isinstance(cells.dtype, np.dtype) or cells.dt.tz is None  # `dt` is slow.
+        return np.full(len(cells), not is_naive)
     places, text = _tidied(cells)
     return _matching(_ZONE.search, text)[places]
 

@@ -61,8 +61,15 @@ def compare(
 
     names = [*record.points[0], *(["split"] if by_split else [])]
     values = record.summary(by_split=by_split, with_teachers=True).loc[found.index, names]
+    values = values.astype(dict.fromkeys(_gapped_counts(record), "Int64"))
     values = values.rename(columns={name: f"{name}_setting" for name in found})  # such as a `p`
     return pd.concat([values, found], axis="columns").rename_axis(None)
+
+
+def _gapped_counts(record: Record) -> list[str]:
+    """The whole numbers that only some settings have, which pandas would turn into floats."""
+    kinds = {name: {type(point[name]) for point in record.points} for name in record.points[0]}
+    return [name for name, own in kinds.items() if own == {int, type(None)}]
 
 
 def _runs(record: Record, column: str, by_split: bool) -> pd.DataFrame:

@@ -83,6 +83,13 @@ def test_a_lone_setting_that_is_called_p():
     assert found[["p_setting", "difference", "pairs"]].to_numpy().tolist() == [[0.1, 0, 3]]
 
 
+def test_a_whole_number_stays_whole_beside_a_setting_that_lacks_it():
+    points = [{"method": "supervised", "k": None}, {"method": "top_k", "k": 2}]
+    record = Record(result().table[:12], points, np.arange(12) // 6, "val_log_loss", -1, None, None)
+    latex = to_latex(kdjax.SweepResult(record).compare(BASELINE))
+    assert "supervised & -- &" in latex and r"top\_k & 2 &" in latex
+
+
 CODE = [
     ("optimizer", "lion", optax.lion),
     ("optimizer", "sgd(momentum=0.9)", functools.partial(optax.sgd, momentum=0.9)),
