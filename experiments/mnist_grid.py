@@ -29,7 +29,7 @@ def prepare(devices: int | None = None, *, quick: bool = False) -> Task:
     """The target rows, and what the teacher says about them."""
     data, cuts = mmnist.target([0], share=0.01 if quick else 0.1)
     teacher = mmnist.source_cnn((3, 7), steps=3 if quick else 800, devices=devices)
-    return Task(data, cuts[0], teacher.predict_proba(data.x), teacher.classes)
+    return Task(data, cuts[0], teacher.predict_proba(data.x), tuple(map(int, teacher.classes)))
 
 
 def run(task: Task, devices: int | None = None, epochs: int = EPOCHS) -> pd.DataFrame:

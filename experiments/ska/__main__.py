@@ -41,7 +41,8 @@ def main() -> None:
     with command_line.running(parser) as options:
         budget = design.authors_budget if options.full else design.default_budget
         budget = design.quick_budget if options.quick else budget
-        runs, whole = [], set(options.methods) == set(METHODS)
+        whole = set(options.methods) == set(METHODS)
+        runs: list[pd.DataFrame] = []
         for dataset in options.datasets:
             cells = [cell for cell in design.CELLS if cell.dataset == dataset]
             methods = set(options.methods)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Hashable
 
 import jax
 
@@ -32,7 +31,7 @@ def count(
 
 def _most_augmented(plan: Plan) -> int:
     """The rows of every batch, if no run has begun, ends early or leaves a row out."""
-    dataset, most = plan.dataset, Counter[Hashable]()
+    dataset, most = plan.dataset, Counter[object]()
     # Each host asks for itself, and on the device each group of runs does.
     alone = jax.process_count() > 1 or any(one.traced for one in plan.queries.teachers.values())
     for place, setting in enumerate(plan.settings):

@@ -123,6 +123,7 @@ def _pooling(graph: Graph, node: NodeProto) -> NodeProto:
         return node
     order = [0, rank - 1, *range(1, rank - 1)]  # ONNX has the channels first
     x = graph("Transpose", graph("Squeeze", node.input[0], [0, 1]), perm=order)
-    x = graph("MaxPool", x, **{name: own[:, 1:-1].ravel().tolist() for name, own in sizes.items()})
+    inner: dict[str, Any] = {name: own[:, 1:-1].ravel().tolist() for name, own in sizes.items()}
+    x = graph("MaxPool", x, **inner)
     x = graph("Unsqueeze", graph("Transpose", x, perm=np.argsort(order).tolist()), [0, 1])
     return helper.make_node("Identity", [x], node.output[:1])

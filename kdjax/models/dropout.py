@@ -60,8 +60,8 @@ def _traced_dropout(
     context: InterceptorContext,
 ) -> Any:
     layer = context.module
-    is_dropout = type(layer) is nn.Dropout and context.method_name == "__call__"
-    if is_dropout and isinstance(layer.rate, jax.Array):
+    is_call = context.method_name == "__call__"
+    if is_call and type(layer) is nn.Dropout and isinstance(layer.rate, jax.Array):
         return _dropped(layer, *args, **kwargs)
     return call(*args, **kwargs)
 

@@ -84,4 +84,4 @@ def _shares(old: np.ndarray, codes: np.ndarray) -> np.ndarray:
     counts = np.bincount(codes, minlength=len(old))
     old = np.pad(old, (0, len(counts) - len(old)))
     fresh = np.where(old > 0, 0, _NEW_ROWS * counts / len(codes))
-    return np.float32((1 - fresh.sum()) * old + fresh)
+    return ((1 - fresh.sum()) * old + fresh).astype(np.float32)

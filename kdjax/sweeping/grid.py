@@ -96,7 +96,7 @@ class Grid:
         """For each pair of a method and a model, the one that has the field, if one has."""
         kinds = ([one.get(kind, [self.fixed.get(kind)]) for kind in _KINDS] for one in self._axes)
         pairs = (pair for both in kinds for pair in itertools.product(*both))
-        return [_owner(field, *pair, of_modules) for pair in pairs]
+        return [_owner(field, method, model, of_modules) for method, model in pairs]
 
     @property
     def reads_lengths(self) -> bool:
@@ -341,7 +341,7 @@ def _setting(
     )
     ours |= free & {*YIELDING, *optimizers.arguments_of(optimizer)}
     given = {name: values.pop(name) for name in list(values) if name in ours}
-    defaults = {"learning_rate": model.default_learning_rate, **suggested}
+    defaults: dict[str, Any] = {"learning_rate": model.default_learning_rate, **suggested}
     if "default_ema" not in known:
         defaults["ema"] = method.default_ema
     how = training.checked(optimizer, given, defaults)

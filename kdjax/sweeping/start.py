@@ -237,14 +237,15 @@ class Start(NamedTuple):
         rows, count = other.described.encoder.trial_rows()[0], len(other.described.classes)
         with warnings.catch_warnings(action="ignore"):  # The trial rows have unseen values.
             logits = [one.described.logits(one.variables, rows)[:, :count] for one in (self, other)]
-        return np.allclose(*softmax(logits, axis=-1), rtol=0, atol=_SAME)
+        ours, theirs = softmax(logits, axis=-1)
+        return np.allclose(ours, theirs, rtol=0, atol=_SAME)
 
     def _check_ids(self, rows: Rows) -> None:
         every = np.arange(len(rows.values))
         blocks = (rows.values[block] for block in lazy.blocks(every, rows.values))
         highest = np.concatenate([block.reshape(len(block), -1).max(1) for block in blocks])
         student = Trained(self.described.model, self.variables, self.described.encoder.scaling)
-        if not np.isfinite(student.logits(*rows.take(highest.argmax(keepdims=True)))).all():
+        if not np.isfinite(student.logits(*rows.take(highest.argmax(0, keepdims=True)))).all():
             raise InputError(
                 f"The student has no answer for the id {highest.max()}, which its embedding may "
                 f"not have. {option('start_from=')} keeps the size of a vocabulary."

@@ -42,7 +42,7 @@ def checked(
     )
 
 
-def _value(name: str, value: Any) -> object:
+def _value(name: str, value: Any) -> Any:
     if name == "schedule":
         return _schedule(value)
     return _count(name, value) if name in COUNTS else _rate(name, value)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import chex
 import jax
@@ -308,7 +308,7 @@ class Engine:
     def _trained(self, member: RunStage) -> Trained:
         snapshot, run = self._snapshot(member), member.run
         assert snapshot
-        weights = snapshot.best or Weights.of(snapshot.state)
+        weights = snapshot.best or Weights.of(cast(RunState, snapshot.state))
         return Trained(member.model, weights.variables, run.problem.scaling, weights.extra)
 
     def _steps_taken(self, members: Iterable[RunStage]) -> int:

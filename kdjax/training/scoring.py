@@ -201,7 +201,7 @@ class Scorer:
                 places[chosen], np.asarray(totals.logits)[chosen], strict=True
             ):
                 held = splits[place]
-                for column in np.flatnonzero(~is_ours):
+                for column in np.flatnonzero(~is_ours).tolist():
                     metric = self._metrics[column]
                     scores[place, column] = metric(logits[None, : len(held.rows)], held)[0]
         return scores
