@@ -18,6 +18,7 @@ from benchmarks import tables
 from benchmarks.memory import each_alone, peak_megabytes
 from experiments.field import contenders, tasks
 from experiments.hardware import describe
+from experiments.ska import design, teachers
 from kdjax.geometry.simplex import choices, normalised, with_labels
 from kdjax.geometry.structure import Structure
 from kdjax.methods import Auto, Problem, Targets, Trained
@@ -28,7 +29,6 @@ from kdjax.problem.rows import select
 from kdjax.teachers.answers import Answers
 
 _SEED = 100  # not one of the field's
-_VARIED = ("Letter, a forest", "AG News, zero-shot models", "YouTube, rules")
 
 Patch: TypeAlias = contextlib.AbstractContextManager[object]
 
@@ -66,6 +66,9 @@ def _patches() -> dict[str, Patch]:
     def teachers_only(structure: object, labels: object, _: object, pooled: Any, *more: Any) -> Any:
         return learners.Learners(pooled[..., None], np.ones(1), np.zeros(1))
 
+    def by_teachers_alone(scores: Any, sure: float, answered: Any, labels: Any, _: float) -> Any:
+        return calibrated(scores, sure, answered, labels, evidence=0)
+
     def no_stand_ins(structure: Any, labels: Any, stand_ins: np.ndarray, weigh: Any) -> Any:
         return taught_labels(structure, labels, 0 * stand_ins, weigh)
 
@@ -90,9 +93,8 @@ def _patches() -> dict[str, Patch]:
         "allowing for wrong labels": replace(learners, "_RANDOM_LABELS", 1e-4),
         "smoothing": replace(beliefs, "_smoothed", lambda structure, scores, *_: scores),
         "sparing better teachers": replace(learners.Learners, "are_outclassed", lambda *_: False),
-        "sparing small classes": replace(beliefs, "_FEW_ROWS_A_CLASS", 0),
         "sparing rows not outvoted": replace(beliefs, "_blended", lambda plain, new, *_: new),
-        "calibrating by labels": replace(beliefs, "_calibrated", lambda *a: calibrated(*a[:-1], 0)),
+        "calibrating by labels": replace(beliefs, "_calibrated", by_teachers_alone),
     }
 
 
@@ -126,12 +128,11 @@ def _remembering(owner: object, name: str) -> Patch:
 
 
 def _tasks() -> Iterator[tuple[str, tasks.Task]]:
-    """The field's development tasks, and variants of some that invite a particular mistake."""
+    """The field's development tasks, and some more that each invite a particular mistake."""
     made = {name: make() for name, make in tasks.DEVELOPMENT.items()}
     yield from made.items()
 
-    letter, news, youtube = (made[name] for name in _VARIED)
-    yield "Letter, 250 rows", letter._replace(pool=250)
+    news, youtube = made["AG News, zero-shot models"], made["YouTube, rules"]
     guesses = np.random.default_rng(0).dirichlet(np.full(4, 0.1), len(news.y))
     misnamed = np.roll(news.teachers[0][0], 1, axis=1)
     useless = [(probs, np.arange(4)) for probs in (guesses, misnamed)]
@@ -139,17 +140,26 @@ def _tasks() -> Iterator[tuple[str, tasks.Task]]:
     one_sided = [rule for rule in youtube.teachers if np.nansum(rule[0][:, 0]) == 0]
     yield "YouTube, rules for one class", youtube._replace(teachers=one_sided)
 
+    churn = made["Churn, strong trees"]
+    probs, classes = churn.teachers[0]
+    answers = np.where(churn.x[["number_customer_service_calls"]] >= 2, probs, np.nan)
+    yield "Churn, a teacher of some rows", churn._replace(teachers=[(answers, classes)])
+
+    x, y = design.load("PED")[1]
+    spans = design.QUICK_TEACHERS["PED"]
+    trained = teachers.train("PED", spans, design.default_budget("PED").teacher_steps)
+    said = [(one.predict_proba(x), np.subtract(one.classes, 1)) for one in trained]
+    yield "Pedestrians, three LSTMs", tasks.Task(x, y - 1, len(y), said, "lstm", tasks.DISJOINT)
+
 
 def _scores_of_targets(task: tasks.Task, regime: str) -> pd.DataFrame:
     """A row for each rule, on the unlabelled rows."""
     pool, (rows, given) = np.arange(task.pool), contenders.labels(task, regime, _SEED)
     y = np.full(task.pool, np.nan)
     y[rows] = given
-    teachers = [kdjax.Teacher.from_probs(p[pool], own, missing="skip") for p, own in task.teachers]
+    boxes = [kdjax.Teacher.from_probs(p[pool], own, missing="skip") for p, own in task.teachers]
     classes = range(task.y.max() + 1)
-    problem = _problem(
-        select(task.x, pool), y, teachers=teachers, model=task.student, classes=classes
-    )
+    problem = _problem(select(task.x, pool), y, teachers=boxes, model=task.student, classes=classes)
     hidden, scores = np.isnan(y), {}
     opinions, weights = _remembering(Structure, "opinions"), _remembering(learners, "fit_weights")
     for rule, patch in _patches().items():

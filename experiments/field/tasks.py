@@ -152,7 +152,9 @@ def _office_thumbnails() -> Rows:
     images, names, groups = datasets.load_office31("amazon")
     distinct = np.unique(groups, return_index=True)[1]
     small = [images[row].reshape(16, 16, 16, 16, 3).mean((1, 3)).ravel() for row in distinct]
-    return Rows(np.float32(small) / 255, np.unique(names[distinct], return_inverse=True)[1])
+    return Rows(
+        np.array(small, np.float32) / 255, np.unique(names[distinct], return_inverse=True)[1]
+    )
 
 
 def _mnist() -> Rows:

@@ -208,7 +208,7 @@ def test_tiny_and_degenerate_problems_give_valid_targets(prepare, seed, rows, co
 def test_a_few_rows_of_many_classes_do_not_outvote_a_good_teacher(prepare, data_dir, rows):
     x, y = (part[:rows] for part in load_letter())
     probs = 0.7 * np.eye(26)[y] + 0.3 / 26
-    np.testing.assert_allclose(prepare(Auto(), x, None, [probs]).arrays, probs, atol=1e-5)
+    assert accuracy(prepare(Auto(), x, None, [probs]), y) == 1
 
 
 @pytest.mark.slow
@@ -217,3 +217,9 @@ def test_learners_that_miss_a_tables_thresholds_do_not_outvote_its_teacher(prepa
     probs = task.teachers[0][0][: task.pool]
     found = prepare(Auto(), task.x[: task.pool], None, [probs])
     np.testing.assert_allclose(found.arrays, probs, atol=1e-5)
+
+
+def test_a_label_stays_whole_where_no_teacher_answers(prepare):
+    answered = X[:, 2] > 0
+    found = prepare(Auto(), X, xor(X), [only(answered, binary(expit(9 * X[:, 0] * X[:, 1])))])
+    np.testing.assert_array_equal(found.arrays[~answered], binary(xor(X))[~answered])

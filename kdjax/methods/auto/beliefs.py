@@ -27,8 +27,6 @@ _MOST_SHARPENING = 3
 _SMOOTHING_ROUNDS = 4
 _ODDS_OF_SMOOTHING = 10
 _LEAST_SMOOTHING = 0.1
-_POOR_LEARNERS = 0.3
-_FEW_ROWS_A_CLASS = 40
 _MOST_UNASKED_TO_OUTVOTE = 0.25
 _LEAST_LIKELIHOOD = 0.02
 _FEW_ROWS_A_DIMENSION = 3
@@ -55,15 +53,17 @@ class Beliefs(NamedTuple):
         """A labelled row keeps some of `probs`: more if teachers lead, and if labels are noisy.
 
         Where much of the labels' entropy is unexplained, as with a risk, a label is one noisy
-        draw, and a good teacher's probability is the better target.
+        draw, and a good teacher's probability is the better target. A row with no answer has
+        only its label.
         """
-        if (labels < 0).all():
-            return self.probs
+        if (labels < 0).all() or not self.committee:
+            return with_labels(self.probs, labels)
         surprise = -_log_likelihoods(self.probs, labels).mean()
         whole = entr(np.bincount(labels[labels >= 0]) / np.sum(labels >= 0)).sum() + 1e-9
         unexplained = np.clip(surprise / whole, 0, 0.9)
         kept = float(self.teachers_say * (1 - self.corrections) * (1 + unexplained) / 2)
-        return kept * self.probs + (1 - kept) * with_labels(self.probs, labels)
+        share = np.float32(kept) * self.committee.answered[:, None]
+        return share * self.probs + (1 - share) * with_labels(self.probs, labels)
 
 
 def infer(
@@ -204,11 +204,9 @@ def _smoothed(
     # get more room, and keep less of the teachers' class shares.
     room = 2 * (classes - 1) / classes
     weight = room * skill * max(0, noise) ** 2
-    # If a class has few rows, even near reaches out of it, and poor learners would pass for noise.
-    in_the_dark = disagreement > _POOR_LEARNERS and answered.sum() < _FEW_ROWS_A_CLASS * classes
     # Specialists err on whole regions of others' classes, however good they are.
     outclassed = not committee.lacks_a_generalist and found.are_outclassed(chosen)
-    if weight < _LEAST_SMOOTHING or in_the_dark or outclassed:
+    if weight < _LEAST_SMOOTHING or outclassed:
         weight = 0
     weights = np.where(answered, weight, 1).astype(np.float32)[:, None]
     if not weights.any():

@@ -33,7 +33,7 @@ def checked(prior: ClassPrior) -> ClassPrior:
 def _numbers(given: object) -> tuple[float, ...]:
     values = np.asarray(given, object).tolist()
     listed = isinstance(values, list) and len(values) > 0
-    if not listed or not all(isinstance(v, numbers.Real) and 0 < v < np.inf for v in values):
+    if not listed or not all(isinstance(v, numbers.Real) and 0 < float(v) < np.inf for v in values):
         raise InputError(
             f"{option('class_prior=')} must be 'uniform', or a positive share for each class, "
             f"not {given!r}."

@@ -42,9 +42,7 @@ def build(
             )
             loudness[list(copies)] = loud / max(len(copies), 1)
     _warn(problem, beliefs, weights)
-    unknown = [
-        name for name, seen in zip(problem.classes, beliefs.probs.any(0), strict=True) if not seen
-    ]
+    unknown = [problem.classes[place] for place in np.flatnonzero(~beliefs.probs.any(0))]
     if shares is not None and unknown:
         warn(
             f"No teacher or label gives the classes {unknown}, so their shares in "
