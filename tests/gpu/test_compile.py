@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import kdjax
 from benchmarks import cards
@@ -162,6 +163,15 @@ def test_a_sweeps_chunk_and_check(name, capfd):
         assert check.memory_analysis().output_size_in_bytes <= 64 * case.runs_a_card
         report += f", and {cards.planned_bytes(check) >> 20} MB for a check"
     print(report)
+
+
+@on_several_cards
+def test_a_sampled_search_with_a_schedule_and_an_average_stays_on_the_cards(capfd):
+    space = {"dropout": stats.uniform(0, 0.5), "b2": stats.uniform(0.9, 0.09)}
+    options = {"samples": 4 * COUNT, "ema": 0.99, "temperature": lambda progress: 2 - progress}
+    sweep = lower(Case(MLP(), (16,)), grid=space, **options)
+    assert sweep.layout.group_size == 4 * COUNT
+    assert not operations(COLLECTIVE, compiled_for_the_card_alone(sweep.chunk, capfd).as_text())
 
 
 @on_several_cards
