@@ -142,10 +142,11 @@ def _tasks() -> Iterator[tuple[str, tasks.Task]]:
 
     churn = made["Churn, strong trees"]
     probs, classes = churn.teachers[0]
-    answers = np.where(churn.x[["number_customer_service_calls"]] >= 2, probs, np.nan)
+    calls = pd.DataFrame(churn.x)[["number_customer_service_calls"]]
+    answers = np.where(calls >= 2, probs, np.nan)
     yield "Churn, a teacher of some rows", churn._replace(teachers=[(answers, classes)])
 
-    x, y = design.load("PED")[1]
+    x, y, *_ = design.load("PED")[1]
     spans = design.QUICK_TEACHERS["PED"]
     trained = teachers.train("PED", spans, design.default_budget("PED").teacher_steps)
     said = [(one.predict_proba(x), np.subtract(one.classes, 1)) for one in trained]

@@ -41,6 +41,7 @@ class Beliefs(NamedTuple):
         committee: The teachers that count.
         teachers_say: Their share in `probs` before smoothing, beside the labels'.
         corrections: The probability that the labels are corrections of the teachers.
+        covered: The rows that the teachers answer, or would if asked. Others keep a label whole.
     """
 
     probs: np.ndarray
@@ -48,21 +49,21 @@ class Beliefs(NamedTuple):
     committee: Committee | None = None
     teachers_say: float = 0.0
     corrections: float = 0.0
+    covered: np.ndarray | None = None
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """A labelled row keeps some of `probs`: more if teachers lead, and if labels are noisy.
 
         Where much of the labels' entropy is unexplained, as with a risk, a label is one noisy
-        draw, and a good teacher's probability is the better target. A row with no answer has
-        only its label.
+        draw, and a good teacher's probability is the better target.
         """
-        if (labels < 0).all() or not self.committee:
+        if (labels < 0).all() or self.covered is None:
             return with_labels(self.probs, labels)
         surprise = -_log_likelihoods(self.probs, labels).mean()
         whole = entr(np.bincount(labels[labels >= 0]) / np.sum(labels >= 0)).sum() + 1e-9
         unexplained = np.clip(surprise / whole, 0, 0.9)
         kept = float(self.teachers_say * (1 - self.corrections) * (1 + unexplained) / 2)
-        share = np.float32(kept) * self.committee.answered[:, None]
+        share = np.float32(kept) * self.covered[:, None]
         return share * self.probs + (1 - share) * with_labels(self.probs, labels)
 
 
@@ -128,7 +129,7 @@ def infer(
         probs = _blended(probs, calibrated(smoothed), answered, labels, evidence)
     probs = _with_shares(probs, shares, ~unasked)
     where = _worth_training(structure, probs, answered | labelled, found.graph_leads(chosen))
-    return Beliefs(probs, where, committee, say, corrections)
+    return Beliefs(probs, where, committee, say, corrections, answered | unasked)
 
 
 def _with_shares(probs: np.ndarray, shares: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
