@@ -55,7 +55,7 @@ def _problem(x: np.ndarray | pd.DataFrame, y: np.ndarray, **options: Any) -> Pro
 def _patches() -> dict[str, Patch]:
     """For each rule that shapes an unlabelled row's target, a context in which it is missing."""
     replace = mock.patch.object
-    calibrated, taught_labels = beliefs._calibrated, learners._taught_labels
+    calibrated, taught_labels = beliefs._calibrated, learners._allowing_for_noise
 
     def having(name: str, value: Callable[[Committee], object]) -> Patch:
         return replace(Committee, name, property(value))
@@ -77,6 +77,7 @@ def _patches() -> dict[str, Patch]:
         "counting copies once": replace(committee, "_originals", lambda said: np.arange(len(said))),
         "silence as a vote": replace(committee, "_silence", lambda *_: np.zeros(1)),
         "judging the teachers": replace(Committee, "judged", lambda self, *_, **__: self),
+        "allowing for rare rules": replace(committee, "_FEW_ROWS", 1e-6),
         "setting the worst aside": replace(committee, "_USELESS_BESIDE_PEER", 0),
         "discounting boldness": having("loudness", lambda self: self.weights),
         "counting the answers": having("strength", lambda self: np.float32(self.answered)),
@@ -84,13 +85,16 @@ def _patches() -> dict[str, Patch]:
         "evening the classes": replace(beliefs, "evened", lambda scores: scores),
         "doubting specialists": replace(committee, "SURE", 1),
         "noticing corrections": replace(Committee, "chance_of_corrections", lambda *_: 0.0),
+        "corrections naming a second choice": replace(Committee, "_foreseen", lambda *_: 0.0),
         "noticing doubtful rows": replace(beliefs, "_typicality", lambda *_: 1.0),
         "scaling the teachers": replace(beliefs, "_face_value", lambda *_: 1.0),
         "the labels' learners": replace(learners, "beside_teachers", teachers_only),
         "teachers vouching for them": replace(learners, "_earned", lambda *_: np.zeros(3)),
         "rival claims": replace(Committee, "claims", lambda self: choices(self.probs) > 0),
-        "stand-ins for labels": replace(learners, "_taught_labels", no_stand_ins),
-        "allowing for wrong labels": replace(learners, "_RANDOM_LABELS", 1e-4),
+        "stand-ins for labels": replace(learners, "_allowing_for_noise", no_stand_ins),
+        "allowing for wrong labels": mock.patch.multiple(
+            learners, _FIRST_NOISE=1e-4, _PRIOR_NOISE=1e-4, _PRIOR_LABELS=1e9
+        ),
         "smoothing": replace(beliefs, "_smoothed", lambda structure, scores, *_: scores),
         "sparing better teachers": replace(learners.Learners, "are_outclassed", lambda *_: False),
         "sparing rows not outvoted": replace(beliefs, "_blended", lambda plain, new, *_: new),

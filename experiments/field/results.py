@@ -19,6 +19,7 @@ def leads(summary: pd.DataFrame) -> pd.DataFrame:
     wide = wide.dropna(subset="auto")
     # The teachers are no small student.
     baselines = 100 * wide.drop(columns=["auto", INFORMED, TEACHERS], errors="ignore")
+    baselines = baselines.dropna(how="all")
     table = pd.DataFrame(
         {"auto": 100 * wide["auto"], "best": baselines.max(axis=1), "by": baselines.idxmax(axis=1)}
     )

@@ -18,6 +18,7 @@ _JUDGING_ROUNDS = 4
 _COMPARED_ROWS = 4000
 _COPY_DISTANCE = 1e-3  # squared, as a share of the answers' variance
 _AGREEMENT_WORTH = 10  # in labels
+_FEW_ROWS = 5
 _USELESS_BESIDE_PEER = 0.2
 _RIVAL_CLAIM = 0.7
 _CORRECTIONS_SOUND_UNSOUND = (0.2, 0.75, 0.05)  # prior probabilities
@@ -102,7 +103,7 @@ class Committee:
     def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> np.ndarray:
         """Each teacher's `kappa` with its peers and the structure, on rows of its own classes."""
         ballots = [weight * vote for weight, vote in zip(weights, self._votes, strict=True)]
-        found = np.zeros(len(weights))
+        found, rows = np.zeros((2, len(weights)))
         for group in np.unique(self._peers, axis=0):
             counted = [ballot * peer for ballot, peer in zip(ballots, group, strict=True)]
             total = structure + tally(self.answers, counted)
@@ -110,8 +111,10 @@ class Committee:
                 own = self.answers.columns[k]
                 others = normalised(np.maximum(total.take(own, 1) - ballots[k], 0))
                 others *= structure.take(own, 1).sum(1, keepdims=True)
-                found[k], _ = kappa(self._votes[k], others)
-        return found
+                found[k], rows[k] = kappa(self._votes[k], others)
+        # A rule that hardly ever speaks is taken to be much like the others.
+        typical = np.average(found, weights=rows + 1e-9)
+        return (rows * found + _FEW_ROWS * typical) / (rows + _FEW_ROWS)
 
     @functools.cached_property
     def _votes(self) -> list[np.ndarray]:
@@ -202,9 +205,9 @@ class Committee:
     def chance_of_corrections(self, structure: np.ndarray, labels: np.ndarray) -> float:
         """The probability that the labelled rows were picked because the teachers got them wrong.
 
-        Such labels nearly all contradict the teachers. In a random sample, sound teachers are
-        right about as often as the `structure` agrees with them, and unsound ones any share of
-        the time.
+        Such labels nearly all contradict the teachers, and name a class that was in doubt. In a
+        random sample, sound teachers are right about as often as the `structure` agrees with
+        them. Unsound ones may be right any share of the time, and their doubts mean nothing.
         """
         if not len(rows := np.flatnonzero((labels >= 0) & self.answered)):
             return 0.0
@@ -214,14 +217,21 @@ class Committee:
         missed = max((choice[rows, labels] < 1 for choice in seen), key=np.sum)
         hits, misses = np.sum(~missed), np.sum(missed)
 
+        foreseen = self._foreseen(structure, rows[missed], labels[missed])
         backed = (structure * chosen)[self.answered].sum(1).mean()
         right, wrong = 0.1 + 4 * backed, 0.1 + 4 * (1 - backed)
         likelihoods = [
-            misses * np.log(0.95) + hits * np.log(0.05),
-            betaln(right + hits, wrong + misses) - betaln(right, wrong),
+            foreseen + misses * np.log(0.95) + hits * np.log(0.05),
+            foreseen + betaln(right + hits, wrong + misses) - betaln(right, wrong),
             betaln(1 + hits, 1 + misses),
         ]
         return float(softmax(np.log(_CORRECTIONS_SOUND_UNSOUND) + likelihoods)[0])
+
+    def _foreseen(self, structure: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> float:
+        """The log of how much likelier these contrary `labels` are than any other classes."""
+        doubts = (structure + self.probs) * (1 - choices(self.probs)) + 1e-6
+        typical = doubts[self.answered].sum(1).mean() / (doubts.shape[1] - 1)
+        return float(np.log(0.25 + 0.75 * doubts[rows, labels] / typical).sum())
 
 
 def _silence(teachers: Answers, labels: np.ndarray) -> np.ndarray:

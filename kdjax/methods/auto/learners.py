@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from kdjax.geometry.embedding import shuffled
 from kdjax.geometry.simplex import choices, leaders, with_labels
@@ -19,7 +20,8 @@ _SPREAD_ALONE = 0.5
 #: Of the teachers' weight, and of the three learners'.
 _SPREADS = np.array([0.5, 0.3, 0.3, 0.3])
 _BIAS_SPREAD = 0.3
-_RANDOM_LABELS = 0.2  # the share that is allowed for
+#: The share of labels that are random: for the first pass, as a prior, and that prior's worth.
+_FIRST_NOISE, _PRIOR_NOISE, _PRIOR_LABELS = 0.2, 0.05, 10
 
 
 class Learners(NamedTuple):
@@ -89,7 +91,9 @@ def taught_by_labels(structure: Structure, labels: np.ndarray, classes: int) -> 
         priors = _WEIGHTS_ALONE, _SPREAD_ALONE, _SPREAD_ALONE
         return Learners(opinions, *fit_weights(opinions, held, likelihood, *priors))
 
-    return _taught_labels(structure, labels, np.zeros((len(labels), classes), np.float32), weigh)
+    return _allowing_for_noise(
+        structure, labels, np.zeros((len(labels), classes), np.float32), weigh
+    )
 
 
 def beside_teachers(
@@ -120,7 +124,7 @@ def beside_teachers(
 
     # The teachers' choices stand in for the labels of a class that has none.
     stand_ins = choices(committee.probs) * committee.probs**2 * ~has_label
-    return _taught_labels(structure, labels, stand_ins, weigh)
+    return _allowing_for_noise(structure, labels, stand_ins, weigh)
 
 
 def _earned(opinions: np.ndarray, rows: np.ndarray, claims: np.ndarray) -> np.ndarray:
@@ -132,10 +136,14 @@ def _earned(opinions: np.ndarray, rows: np.ndarray, claims: np.ndarray) -> np.nd
     return skill**2 * weights
 
 
-def _taught_labels(
+def _allowing_for_noise(
     structure: Structure, labels: np.ndarray, stand_ins: np.ndarray, weigh: Weigh
 ) -> Learners:
-    """Teaches the learners the labels, with every class weighted alike."""
+    """Teaches the learners the labels twice, with every class weighted alike.
+
+    The first pass allows for many wrong labels, and finds how many and which. The second gives
+    each label the weight of its chance of being right.
+    """
     classes, labelled = stand_ins.shape[1], np.flatnonzero(labels >= 0)
     counts = np.bincount(labels[labelled], minlength=classes)
     held = labelled[counts[labels[labelled]] > 1]  # never a class's only label
@@ -143,8 +151,22 @@ def _taught_labels(
     folds = np.full(len(labels), -1)
     folds[held] = np.arange(len(held)) % _FOLDS
 
-    examples = with_labels(stand_ins, labels)
-    examples *= counts[counts > 0].mean() / (examples.sum(0) + 1e-9)
-    likelihood = np.full((len(held), classes), _RANDOM_LABELS / classes, np.float32)
-    likelihood[np.arange(len(held)), labels[held]] += 1 - _RANDOM_LABELS
-    return weigh(structure.opinions(examples, folds), held, likelihood)
+    def examples(wrong: np.ndarray | float) -> np.ndarray:
+        weights = with_labels(stand_ins, labels)
+        weights[held, labels[held]] -= wrong
+        weights *= counts[counts > 0].mean() / (weights.sum(0) + 1e-9)
+        return weights
+
+    def teach(wrong: np.ndarray | float, noise: float) -> Learners:
+        likelihood = np.full((len(held), classes), noise / classes, np.float32)
+        likelihood[np.arange(len(held)), labels[held]] += 1 - noise
+        return weigh(structure.opinions(examples(wrong), folds), held, likelihood)
+
+    if not len(held):
+        return teach(0, _FIRST_NOISE)
+    scores, noise = teach(0, _FIRST_NOISE).scores()[held], _PRIOR_NOISE
+    expected = softmax(scores, axis=1)[np.arange(len(held)), labels[held]]
+    for _ in range(20):
+        wrong = noise / (noise + classes * (1 - noise) * expected)
+        noise = float(wrong.sum() + _PRIOR_LABELS * _PRIOR_NOISE) / (len(held) + _PRIOR_LABELS)
+    return teach(wrong, noise)
