@@ -273,18 +273,23 @@ def _mixed_terms(loss: Callable[[Batch], Array | Terms], batch: Batch) -> Terms:
     """A mixed row's loss is the mixture of its parts' losses, so any method can take it."""
     if not isinstance(mixed := batch.targets, Mixed):
         return _weighted_terms(loss, batch)
-    parts = []
-    for apart in range(mixed.shares.shape[1]):
+
+    def part(earlier: Array) -> Terms:
         labels, targets, teachers = jax.tree.map(
-            functools.partial(jnp.roll, shift=apart, axis=0),
-            (batch.labels, mixed.targets, batch.teachers),
+            lambda rows: jnp.asarray(rows)[earlier], (batch.labels, mixed.targets, batch.teachers)
         )
         if teachers is not None:
             probs = jnp.where(np.array([mixed.saved]), teachers.probs, batch.teachers.probs)
             teachers = teachers.replace(probs=probs)
-        part = batch._replace(labels=labels, targets=targets, teachers=teachers)
-        parts.append(_weighted_terms(loss, part))
-    return jax.tree.map(lambda *own: (mixed.shares * jnp.stack(own, axis=1)).sum(1), *parts)
+        return _weighted_terms(
+            loss, batch._replace(labels=labels, targets=targets, teachers=teachers)
+        )
+
+    # A copy of the loss for each part takes a GPU's compiler many minutes.
+    rows, parts = mixed.shares.shape
+    earlier = (np.arange(rows)[:, None] - np.arange(parts)) % rows
+    terms = jax.vmap(part, in_axes=1, out_axes=1)(earlier)
+    return {name: (mixed.shares * term).sum(1) for name, term in terms.items()}
 
 
 def _weighted_terms(loss: Callable[[Batch], Array | Terms], batch: Batch) -> Terms:
