@@ -274,7 +274,7 @@ def _mixed_terms(loss: Callable[[Batch], Array | Terms], batch: Batch) -> Terms:
     if not isinstance(mixed := batch.targets, Mixed):
         return _weighted_terms(loss, batch)
 
-    def part(earlier: Array) -> Terms:
+    def part(earlier: chex.Array) -> Terms:
         labels, targets, teachers = jax.tree.map(
             lambda rows: jnp.asarray(rows)[earlier], (batch.labels, mixed.targets, batch.teachers)
         )
