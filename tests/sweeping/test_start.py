@@ -106,7 +106,7 @@ class Dense(nn.Module):
         return nn.Dense(self.outputs)(nn.tanh(nn.Dense(3)(x)))
 
 
-@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3), MLP(layers=0), Dense()], ids=str)
+@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3), MLP(layers=0), Dense()], ids="+".join)
 def test_a_table_gets_new_inputs_and_classes(model, old_shops, new_shops, both):
     old = untrained(old_shops, model)
     new = started(old, new_shops, labels(new_shops, ["awful", "bad", "good", "superb"]))
@@ -115,7 +115,7 @@ def test_a_table_gets_new_inputs_and_classes(model, old_shops, new_shops, both):
     assert_answers_alike(new, old, both)
 
 
-@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3)], ids=str)
+@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3)], ids="+".join)
 def test_a_table_of_numbers_gets_its_first_gaps(model):
     x = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
     x["b"] = 1.7e9 + np.arange(40) * 3  # It has an origin.
@@ -298,7 +298,7 @@ def test_teachers_get_new_columns_in_the_order_of_x(old, new_shops):
         {"classes": [0, 1, 2, 9]},
         {"optimizer": optax.sgd(0)},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_arguments_that_agree_with_the_student_are_taken(options, blobs, of_blobs):
     assert_answers_alike(started(of_blobs, blobs[0], **options), of_blobs, blobs[0])
