@@ -106,7 +106,7 @@ class Dense(nn.Module):
         return nn.Dense(self.outputs)(nn.tanh(nn.Dense(3)(x)))
 
 
-@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3), MLP(layers=0), Dense()], ids="+".join)
+@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3), MLP(layers=0), Dense()], ids=str)
 def test_a_table_gets_new_inputs_and_classes(model, old_shops, new_shops, both):
     old = untrained(old_shops, model)
     new = started(old, new_shops, labels(new_shops, ["awful", "bad", "good", "superb"]))
@@ -115,7 +115,7 @@ def test_a_table_gets_new_inputs_and_classes(model, old_shops, new_shops, both):
     assert_answers_alike(new, old, both)
 
 
-@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3)], ids="+".join)
+@pytest.mark.parametrize("model", [SMALL, MLP(hidden=3)], ids=str)
 def test_a_table_of_numbers_gets_its_first_gaps(model):
     x = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
     x["b"] = 1.7e9 + np.arange(40) * 3  # It has an origin.
