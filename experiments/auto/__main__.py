@@ -20,6 +20,7 @@ from kdjax.problem.rows import select
 
 #: For each set, aeon's loader and the last class of one teacher and the first of the other.
 UNSEEN = {"JapaneseVowels": ("load_japanese_vowels", 5, 4), "OSULeaf": ("load_osuleaf", 4, 3)}
+_DEVELOPED_ON = ("SYN", "PED", "ELEC")
 _UNSEEN_SEEDS = range(5)
 _UNSEEN_LABELS = 0.05
 _VERSION = cells.version(kdjax.methods.Auto())
@@ -109,7 +110,7 @@ def main() -> None:
         if options.trial == "page":
             return page.write(options.results, options.docs)
         if options.trial == "useless":
-            chosen = [c for c in design.CELLS if c.table == 3 and c.dataset != "HAR"]
+            chosen = [c for c in design.CELLS if c.table == 3 and c.dataset in _DEVELOPED_ON]
             runs = [
                 with_useless_teachers(c, options) for c in chosen[: 1 if options.quick else None]
             ]

@@ -124,9 +124,12 @@ def _ska(rows: pd.DataFrame) -> dict[str, object]:
     cells = 100 * pages.wide(rows, "cell", "method", "mean")
     cells["published TC"] = 100 * pages.wide(rows, "cell", "method", "published")["TC"]
     cells = distinct(cells[_COLUMNS])
+    stand_in = cells[cells.index.str.contains("HAPT")].drop(columns="published TC")
+    cells = cells.drop(stand_in.index)
     behind = cells["labels alone"] - cells["auto"]
     return {
-        "cells": _percent(pd.concat([cells, cells.mean().to_frame("**mean**").T])),
+        "cells": _with_mean(cells),
+        "stand_in": _with_mean(stand_in),
         "count": len(cells),
         "over_tc": (cells["auto"] >= cells[["TC", "published TC"]].max(axis=1)).sum(),
         "behind": "; ".join(f"{cell} ({-gap:.1f})" for cell, gap in behind[behind > 1].items()),
@@ -148,6 +151,10 @@ def _ablation(rows: pd.DataFrame) -> str:
             "at its worst": f"{loss.max():+.2f}",
         }
     return pages.markdown(pd.DataFrame(table).T.rename_axis("without"))
+
+
+def _with_mean(table: pd.DataFrame) -> str:
+    return _percent(pd.concat([table, table.mean().to_frame("**mean**").T]))
 
 
 def _percent(table: pd.DataFrame) -> str:
