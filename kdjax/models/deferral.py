@@ -79,7 +79,7 @@ def fit_deferral(
         range(1, rows), _SHARE_OF_RISK * (1 - confidence), key=chance_of_at_most
     )
     misses = min(allowed, int(wrong.sum()))
-    surest_first = np.append(-np.sort(-margin[wrong]), 0)
+    surest_first = np.pad(-np.sort(-margin[wrong]), (0, 1))
     threshold = float(np.float32(surest_first[misses] * (1 + _SLACK) + _SLACK))
     bound = 1 - float(bdtri(misses, rows, 1 - confidence))  # Clopper and Pearson's
     return Deferral(
