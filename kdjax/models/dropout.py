@@ -17,7 +17,7 @@ from kdjax.models.base import Model
 
 
 def family(model: Model) -> Model:
-    """Equal for models that differ only in their `numbers`."""
+    """Equal for models that differ only in their `traced_fields`."""
     return model.with_traced_fields(dict.fromkeys(model.traced_fields(), 0.0))
 
 

@@ -48,6 +48,11 @@ def values(configurable: Method | Model) -> dict[str, Any]:
     return defaults(configurable)  # A partial's signature shows its keywords as defaults.
 
 
+def class_name(configurable: Method | Model) -> str:
+    """For the user's own module, that of the module, and not of its wrapper."""
+    return getattr(configurable, "module_class", type(configurable)).__name__
+
+
 def with_values(model: Model, changes: Mapping[str, Any]) -> Model:
     if not isinstance(model, Custom) or not changes:
         return model.clone(**changes)

@@ -82,8 +82,7 @@ class Grid:
         if not any(owners):
             return value
         if not all(owners):
-            first = next(filter(None, owners))
-            owner = getattr(first, "module_class", type(first)).__name__
+            owner = fields.class_name(next(filter(None, owners)))
             warn(
                 f"{name}= sets the field of that name in {owner}, "
                 f"so kdjax's own {name}= is off in every run, even where there is no such field. "
@@ -367,7 +366,7 @@ def _unknown(name: str, setting: Setting) -> InputError:
         f"Unknown setting {name!r}. Method {method.name!r} has {list(fields.defaults(method))}, "
         f"the model has {list(fields.defaults(model))}, and training has "
         f"{[*RATES, *COUNTS, *YIELDING]}. "
-        f"The model is {getattr(model, 'module_class', type(model)).__name__}. "
+        f"The model is {fields.class_name(model)}. "
         f"The optimizer, {label(optimizer)}, has {list(optimizers.arguments_of(optimizer))}."
         + (f" The transforms have {list(setting.pipeline.numbers)}." if setting.pipeline else "")
         + (hint if setting.point.keys() & {*_KINDS, "optimizer"} else "")

@@ -186,7 +186,7 @@ class Start(NamedTuple):
 
     @property
     def _name(self) -> str:
-        return _name(self.described.model)
+        return fields.class_name(self.described.model)
 
     def _with_encoder(self, encoder: Encoder) -> Self:
         model = self.described.model.reading(encoder)
@@ -278,11 +278,7 @@ def _warn_of_promises(student: Description) -> None:
 
 def _shown(model: Model) -> str:
     settings = (f"{name}={value!r}" for name, value in fields.values(model).items())
-    return f"{_name(model)}({', '.join(settings)})"
-
-
-def _name(model: Model) -> str:
-    return getattr(model, "module_class", type(model)).__name__
+    return f"{fields.class_name(model)}({', '.join(settings)})"
 
 
 def _program(student: Description) -> str:
