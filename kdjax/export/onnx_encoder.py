@@ -17,6 +17,7 @@ from kdjax.problem.encoder import Encoder
 from kdjax.problem.scaling import RANK_REACH, Integers, NumberScaling, Ranks, TableScaling
 
 _FLOAT = TensorProto.FLOAT
+_TRIMS_TEXT = 20  # the opset that brought StringSplit
 
 
 class Encoded(NamedTuple):
@@ -127,17 +128,31 @@ def _one_hot(graph: Graph, column: Category, shares: np.ndarray) -> str:
     codes |= dict.fromkeys(nulls, codes[""])
     # What a sweep knows from another split, this student has not seen.
     seen = {text: code for text, code in codes.items() if code != UNSEEN and shares[code]}
-    code = graph(
-        "LabelEncoder",
-        column.name,
-        domain="ai.onnx.ml",
-        keys_strings=list(seen),
-        values_int64s=list(seen.values()),
-        default_int64=UNSEEN,
-    )
-    code = graph("Unsqueeze", code, [1])
+    code = _code(graph, column.name, seen)
     hot = graph("Cast", graph("Equal", code, np.arange(len(shares))), to=_FLOAT)
     return graph("Where", graph("Equal", code, UNSEEN), shares, hot)
+
+
+def _code(graph: Graph, text: str, codes: dict[str, int]) -> str:
+    """`[rows, 1]`. A graph that can trim the text needs no spelling with blanks around it."""
+    if graph.opset < _TRIMS_TEXT:
+        return graph("Unsqueeze", _looked_up(graph, text, codes), [1])
+    trimmed = graph("StringSplit", text, maxsplit=0)
+    found = _looked_up(graph, trimmed, {key.strip(" "): code for key, code in codes.items()})
+    # If every row is blank, the split has no column.
+    padded = graph("Pad", found, [0, 0, 0, 1], codes.get("", UNSEEN))
+    return graph("Gather", padded, [0], axis=1)
+
+
+def _looked_up(graph: Graph, text: str, codes: dict[str, int]) -> str:
+    return graph(
+        "LabelEncoder",
+        text,
+        domain="ai.onnx.ml",
+        keys_strings=list(codes),
+        values_int64s=list(codes.values()),
+        default_int64=UNSEEN,
+    )
 
 
 def _step_numbers(graph: Graph, x: str) -> tuple[str, str]:

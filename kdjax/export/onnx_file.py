@@ -22,7 +22,7 @@ from kdjax.problem.columns import Category, Column
 from kdjax.problem.rows import RawRows
 
 _OPSET = 17  # Old enough for runtimes from 2022 on.
-_MODULE_OPSET = 21  # The oldest that jax2onnx supports.
+_LATER_OPSET = 21  # The oldest that jax2onnx supports. It can also trim text.
 _ML_OPSET = 3
 _OUTPUT = "probabilities"
 _SHORT = ("format", "version", "classes", "input_shape", "feature_names", "fill", "deferral")
@@ -47,7 +47,7 @@ def write(
     for column in student.encoder.columns:
         _warn_of_nulls(column)
 
-    graph = Graph(_OPSET if student.members[0].model.has_onnx_body() else _MODULE_OPSET)
+    graph = Graph(_opset(student, weights))
     body = _body(graph, student, variables)
     versions = {"": graph.opset} | {node.domain: _ML_OPSET for node in graph.nodes if node.domain}
     opsets = [helper.make_opsetid(*version) for version in versions.items()]
@@ -58,6 +58,13 @@ def write(
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise _unusable(error) from error
     path.write_bytes(model.SerializeToString())
+
+
+def _opset(student: Description, weights: str) -> int:
+    is_converted = not student.members[0].model.has_onnx_body()
+    has_text = any(isinstance(column, Category) for column in student.encoder.columns)
+    # Untrimmed, the categories' spellings would outweigh int8 weights.
+    return _LATER_OPSET if is_converted or (has_text and weights == "int8") else _OPSET
 
 
 def _short(student: Description) -> str:

@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from kdjax.export.int8 import Int8
 
 _AXES_AS_INPUT = 18  # the opset from which no reduction has them as an attribute
+_TWO_OUTPUTS = ("TopK", "StringSplit")  # Their second is not optional.
 
 
 class Graph:
@@ -30,7 +31,7 @@ class Graph:
         node = helper.make_node(operator, list(map(self.name, inputs)), [], **attributes)
         key = node.SerializeToString(), output
         if key not in self._outputs:
-            count = 2 if operator == "TopK" else output + 1  # Its indices are not optional.
+            count = 2 if operator in _TWO_OUTPUTS else output + 1
             node.output.extend(f"{operator}{len(self.nodes)}_{index}" for index in range(count))
             self.nodes.append(node)
             self._outputs[key] = node.output[output]

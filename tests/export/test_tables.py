@@ -12,7 +12,10 @@ import kdjax
 from kdjax.models import LSTM, MLP
 from tests.tables import SMALL, shops, untrained
 
-pytestmark = pytest.mark.filterwarnings("ignore:x has (unseen|missing)")
+pytestmark = pytest.mark.filterwarnings("ignore:x has (unseen|missing)", "ignore:int8 is for")
+
+# These students are too small to be rounded, but with int8 the graph trims text.
+either_weights = pytest.mark.parametrize("weights", ["float32", "int8"])
 
 
 def new_shops():
@@ -43,9 +46,10 @@ def onnx_inputs(x):
     ],
     ids=["tabular", "mlp", "lstm", "only categories", "no categories"],
 )
-def test_onnx_predicts_from_raw_columns(model, columns, tmp_path):
+@either_weights
+def test_onnx_predicts_from_raw_columns(model, columns, weights, tmp_path):
     student, x = untrained(shops(60).loc[:, columns], model), new_shops().loc[:, columns]
-    student.export(tmp_path / "s", "onnx")
+    student.export(tmp_path / "s", "onnx", weights=weights)
     session = onnxruntime.InferenceSession(tmp_path / "s")
     assert [value.name for value in session.get_inputs()] == list(x)
     (probs,) = session.run(["probabilities"], onnx_inputs(x))
@@ -85,15 +89,17 @@ def test_the_tabular_model_of_an_array_exports_with_one_input(offset, tmp_path):
     assert len(np.unique(probs[:, 0])) == 50
 
 
-def test_onnx_reads_the_spellings_that_the_student_does(tmp_path):
+@either_weights
+def test_onnx_reads_the_spellings_that_the_student_does(weights, tmp_path):
     student = untrained(pd.DataFrame({"town": ["Lund", "Lund", "San Jose", None, 2]}))
     groups = [
         ["Lund", " Lund", "Lund  ", " Lund    ", "LUND", " lund"],
         ["2", 2, 2.0, " 2.0"],
         ["", None, pd.NA, pd.NaT, np.nan, " ?", "N/A", "None", " "],
-        ["Rome"],
+        ["San Jose", "SAN JOSE", " San Jose "],
+        ["Rome", "San", "Lund Lund"],
     ]
-    student.export(tmp_path / "s", "onnx")
+    student.export(tmp_path / "s", "onnx", weights=weights)
     session, answers = onnxruntime.InferenceSession(tmp_path / "s"), set()
     for group in groups:
         cells = np.array(group, object)
@@ -103,6 +109,17 @@ def test_onnx_reads_the_spellings_that_the_student_does(tmp_path):
         np.testing.assert_allclose(exported, probs[[0] * len(group)], atol=1e-6)
         answers.add(probs[0, 0].round(4))
     assert len(answers) == len(groups)
+
+
+@pytest.mark.parametrize("gap", [None, "Lund"], ids=["trained with gaps", "without"])
+def test_an_int8_file_trims_any_blanks_and_takes_rows_that_are_all_blank(gap, tmp_path):
+    student = untrained(pd.DataFrame({"town": ["Lund", "Lund", "San Jose", gap]}))
+    student.export(tmp_path / "s", "onnx", weights="int8")
+    session = onnxruntime.InferenceSession(tmp_path / "s")
+    for towns in ([f"{'san jose':^30}", "", f"{'LUND':<9}"], [""], ["   ", ""]):
+        (probs,) = session.run(None, {"town": np.array(towns, object)})
+        expected = student.predict_proba(pd.DataFrame({"town": towns}))
+        np.testing.assert_allclose(probs, expected, atol=1e-6)
 
 
 def test_onnx_warns_of_a_category_that_looks_like_a_missing_value(tmp_path):
