@@ -126,14 +126,17 @@ class Model(nn.Module):
 
 
 def real_fields(module: nn.Module) -> dict[str, float]:
+    return {
+        field.name: float(getattr(module, field.name))
+        for field in dataclasses.fields(module)
+        if field.init and is_real(getattr(module, field.name), field.type, field.default)
+    }
+
+
+def is_real(value: object, annotation: object, default: object) -> bool:
     """A whole number counts if it stands for a float, as in `dropout=0`."""
-    found = {}
-    for field in dataclasses.fields(module):
-        value = getattr(module, field.name) if field.init else None
-        wants_float = field.type in (float, "float") or isinstance(field.default, float)
-        if isinstance(value, float | np.floating) or (wants_float and type(value) is int):
-            found[field.name] = float(value)
-    return found
+    wants_float = annotation in (float, "float") or isinstance(default, float)
+    return isinstance(value, float | np.floating) or (wants_float and type(value) is int)
 
 
 def uses(jaxpr: core.Jaxpr, primitive: core.Primitive) -> bool:

@@ -1,8 +1,9 @@
 """The user's own Flax module as a student."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import chex
@@ -44,7 +45,7 @@ class Custom(Model):
 
     @nn.nowrap
     def traced_fields(self) -> dict[str, float]:
-        return real_fields(self.module) if isinstance(self.module, nn.Module) else {}
+        return real_fields(self.module)
 
     @nn.nowrap
     def with_traced_fields(self, numbers: Mapping[str, chex.Numeric]) -> Self:
@@ -78,6 +79,29 @@ class Custom(Model):
                 f"{kind} returns {shape[1]} logits a row, but {self.outputs} are needed. {RESIZING}"
             )
         return outputs
+
+
+def signature_of(make: Callable[..., object]) -> inspect.Signature:
+    """NNX's metaclass hides the arguments of a class, so they are read from its `__init__`."""
+    bound = functools.partial(make)  # A partial of a partial is flattened.
+    if isinstance(bound.func, type):
+        initialiser = inspect.getattr_static(bound.func, "__init__")
+        bound = functools.partial(initialiser, None, *bound.args, **bound.keywords)
+    return inspect.signature(bound)
+
+
+def configured(
+    make: Callable[..., object], settings: Mapping[str, object]
+) -> Callable[..., object]:
+    """The same object for the same settings, so that their runs share a compilation."""
+    bound = functools.partial(make, **settings)
+    try:
+        return _partial(bound.func, *bound.args, **bound.keywords)
+    except TypeError:  # An argument cannot be hashed, as a tracer cannot.
+        return bound
+
+
+_partial = functools.lru_cache(maxsize=1024, typed=True)(functools.partial)
 
 
 RESIZING = (

@@ -4,18 +4,20 @@ Import this file only on meeting such a module: NNX does not load on every suppo
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import chex
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax import nnx, traverse_util
 from jax import Array
 from jax.tree_util import DictKey, keystr
 
 from kdjax.errors import InputError
-from kdjax.models.base import Outputs
-from kdjax.models.custom import Custom
+from kdjax.models.base import Outputs, is_real
+from kdjax.models.custom import Custom, configured, signature_of
 
 _COLLECTIONS = {"params": nnx.Param, "batch_stats": nnx.Not(nnx.Any(nnx.Param, nnx.RngState))}
 
@@ -44,6 +46,17 @@ class Snapshot:
         )
 
 
+class _TracedRate:
+    """Hides a tracer from `nnx.Dropout`, which tests its rate for 0 and 1, and takes it from 1."""
+
+    def __init__(self, rate: Array):
+        self._rate = rate
+
+    def __rsub__(self, one: float) -> Array:
+        # A negative chance keeps no unit either, and is safe to divide by.
+        return jnp.where(self._rate < one, one - self._rate, -1)
+
+
 class CustomNNX(Custom):
     """Runs the NNX module that `module(outputs=, rngs=)` makes, on Linen variables.
 
@@ -69,13 +82,28 @@ class CustomNNX(Custom):
         return self.clone(outputs=outputs)
 
     @nn.nowrap
+    def traced_fields(self) -> dict[str, float]:
+        if not isinstance(self.module, functools.partial):
+            return {}
+        given, declared = self.module.keywords, signature_of(self.module.func).parameters
+        return {
+            name: float(given[name])
+            for name, one in declared.items()
+            if name in given and is_real(given[name], one.annotation, one.default)
+        }
+
+    @nn.nowrap
+    def with_traced_fields(self, numbers: Mapping[str, chex.Numeric]) -> Self:
+        return self.clone(module=configured(self.module, numbers)) if numbers else self
+
+    @nn.nowrap
     def to_nnx(self, variables: Any) -> Any:
         """A new NNX module that holds `variables`, in evaluation mode. It reads scaled rows."""
         module = self._make(jax.random.key(0))
         for collection, kind in _COLLECTIONS.items():
             stored = traverse_util.flatten_dict(variables.get(collection, {}))
             state = nnx.state(module, kind)
-            arrays = [jax.numpy.asarray(stored[name]) for name in _by_name(state)]
+            arrays = [jnp.asarray(stored[name]) for name in _by_name(state)]
             nnx.update(module, jax.tree.unflatten(jax.tree.structure(state), arrays))
         module.eval()
         return module
@@ -101,7 +129,11 @@ class CustomNNX(Custom):
 
     @nn.nowrap
     def _make(self, key: Array) -> nnx.Module:
-        return self.module(outputs=self.outputs, rngs=nnx.Rngs(key))
+        module = self.module(outputs=self.outputs, rngs=nnx.Rngs(key))
+        for _, layer in nnx.iter_graph(module):
+            if type(layer) is nnx.Dropout and isinstance(layer.rate, jax.core.Tracer):
+                layer.rate = nnx.static(_TracedRate(layer.rate))
+        return module
 
     @nn.nowrap
     def _store(self, module: nnx.Module) -> None:

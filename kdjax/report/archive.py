@@ -182,7 +182,7 @@ def _own_module(module: ModelLike | None, entry: dict[str, Any]) -> Model:
     values = {name: _decoded(value) for name, value in entry["values"].items()}
     if fields.defaults(model).keys() == saved.keys():
         model = fields.with_values(model, values)
-    found = getattr(model, "module_class", type(model)).__name__, plain(fields.values(model))
+    found = fields.class_name(model), plain(fields.values(model))
     if found != (kind, saved):
         raise InputError(
             f"This student is {kind} with {saved}, and the module is {found[0]} with "

@@ -1,11 +1,9 @@
 """The settings that a method or model has, and giving them other values."""
 
 import dataclasses
-import functools
-import inspect
 import itertools
 import numbers
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +11,7 @@ import numpy as np
 from kdjax.errors import InputError
 from kdjax.methods import Method
 from kdjax.models import Model
-from kdjax.models.custom import Custom
+from kdjax.models.custom import Custom, configured, signature_of
 from kdjax.training.schedules import Schedule
 from kdjax.training.stage import Stage
 
@@ -33,7 +31,7 @@ def defaults(configurable: Method | Model) -> dict[str, Any]:
     if _has_fields(inner := _inner(configurable)):
         found = {field.name: field.default for field in dataclasses.fields(inner) if field.init}
     else:
-        named = _signature(inner).parameters.values()
+        named = signature_of(inner).parameters.values()
         found = {
             one.name: dataclasses.MISSING if one.default is one.empty else one.default
             for one in named
@@ -60,7 +58,7 @@ def with_values(model: Model, changes: Mapping[str, Any]) -> Model:
         raise InputError(f"{unhashable[0]} must be hashable, for jit: use a tuple for a list.")
     if _has_fields(model.module):
         return model.clone(module=model.module.clone(**changes))
-    return model.clone(module=_partial(model.module, **changes))
+    return model.clone(module=configured(model.module, changes))
 
 
 def schedulable(stage: Stage) -> list[str]:
@@ -90,21 +88,6 @@ def _inner(configurable: Method | Model) -> Any:
 
 def _has_fields(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
-
-
-def _signature(make: Callable[..., object]) -> inspect.Signature:
-    """NNX's metaclass hides the arguments of a class, so they are read from its `__init__`."""
-    bound = functools.partial(make)  # A partial of a partial is flattened.
-    if isinstance(bound.func, type):
-        initialiser = inspect.getattr_static(bound.func, "__init__")
-        bound = functools.partial(initialiser, None, *bound.args, **bound.keywords)
-    return inspect.signature(bound)
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _partial(make: Callable[..., object], /, **changes: Hashable) -> Callable[..., object]:
-    """The same object for the same settings, so that their runs share a compilation."""
-    return functools.partial(make, **changes)
 
 
 def like(default: Any, name: str, value: Any) -> Any:

@@ -9,6 +9,7 @@ import pytest
 
 import kdjax
 from kdjax import InputError
+from kdjax.models import dropout
 from kdjax.models.catalogue import as_model, check_reads
 
 try:
@@ -77,6 +78,39 @@ def test_dropout_follows_the_steps_key_and_only_in_training(blobs):
     np.testing.assert_array_equal(logits(0, True), logits(0, True))
     np.testing.assert_array_equal(logits(0, False), logits(1, False))
     assert abs(logits(0, True) - logits(1, True)).max() > 0.1
+
+
+class Dropping(nnx.Module):
+    def __init__(self, outputs, rngs, rate=0.1, gain=1.0):
+        self.gain = gain
+        self.hidden, self.head = nnx.Linear(5, 8, rngs=rngs), nnx.Linear(8, outputs, rngs=rngs)
+        self.dropout = nnx.Dropout(rate, rngs=rngs)
+
+    def __call__(self, x):
+        return self.gain * self.head(self.dropout(self.hidden(x)))
+
+
+def test_rates_of_dropout_share_a_compilation_and_drop_the_same_units(blobs, compilations):
+    options = {"model": Dropping, "method": "supervised", "steps": 5, "devices": 1}
+    options["validation"] = blobs
+    together = kdjax.sweep(*blobs, grid={"rate": [0, 0.25, 0.5, 1]}, **options)
+    assert compilations() == 1
+    assert not together.table["diverged"].any()
+    probs = [together.student(run).predict_proba(blobs[0]) for run in range(3)]
+    assert len({one.tobytes() for one in probs}) == 3
+    alone = kdjax.fit(*blobs, rate=0.5, **options)
+    np.testing.assert_allclose(probs[2], alone.predict_proba(blobs[0]), atol=1e-5)
+    assert together.student(2).model.to_nnx(alone.variables).dropout.rate == 0.5
+
+
+def test_a_number_that_the_module_keeps_or_branches_on_is_not_traced():
+    def make(outputs, rngs, rate, gain, branch):
+        return Dropping(outputs, rngs, rate if branch > 0.5 else 0.0, gain)
+
+    makers = [functools.partial(make, rate=x, gain=1 + x, branch=0.75 + x) for x in (0.0, 0.25)]
+    models = [as_model(one).sized(2) for one in makers]
+    common, traced = dropout.shared(models, jax.ShapeDtypeStruct((1, 5), np.float32))[models[1]]
+    assert (common.module.keywords, traced) == ({"rate": 0, "gain": 1.25, "branch": 1}, ("rate",))
 
 
 def test_runs_share_a_compilation_until_the_module_changes():
