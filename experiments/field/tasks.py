@@ -275,6 +275,16 @@ def spam_rules() -> Task:
     return Task(*own, _POOL, _rules(votes, 2), is_table=True)
 
 
+def phoneme_rules() -> Task:
+    """For each measurement, a rule for the rarer class in the third where 300 other rows lean."""
+    own, private = _deal(load_keel("phoneme"))
+    x, rare = private.x[:300], private.y[:300] == np.bincount(private.y).argmin()
+    side = np.sign(x[rare].mean(0) - x[~rare].mean(0))
+    fires = side * own.x > np.quantile(side * x, 2 / 3, axis=0)
+    votes = np.where(fires, private.y[:300][rare][0], -1)
+    return Task(*own, _POOL, _rules(votes, 2), is_table=True)
+
+
 def pen_strokes(data: Rows, *experts: tuple[BaseEstimator, Iterable[int] | None]) -> Task:
     """Handwritten digits, which the student reads as eight points along the pen's path."""
     task = _disjoint(data, *experts, sizes=(1500, 1000), student=_SMALL_LSTM)
@@ -300,6 +310,7 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "TREC, partial linear models": trec_partial,
     "Office-31, Amazon to webcam": functools.partial(office, "amazon", "webcam"),
     "Office-31, webcam to Amazon": functools.partial(office, "webcam", "amazon"),
+    "Spam, rules for one class": spam_rules,
     "MNIST, 1 and 4 against the rest": lambda: _disjoint(
         _mnist(), (_FOREST, [1, 4]), (_FOREST, None)
     ),
@@ -332,7 +343,7 @@ SET_ASIDE: dict[str, Callable[[], Task]] = {
     "Segments, hard labels and a guesser": lambda: hard_committee(
         load_keel("segment"), is_table=True
     ),
-    "Spam, rules": spam_rules,
+    "Phonemes, rules for one class": phoneme_rules,
     "Textures, partial forests": lambda: _specialists(
         load_keel("texture"), _FOREST, [range(5), range(3, 9), range(7, 11)], is_table=True
     ),
