@@ -29,6 +29,7 @@ from kdjax.problem.rows import select
 from kdjax.teachers.answers import Answers
 
 _SEED = 100  # not one of the field's
+_WITH_STUDENTS = ("Adult", "AG News, zero", "Churn", "Devices, a", "TREC, rules", "YouTube")
 
 Patch: TypeAlias = contextlib.AbstractContextManager[object]
 
@@ -75,7 +76,8 @@ def _patches() -> dict[str, Patch]:
     return {
         "nothing": contextlib.nullcontext(),
         "counting copies once": replace(committee, "_originals", lambda said: np.arange(len(said))),
-        "silence as a vote": replace(committee, "_silence", lambda *_: np.zeros(1)),
+        "silence as a vote": replace(Committee, "_with_silence", lambda self, _: self),
+        "a quorum of rules": replace(committee, "_quorum", lambda *_: 1),
         "judging the teachers": replace(Committee, "judged", lambda self, *_, **__: self),
         "allowing for rare rules": replace(committee, "_FEW_ROWS", 1e-6),
         "setting the worst aside": replace(committee, "_USELESS_BESIDE_PEER", 0),
@@ -85,12 +87,10 @@ def _patches() -> dict[str, Patch]:
         "evening the classes": replace(beliefs, "evened", lambda scores: scores),
         "doubting specialists": replace(committee, "SURE", 1),
         "noticing corrections": replace(Committee, "chance_of_corrections", lambda *_: 0.0),
-        "corrections naming a second choice": replace(Committee, "_foreseen", lambda *_: 0.0),
         "noticing doubtful rows": replace(beliefs, "_typicality", lambda *_: 1.0),
         "scaling the teachers": replace(beliefs, "_face_value", lambda *_: 1.0),
         "the labels' learners": replace(learners, "beside_teachers", teachers_only),
         "teachers vouching for them": replace(learners, "_earned", lambda *_: np.zeros(3)),
-        "rival claims": replace(Committee, "claims", lambda self: choices(self.probs) > 0),
         "stand-ins for labels": replace(learners, "_allowing_for_noise", no_stand_ins),
         "allowing for wrong labels": mock.patch.multiple(
             learners, _FIRST_NOISE=1e-4, _PRIOR_NOISE=1e-4, _PRIOR_LABELS=1e9
@@ -111,10 +111,13 @@ def _patches_for_students() -> dict[str, Patch]:
     def every_row(structure: object, probs: object, known: np.ndarray, *_: object) -> np.ndarray:
         return np.ones_like(known)
 
+    replace = mock.patch.object
     return {
         "nothing": contextlib.nullcontext(),
-        "softening labels": mock.patch.object(beliefs.Beliefs, "targets", labels_as_given),
-        "leaving out unknown rows": mock.patch.object(beliefs, "_worth_training", every_row),
+        "corrections naming a second choice": replace(Committee, "_foreseen", lambda *_: 0.0),
+        "rival claims": replace(Committee, "claims", lambda self: choices(self.probs) > 0),
+        "softening labels": replace(beliefs.Beliefs, "targets", labels_as_given),
+        "leaving out unknown rows": replace(beliefs, "_worth_training", every_row),
     }
 
 
@@ -178,9 +181,10 @@ def _scores_of_students(task: tasks.Task) -> pd.DataFrame:
     tables = []
     for rule, patch in _patches_for_students().items():
         with patch:
-            budget = contenders.Budget(seeds=(_SEED,))
-            table = contenders.train(task, contenders.CONTENDERS["auto"], budget, None)
-        tables.append(table.drop(columns="seed").assign(without=rule))
+            budget = contenders.Budget(seeds=(_SEED, _SEED + 1, _SEED + 2))
+            runs = contenders.train(task, contenders.CONTENDERS["auto"], budget, None)
+        means = runs.groupby("regime", as_index=False, sort=False).mean()
+        tables.append(means.assign(without=rule))
     return pd.concat(tables)
 
 
@@ -193,7 +197,7 @@ def ablation() -> pd.DataFrame:
         for regime in contenders.REGIMES[task.kind]:
             if regime != contenders.ALL:
                 tables.append(_scores_of_targets(task, regime).assign(task=name, of="targets"))
-        if name.startswith(("Adult", "Churn", "TREC, rules", "YouTube")):
+        if name.startswith(_WITH_STUDENTS):
             tables.append(_scores_of_students(task).assign(task=name, of="students"))
     return pd.concat(tables)[["of", "without", "task", "regime", "accuracy", "log_loss"]]
 

@@ -13,6 +13,8 @@ from experiments.datasets import load_adult, load_letter
 from experiments.field import tasks
 from kdjax import Teacher
 from kdjax.methods import Auto
+from kdjax.methods.auto.committee import Committee
+from kdjax.teachers.answers import Answers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Method .auto. set aside", "ignore:Nearly every")
 
@@ -67,6 +69,24 @@ def test_rules_that_abstain_are_heard_beside_a_few_labels(prepare):
 def test_the_silence_of_a_lone_rule_speaks_for_the_other_class():
     labels = some(sign(X), np.argsort(X[:, 0])[170::340])
     assert score(sign, labels, only(X[:, 0] > 0.1, binary(sign(X)))) > 0.9
+
+
+@pytest.mark.parametrize("corrections", [False, True])
+def test_rules_for_one_class_that_cover_most_rows_need_a_quorum(corrections, prepare):
+    hints = X[:, :1] + np.random.default_rng(1).normal(size=(len(X), 12))
+    rules = [only(hint > 0.3, binary(np.ones(len(X)))) for hint in hints.T]
+    rows = np.flatnonzero((hints > 0.3).any(1) & (X[:, 0] < (0 if corrections else np.inf)))
+    found = prepare(Auto(), X, some(sign(X), rows[:10]), rules, classes=[0, 1])
+    assert accuracy(found, sign(X)) > 0.85
+
+
+def test_a_quorum_holds_for_other_rows_and_drops_a_rule_that_never_meets_it():
+    fires = np.column_stack([X[:, :1] > [-1, -0.5, 0, 0.5], X[:, 0] < -2])
+    rules = Answers.align([np.outer(rule, [0.0, 1.0]) for rule in fires.T], [(0, 1)] * 5, 2)
+    committee = Committee.of(rules, sign(X))
+    assert committee.quorum == 3 and committee.members == ((0,), (1,), (2,), (3,), ())
+    np.testing.assert_array_equal(committee.probs.argmax(1), sign(X))
+    np.testing.assert_array_equal(committee.about(rules).any(1), sign(X))
 
 
 @pytest.mark.parametrize("noise", [X[:, 1], FRESH[:, 1]], ids=["a column", "fresh"])

@@ -18,6 +18,7 @@ _JUDGING_ROUNDS = 4
 _COMPARED_ROWS = 4000
 _COPY_DISTANCE = 1e-3  # squared, as a share of the answers' variance
 _AGREEMENT_WORTH = 10  # in labels
+_USUAL_WORTH = 3  # in labels, at one deviation
 _FEW_ROWS = 5
 _USELESS_BESIDE_PEER = 0.2
 _RIVAL_CLAIM = 0.7
@@ -32,11 +33,13 @@ class Committee:
     Attributes:
         members: For each teacher of `answers`, its number in the problem, and its copies'.
             The teachers' silence may be a member, and has no number.
+        quorum: A row that fewer of them answer counts as silent.
     """
 
     answers: Answers
     members: tuple[tuple[int, ...], ...]
     weights: np.ndarray
+    quorum: int = 1
 
     @classmethod
     def of(cls, teachers: Answers, labels: np.ndarray) -> Self | None:
@@ -57,11 +60,28 @@ class Committee:
             return None
         own, columns = [own[k] for k, *_ in members], [columns[k] for k, *_ in members]
         answers = Answers.align(own, columns, teachers.num_classes)
-        if (silence := _silence(answers, labels)).any():
-            every_class = range(teachers.num_classes)
-            answers = Answers.align([*own, silence], [*columns, every_class], len(every_class))
-            members.append(())
-        return cls(answers, tuple(members), np.ones(len(members), np.float32))
+        return cls(answers, tuple(members), np.ones(len(members), np.float32))._with_silence(labels)
+
+    def _with_silence(self, labels: np.ndarray) -> Self:
+        """Where too few answer, a vote for the classes that nobody names, if labels bear it out.
+
+        That is how rules for only some classes speak of the others.
+        """
+        voices, known = self.answers.answered.sum(1), labels >= 0
+        unnamed = ~tally(self.answers, self._votes).any(0)
+        quorum = _quorum(voices, known, unnamed[labels]) if np.sum(~unnamed) == 1 else 1
+        silent = voices < quorum
+        counts = np.bincount(labels[silent & known], minlength=len(unnamed))
+        if counts[unnamed].sum() <= counts[~unnamed].sum():
+            return self
+
+        own = [probs * ~silent[:, None] for probs in self.answers.own()]
+        own.append(normalised(np.outer(silent, counts * unnamed).astype(np.float32)))
+        columns, members = [*self.answers.columns, range(len(unnamed))], [*self.members, ()]
+        heard = [k for k, probs in enumerate(own) if probs.any()]
+        answers = Answers.align([own[k] for k in heard], [columns[k] for k in heard], len(unnamed))
+        weights = np.ones(len(heard), np.float32)
+        return type(self)(answers, tuple(members[k] for k in heard), weights, quorum)
 
     def judged(self, structure: np.ndarray, labels: np.ndarray, evidence: float) -> Self:
         """The committee with each teacher weighed by its kappa, and the useless ones gone.
@@ -98,7 +118,7 @@ class Committee:
         if len(kept) < len(weights):
             classes = [columns[k] for k in kept]
             answers = Answers.align([own[k] for k in kept], classes, answers.num_classes)
-        return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept])
+        return type(self)(answers, tuple(self.members[k] for k in kept), weights[kept], self.quorum)
 
     def _agreements(self, weights: np.ndarray, structure: np.ndarray) -> np.ndarray:
         """Each teacher's `kappa` with its peers and the structure, on rows of its own classes."""
@@ -152,7 +172,8 @@ class Committee:
         own, _ = _widened(teachers)
         silent = np.zeros((len(teachers.probs), teachers.num_classes), np.float32)
         said = [own[copies[0]] if copies else silent for copies in self.members]
-        return self._pooled(Answers.align(said, self.answers.columns, teachers.num_classes))
+        answers = Answers.align(said, self.answers.columns, teachers.num_classes)
+        return self._pooled(answers) * (answers.answered.sum(1, keepdims=True) >= self.quorum)
 
     def _pooled(self, answers: Answers) -> np.ndarray:
         own = answers.own()
@@ -234,16 +255,12 @@ class Committee:
         return float(np.log(0.25 + 0.75 * doubts[rows, labels] / typical).sum())
 
 
-def _silence(teachers: Answers, labels: np.ndarray) -> np.ndarray:
-    """Where nobody answers, a vote for the classes that nobody ever names, if labels bear it out.
-
-    That is how rules for only some classes speak of the others.
-    """
-    silent = ~teachers.answered.any(1)
-    unnamed = ~tally(teachers, [choices(probs) for probs in teachers.own()]).any(0)
-    counts = np.bincount(labels[silent & (labels >= 0)], minlength=teachers.num_classes)
-    borne_out = counts[unnamed].sum() > counts[~unnamed].sum()
-    return normalised(np.outer(silent & borne_out, counts * unnamed).astype(np.float32))
+def _quorum(voices: np.ndarray, known: np.ndarray, contrary: np.ndarray) -> int:
+    """How many rules for one class must speak: more than usual, unless labels show otherwise."""
+    quorums = np.arange(1, voices.max() + 1)
+    gains = (voices[known] < quorums[:, None]) @ np.where(contrary[known], 1, -1)
+    surprise = (quorums - 0.5 - voices.mean()) ** 2 / (voices.var() + 1e-9)
+    return int(quorums[np.argmax(gains - _USUAL_WORTH * surprise)])
 
 
 def _widened(teachers: Answers) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
