@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from kdjax.errors import InputError, option, warn
+from kdjax.models.deferral import Deferral
 from kdjax.problem.classes import UNLABELLED, Classes, ClassName, as_labels, distinct, some
 from kdjax.problem.dataset import Labels
 from kdjax.problem.rows import RawRows, check_index, count_rows, index_of
@@ -76,6 +77,7 @@ def evaluate(
     teachers: Teachers,
     by: Labels | None = None,
     bootstrap: Bootstrap | None = None,
+    deferral: Deferral | None = None,
 ) -> dict[str, Any]:
     """`Student.evaluate`, for a student that will `predict` logits over its `own` classes."""
     if not (count := count_rows(x)):
@@ -94,12 +96,14 @@ def evaluate(
             )
     subgroups = {} if by is None else _subgroups(by, x)
 
-    logits = predict(x).astype(np.float64)
-    judges: list[_ByLabels | _ByTeachers] = []
+    logits = predict(x)
+    kept = None if deferral is None else ~np.asarray(deferral(logits))
+    logits = logits.astype(np.float64)
+    judges: list[_ByLabels | _ByTeachers | _Kept] = [] if kept is None else [_Kept(kept)]
     if labelled:
-        judges.append(_ByLabels(logits, names, own, classes.unknown(labelled)))
+        judges.append(_ByLabels(logits, names, own, classes.unknown(labelled), kept))
     if queries.teachers:
-        judges.append(_ByTeachers(logits, queries, x, classes))
+        judges.append(_ByTeachers(logits, queries, x, classes, kept))
 
     def scores(rows: np.ndarray) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -135,6 +139,19 @@ def _subgroups(by: Labels, x: RawRows) -> dict[object, np.ndarray]:
     return named | {None: np.flatnonzero(codes < 0)} if (codes < 0).any() else named
 
 
+class _Kept:
+    """The share of the rows that a student does not defer."""
+
+    def __init__(self, kept: np.ndarray):
+        self._kept, self.counts = kept, np.ones_like(kept)
+
+    def measure(self, rows: np.ndarray) -> dict[str, float]:
+        return {"kept": float(self._kept[rows].mean())}
+
+    def details(self, rows: np.ndarray) -> dict[str, dict[Any, float]]:
+        return {}
+
+
 class _ByLabels:
     """The `unseen` classes follow the student's `own`, and it never picks them."""
 
@@ -144,8 +161,9 @@ class _ByLabels:
         names: np.ndarray,
         own: Sequence[ClassName],
         unseen: Sequence[ClassName],
+        kept: np.ndarray | None,
     ):
-        self._classes = (*own, *unseen)
+        self._classes, self._kept = (*own, *unseen), kept
         labels = Classes((), distinct(names), self._classes).encode(names, "y")
         self.counts = labels >= 0
         self._known = np.where(labels < len(own), labels, UNLABELLED)
@@ -166,12 +184,16 @@ class _ByLabels:
         def score(name: str, verdicts: Verdicts = taken) -> float:
             return METRICS[name].score(verdicts, len(self._classes))
 
-        return {
+        found = {
             **{name: score(name) for name in ("accuracy", "balanced_accuracy", "macro_f1")},
             "log_loss": score("log_loss", taken._replace(labels=self._known[rows])),
             "calibration_error": _mean_gap(self._confidence[rows], taken.picks == taken.labels),
             **{name: score(name) for name in ("auroc", "auprc")},
         }
+        if self._kept is not None:
+            missed = np.sum(self._kept[rows] & (taken.picks != taken.labels))
+            found["accuracy_with_deferring"] = float(1 - missed / (len(rows) or np.nan))
+        return found
 
     def details(self, rows: np.ndarray) -> dict[str, dict[Any, float]]:
         labels, picks = np.asarray(self._verdicts.labels[rows]), self._verdicts.picks[rows]
@@ -180,19 +202,34 @@ class _ByLabels:
 
 
 class _ByTeachers:
-    def __init__(self, logits: np.ndarray, queries: Queries, x: RawRows, classes: Classes):
-        self._names, self._logits = list(queries.teachers), logits
+    def __init__(
+        self,
+        logits: np.ndarray,
+        queries: Queries,
+        x: RawRows,
+        classes: Classes,
+        kept: np.ndarray | None,
+    ):
+        self._names, self._logits, self._kept = list(queries.teachers), logits, kept
         self._answers = queries.about(x, classes)
         self.counts = np.asarray(self._answers.answered.any(1))
 
     def measure(self, rows: np.ndarray) -> dict[str, float]:
-        agreed, answered = agreements(self._logits[rows], self._answers.take(rows))
-        return {"agreement": float(agreed.sum() / (answered.sum() or np.nan))}
+        agreed, answered = self._agreements(rows)
+        answers = answered.sum() or np.nan
+        found = {"agreement": float(agreed.sum() / answers)}
+        if self._kept is not None:
+            agreed, answered = self._agreements(rows[self._kept[rows]])
+            found["agreement_with_deferring"] = float(1 - (answered - agreed).sum() / answers)
+        return found
 
     def details(self, rows: np.ndarray) -> dict[str, dict[Any, float]]:
-        agreed, answered = agreements(self._logits[rows], self._answers.take(rows))
+        agreed, answered = self._agreements(rows)
         shares = agreed / np.where(answered, answered, np.nan)
         return {"teacher_agreement": dict(zip(self._names, shares.tolist(), strict=True))}
+
+    def _agreements(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return agreements(self._logits[rows], self._answers.take(rows))
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray) -> pd.DataFrame:

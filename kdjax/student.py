@@ -148,12 +148,17 @@ class Student:
             answered on which the student, held to that teacher's classes, picks as it does.
             "agreement" is that share over all teachers' answers.
 
+            If it defers: the share of the rows "kept", and "accuracy_with_deferring" and
+            "agreement_with_deferring", which count each deferred row as right.
+
             With `confidence`: "intervals" has `(low, high)` for each score that is one number.
 
             With `by`: "subgroups" has all of this for each name, with its number of "rows".
         """
         bootstrap = evaluation.Bootstrap.of(confidence, resamples, seed)
-        return evaluation.evaluate(self._logits, self.classes, x, y, teachers, by, bootstrap)
+        return evaluation.evaluate(
+            self._logits, self.classes, x, y, teachers, by, bootstrap, self.deferral
+        )
 
     def calibrated(self, x: RawRows, y: Labels) -> Self:
         """A new student, whose probabilities suit rows like these.

@@ -197,6 +197,23 @@ def test_a_class_with_no_rows_gets_no_bias():
         echo().calibrated(x, ["a"] * ROWS)
 
 
+def test_evaluate_scores_the_student_and_teacher_together(deployed):
+    x, y = rows(2), named(drawn(rows(2)))
+    y[:100] = None
+    deferred, picks = deployed.defers(x), deployed.predict(x)
+    scores = deployed.evaluate(x, y, [wavy], by=deferred, confidence=0.9, resamples=20)
+    expected = {
+        "kept": np.mean(~deferred),
+        "accuracy_with_deferring": np.mean((deferred | (picks == y))[100:]),
+        "agreement_with_deferring": np.mean(deferred | (picks == named(wavy(x).argmax(1)))),
+    }
+    for name, value in expected.items():
+        low, high = scores["intervals"][name]
+        assert low < scores[name] == pytest.approx(value) and value < high
+    assert [scores["subgroups"][True][name] for name in expected] == [0, 1, 1]
+    assert expected.keys().isdisjoint(echo().evaluate(x, y, [wavy]))
+
+
 def test_a_changed_student_makes_no_promise(deployed):
     y = named(drawn(rows(6)))
     with pytest.warns(UserWarning, match="no rule for deferring"):
