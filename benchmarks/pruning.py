@@ -21,10 +21,12 @@ from sklearn.ensemble import RandomForestClassifier
 from benchmarks import tables
 from benchmarks.studies import SEARCHES, STUDIES, Data, Pick, Range, Study
 from experiments import datasets, pages
+from experiments.distilling import spread
 from kdjax import Teacher, fit, sweep
 
 _TEACHER_ROWS, _TRAINING_ROWS, _VALIDATION_ROWS = 3000, 4000, 1500
 _FIXED_DROPOUT = 0.25
+_DOUBLED = "twice the points"
 
 
 def load(study: Study) -> Data:
@@ -92,7 +94,9 @@ def measure(contender: str, study: Study, data: Data) -> Pick:
     if contender.startswith("rates"):
         rates = study._replace(grid={"learning_rate": study.grid["learning_rate"]})
         return with_kdjax(rates, data, dropout=0.0 if contender == "rates" else _FIXED_DROPOUT)
-    return with_kdjax(study, data, prune=3 if contender == "pruned" else None)
+    if contender == _DOUBLED and study.samples:
+        study = study._replace(samples=2 * study.samples)
+    return with_kdjax(study, data, prune=None if contender == "whole" else 3)
 
 
 def by_contender(table: pd.DataFrame, *names: str) -> list[pd.DataFrame]:
@@ -125,16 +129,17 @@ def axes_table(table: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def searches_table(table: pd.DataFrame) -> dict[str, pd.Series]:
-    seconds, steps, accuracy = by_contender(table, "seconds", "steps", "test")
-    names = {"pruned": "kdjax", "Optuna": "Optuna"}
+    names = {"pruned": "kdjax", _DOUBLED: "kdjax, twice the points", "Optuna": "Optuna"}
+    rivals = table[table["contender"] == "Optuna"].groupby("study")["seconds"].mean()
+    table = table.assign(rival=table["study"].map(rivals))
+    runs = table.groupby(table["study"] + ": " + table["contender"].map(names), sort=False)
+    means = runs.mean(numeric_only=True)
     return {
-        **{name: seconds[key].map("{:.1f} s".format) for key, name in names.items()},
-        "times faster": (seconds["Optuna"] / seconds["pruned"]).map("{:.1f}".format),
-        **{f"{name}'s steps": steps[key].map("{:,.0f}".format) for key, name in names.items()},
-        **{
-            f"{name}'s pick": (100 * accuracy[key]).map("{:.1f}".format)
-            for key, name in names.items()
-        },
+        "time": means["seconds"].map("{:.1f} s".format),
+        "times faster": (means["rival"] / means["seconds"]).map("{:.1f}".format),
+        "steps": means["steps"].map("{:,.0f}".format),
+        "its pick on validation": runs["validation"].agg(lambda own: spread(100 * own, 1)),
+        "on test": runs["test"].agg(lambda own: spread(100 * own, 1)),
     }
 
 
@@ -151,7 +156,7 @@ _SMALL = [study._replace(steps=1500) for study in SEARCHES[1:]]
 PARTS = {
     "pruning": Part(STUDIES, ("pruned", "whole", "Optuna"), grids_table),
     "axes": Part(_SMALL, ("whole", "rates", "rates with dropout"), axes_table),
-    "searches": Part(SEARCHES, ("pruned", "Optuna"), searches_table),
+    "searches": Part(SEARCHES, ("pruned", _DOUBLED, "Optuna"), searches_table),
 }
 
 
@@ -163,7 +168,8 @@ def run(part: Part, seeds: int) -> pd.DataFrame:
         for seed, contender in itertools.product(range(seeds), part.contenders):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 pick = process.submit(measure, contender, study._replace(seed=seed), data).result()
-            row = {"study": study.name, "settings": settings, "contender": contender, "seed": seed}
+            tried = 2 * settings if contender == _DOUBLED else settings
+            row = {"study": study.name, "settings": tried, "contender": contender, "seed": seed}
             rows.append(row | pick._asdict())
             print(rows[-1], flush=True)
     return pd.DataFrame(rows)
