@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.linen.module import InterceptorContext
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from kdjax.models.base import Model
 
@@ -99,6 +100,5 @@ def _only_trains(model: Model, name: str, rows: jax.ShapeDtypeStruct) -> bool:
         jax.eval_shape(train, np.float32(0), rows, variables)
     except Exception:  # Its code needs the number's value.
         return False
-    jaxpr = closed.jaxpr
-    read = [*jaxpr.outvars, *(value for equation in jaxpr.eqns for value in equation.invars)]
-    return not any(value is jaxpr.invars[0] for value in read)
+    _, (is_read, *_) = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    return not is_read

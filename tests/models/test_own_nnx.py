@@ -105,7 +105,7 @@ def test_rates_of_dropout_share_a_compilation_and_drop_the_same_units(blobs, com
 
 def test_a_number_that_the_module_keeps_or_branches_on_is_not_traced():
     def make(outputs, rngs, rate, gain, branch):
-        return Dropping(outputs, rngs, rate if branch > 0.5 else 0.0, gain)
+        return Dropping(outputs, rngs, rate / 2 if branch > 0.5 else 0.0, gain)
 
     makers = [functools.partial(make, rate=x, gain=1 + x, branch=0.75 + x) for x in (0.0, 0.25)]
     models = [as_model(one).sized(2) for one in makers]
