@@ -15,8 +15,11 @@ def update(table: pd.DataFrame, path: Path, keys: Sequence[str]) -> pd.DataFrame
     """Writes `table` in place of the file's rows with the same `keys`, and keeps the others."""
     if path.exists():
         old = pd.read_csv(path)
-        replaced = old.set_index(list(keys)).index.isin(table.set_index(list(keys)).index)
-        table = pd.concat([old[~replaced], table], ignore_index=True)
+        both = pd.concat([old, table], ignore_index=True)
+        # The pages list rows in the file's order, so a rerun must not move them.
+        place = both.groupby(list(keys), sort=False, dropna=False).ngroup()
+        replaced = place.isin(place[len(old) :]) & (both.index < len(old))
+        table = both.loc[place[~replaced].sort_values(kind="stable").index].reset_index(drop=True)
     table.to_csv(path, index=False, float_format="%.4f")
     return table
 
