@@ -68,7 +68,7 @@ class Committee:
         That is how rules for only some classes speak of the others.
         """
         voices, known = self.answers.answered.sum(1), labels >= 0
-        unnamed = ~tally(self.answers, self._votes).any(0)
+        unnamed = tally(self.answers, self._votes).sum(0) == 0
         quorum = _quorum(voices, known, unnamed[labels]) if np.sum(~unnamed) == 1 else 1
         silent = voices < quorum
         counts = np.bincount(labels[silent & known], minlength=len(unnamed))
