@@ -46,19 +46,19 @@ def run(task: Task, devices: int | None = None, epochs: int = EPOCHS) -> pd.Data
             grid=mmnist.GRID,
             seeds=SEEDS,
             splits={"target": kdjax.Split(train, validation=validation)},
-            test=(x[test], y[test]),
-            test_teachers=[kdjax.Teacher.from_probs(task.probs[test], task.classes)],
             epochs=epochs,
             batch_size=BATCH_SIZE,
             devices=devices,
         )
     settings = result.table[list(mmnist.GRID)]
     chosen = result.table[(settings == settings.loc[result.best_row]).all(axis=1)]
-    teacher = result.summary().iloc[-1]
+    # The benchmarks time this with earlier releases too, so it does without `test=`.
+    scores = [result.student(row).evaluate(x[test], y[test])["accuracy"] for row in chosen.index]
+    taught = np.take(task.classes, task.probs[test].argmax(1))
     return chosen[[*mmnist.GRID, "seed"]].assign(
-        teacher_accuracy=teacher["test_accuracy_mean"],
+        teacher_accuracy=np.mean(taught == y[test]),
         grid_val_accuracy=result.table.groupby("seed")["val_accuracy"].mean().to_numpy(),
-        accuracy=chosen["test_accuracy"],
+        accuracy=scores,
     )
 
 
