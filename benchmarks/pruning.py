@@ -94,8 +94,6 @@ def measure(contender: str, study: Study, data: Data) -> Pick:
     if contender.startswith("rates"):
         rates = study._replace(grid={"learning_rate": study.grid["learning_rate"]})
         return with_kdjax(rates, data, dropout=0.0 if contender == "rates" else _FIXED_DROPOUT)
-    if contender == _DOUBLED and study.samples:
-        study = study._replace(samples=2 * study.samples)
     return with_kdjax(study, data, prune=None if contender == "whole" else 3)
 
 
@@ -164,12 +162,14 @@ def run(part: Part, seeds: int) -> pd.DataFrame:
     rows = []
     for study in part.studies:
         data = load(study)
-        settings = study.samples or math.prod(map(len, study.grid.values()))
         for seed, contender in itertools.product(range(seeds), part.contenders):
+            own = study._replace(seed=seed)
+            if contender == _DOUBLED and study.samples:
+                own = own._replace(samples=2 * study.samples)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                pick = process.submit(measure, contender, study._replace(seed=seed), data).result()
-            tried = 2 * settings if contender == _DOUBLED else settings
-            row = {"study": study.name, "settings": tried, "contender": contender, "seed": seed}
+                pick = process.submit(measure, contender, own, data).result()
+            settings = own.samples or math.prod(map(len, own.grid.values()))
+            row = {"study": study.name, "settings": settings, "contender": contender, "seed": seed}
             rows.append(row | pick._asdict())
             print(rows[-1], flush=True)
     return pd.DataFrame(rows)
